@@ -1,0 +1,130 @@
+//! Pages of runs, of batches, and of a batch's tasks.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Client;
+use super::observe::Observed;
+use crate::ids::Scope;
+use crate::status::{BatchStatus, RunStatus, State, Status, Tally};
+use crate::store::{index, roster};
+use crate::{Error, Result};
+
+#[derive(Debug, Deserialize)]
+pub struct ListQuery {
+    pub batches: bool,
+    /// Empty for all.
+    pub states: Vec<State>,
+    pub limit: usize,
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Listing {
+    pub items: Vec<Status>,
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct TaskQuery {
+    /// Empty for all.
+    pub tallies: Vec<Tally>,
+    /// Finished tasks in the order that they finished, and not all tasks in input order.
+    pub as_finished: bool,
+    /// None begins with the first task, or for `as_finished` with the first of this round.
+    pub start: Option<usize>,
+    pub limit: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TaskPage {
+    /// As of the same moment as the tasks.
+    pub status: BatchStatus,
+    pub tasks: Vec<RunStatus>,
+    /// The `start` of the next page.
+    pub next: usize,
+    pub more: bool,
+}
+
+fn state_and_birth(status: &Status) -> (State, u64) {
+    match status {
+        Status::Run(run) => (run.state, run.created_us),
+        Status::Batch(batch) => (batch.state, batch.created_us),
+    }
+}
+
+impl Client {
+    /// Newest first.
+    pub fn list(&self, scope: &Scope, query: &ListQuery) -> Result<Listing> {
+        let (workspace, kind) = (&scope.place.workspace, if query.batches { 'b' } else { 'r' });
+        // A request that was sent twice can be in the index twice.
+        let mut seen = HashSet::new();
+        let mut select = |id: &str| -> Result<Option<Status>> {
+            let found =
+                seen.insert(id.to_owned()).then(|| self.find(scope, id)).transpose()?.flatten();
+            let status = found.map(|observed| self.describe(&observed)).transpose()?;
+            Ok(status.filter(|status| {
+                query.states.is_empty() || query.states.contains(&state_and_birth(status).0)
+            }))
+        };
+        let mut items = Vec::new();
+        if query.states.is_empty() || query.states.contains(&State::Finished) {
+            let cursor =
+                index::walk_back(&self.home, workspace, kind, query.cursor.as_deref(), |id| {
+                    let Some(status) = select(id)? else { return Ok(true) };
+                    let has_room = items.len() < query.limit;
+                    items.extend(has_room.then_some(status));
+                    Ok(has_room)
+                })?;
+            return Ok(Listing { items, cursor });
+        }
+        // Unfinished work is found through the rosters, however much has finished since it began.
+        let newest = query.cursor.as_deref().map_or(Ok((u64::MAX, 0)), index::parse_cursor)?.0;
+        for (_, row) in roster::unfinished(&self.home, workspace)? {
+            if row.address.id.starts_with(kind) {
+                items.extend(
+                    select(&row.address.id)?.filter(|status| state_and_birth(status).1 <= newest),
+                );
+            }
+        }
+        items.sort_by_key(|status| std::cmp::Reverse(state_and_birth(status).1));
+        let cursor = items.get(query.limit).map(|next| format!("{}.0", state_and_birth(next).1));
+        items.truncate(query.limit);
+        Ok(Listing { items, cursor })
+    }
+
+    pub fn tasks(&self, scope: &Scope, batch_id: &str, query: &TaskQuery) -> Result<TaskPage> {
+        let Observed::Batch(_) = self.observe(scope, batch_id)? else {
+            return Err(Error::invalid(
+                format!("{batch_id} is not a batch"),
+                "A batch's id begins with b-.",
+            ));
+        };
+        self.with_ledger(batch_id, |ledger| {
+            let (first, end) = match query.as_finished {
+                true => (ledger.carried_over, ledger.finish_order.len()),
+                false => (0, ledger.entries.len()),
+            };
+            let task_at =
+                |at: usize| if query.as_finished { ledger.finish_order[at] } else { at as u32 };
+            let is_wanted = |at: &usize| {
+                query.tallies.is_empty()
+                    || query.tallies.contains(&ledger.entries[task_at(*at) as usize].tally)
+            };
+            let mut wanted = (query.start.unwrap_or(first)..end).filter(is_wanted);
+            let attempts =
+                ledger.attempts(&self.home, wanted.by_ref().take(query.limit).map(task_at))?;
+            let next = wanted.next();
+            Ok(TaskPage {
+                status: ledger.summary.status(batch_id, &ledger.plan.header),
+                tasks: attempts
+                    .iter()
+                    .map(|attempt| attempt.status(&self.home))
+                    .collect::<Result<_>>()?,
+                next: next.unwrap_or(end),
+                more: next.is_some(),
+            })
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! What runs inside the host: start, watch, stop and read.
+//!
+//! Nothing here waits for a run. A call that would returns descriptors, and the host sleeps on
+//! them in whatever way suits it. The host gets no handler, no thread and no child from us.
+
+mod input;
+mod list;
+mod observe;
+mod pool;
+mod read;
+mod start;
+mod watch;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+
+pub use self::list::{ListQuery, TaskQuery};
+pub use self::pool::after_fork;
+pub use self::read::{OutputWait, ReadQuery};
+pub use self::start::{BatchRequest, Pending, RetryRequest, RunRequest};
+pub use self::watch::{StopRequest, Watch};
+use crate::Result;
+use crate::ids::Scope;
+use crate::protocol::{Site, VERSION};
+use crate::runner::gate;
+use crate::store::home::{self, Home};
+use crate::store::prune;
+pub use crate::sys::host::environment;
+use crate::sys::{daemon, host, processes, seccomp};
+
+pub struct Client {
+    home: Home,
+    executable: PathBuf,
+    site: Site,
+    pool: Mutex<pool::Pool>,
+    ledgers: observe::Ledgers,
+}
+
+/// What this machine lets us promise.
+#[derive(Debug, Serialize)]
+pub struct Capabilities {
+    /// A stop reaches every descendant and proves it. If false, it reaches the program's group.
+    pub whole_tree: bool,
+    pub pidfd: bool,
+    pub max_memory_mb: bool,
+    pub max_cpu_s: bool,
+    pub no_network: bool,
+    pub until_port: bool,
+    pub process_stop: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Client {
+    /// Creates nothing: the state directory is made by the first call that needs it.
+    pub fn new(home: &Path, executable: &Path, force_fallback: bool) -> Result<Self> {
+        let whole_tree = !force_fallback && host::can_track_trees();
+        let site = Site { version: VERSION.to_owned(), home: home.into(), whole_tree };
+        let home = Home::new(home);
+        home.is_prepared()?;
+        Ok(Self {
+            home,
+            executable: executable.to_owned(),
+            site,
+            pool: Mutex::default(),
+            ledgers: Default::default(),
+        })
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        let whole_tree = self.site.whole_tree;
+        Capabilities {
+            whole_tree,
+            pidfd: whole_tree,
+            // A limit "for the whole tree" means nothing where a process can leave our sight.
+            max_memory_mb: whole_tree,
+            max_cpu_s: whole_tree,
+            no_network: seccomp::is_available(),
+            until_port: cfg!(target_os = "linux"),
+            process_stop: whole_tree,
+        }
+    }
+
+    pub fn max_running(&self, scope: &Scope) -> Result<Option<u32>> {
+        gate::limit(&self.home, &scope.place.workspace)
+    }
+
+    pub fn set_max_running(&self, scope: &Scope, limit: Option<u32>) -> Result<()> {
+        self.home.prepare()?;
+        gate::set_limit(&self.home, &scope.place.workspace, limit)
+    }
+
+    pub fn workspaces(&self) -> Result<Vec<String>> {
+        let mut names = home::names_in(&self.home.workspaces())?;
+        names.sort();
+        Ok(names)
+    }
+
+    pub fn prune(&self, policy: &prune::Policy) -> Result<prune::Pruned> {
+        prune::prune(&self.home, policy)
+    }
+
+    /// Lets the idle runners and the keeper go. Runs carry on, and the client can be used again.
+    pub fn close(&self) {
+        lock(&self.pool).disband();
+    }
+}
+
+/// Whether this process is part of some run's tree.
+pub fn is_supervised() -> bool {
+    let me = processes::look_up(std::process::id() as i32);
+    let mut ancestors = std::iter::successors(me, |process| processes::look_up(process.parent));
+    ancestors.any(|process| {
+        processes::command_line(process.pid)
+            .first()
+            .is_some_and(|name| name.ends_with(daemon::PROCESS_NAME))
+    })
+}

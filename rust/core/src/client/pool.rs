@@ -1,0 +1,160 @@
+//! A client's keeper, and the few runners that it keeps in touch with for reuse.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::time::Instant;
+
+use super::{Client, lock};
+use crate::error::{Code, Context, is_exhaustion};
+use crate::protocol::{Report, ToKeeper};
+use crate::store::prune;
+use crate::sys::channel::Channel;
+use crate::sys::{fifo, host, poll};
+use crate::{Error, Result};
+
+/// Beyond this many, a runner exits when its run ends. The host's descriptors stay few, however
+/// many runs it has going.
+const LINKS: usize = 4;
+
+/// A socket that is hung up when dropped, but only by the process that made it: a forked child
+/// that drops its copy must leave the parent's alone.
+pub struct Link {
+    pub channel: Channel,
+    pid: u32,
+}
+
+impl Link {
+    fn pair() -> Result<(Self, OwnedFd)> {
+        let (channel, far_end) = Channel::pair().doing("create a socket")?;
+        Ok((Self { channel, pid: std::process::id() }, far_end))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.pid == std::process::id() {
+            self.channel.hang_up();
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    keeper: Option<Link>,
+    /// What the keeper inherited from the caller.
+    inheritance: Vec<u8>,
+    /// Counts keepers, so that a late answer from an old one is not mistaken for a current one.
+    pub generation: u64,
+    /// Oldest first. A runner that has become idle says so on its link.
+    runners: VecDeque<Link>,
+    prune_at: Option<Instant>,
+}
+
+impl Pool {
+    pub fn disband(&mut self) {
+        *self = Self { generation: self.generation + 1, ..Self::default() };
+    }
+
+    pub fn keep(&mut self, runner: Link, generation: u64) {
+        if generation == self.generation {
+            self.runners.push_back(runner);
+            if self.runners.len() > LINKS {
+                self.runners.pop_front();
+            }
+        }
+    }
+
+    fn take_idle(&mut self) -> Option<Link> {
+        while let Some(at) =
+            self.runners.iter().rposition(|runner| poll::is_readable(&runner.channel))
+        {
+            let runner = self.runners.remove(at)?;
+            if runner.channel.receive().is_some_and(|frame| matches!(frame.message, Report::Idle)) {
+                return Some(runner);
+            }
+        }
+        None
+    }
+
+    pub fn suggest_pruning(&mut self) {
+        if let Some(keeper) =
+            self.keeper.as_ref().filter(|_| self.prune_at.is_none_or(|at| at <= Instant::now()))
+        {
+            // A dead keeper is found out by the next lease.
+            let _ = keeper.channel.send(&ToKeeper::PruneIfDue);
+            self.prune_at = Some(Instant::now() + prune::INTERVAL);
+        }
+    }
+}
+
+impl Client {
+    /// A link to a runner that is idle or about to be started, and the pool's generation.
+    pub(super) fn lease(&self) -> Result<(Link, u64)> {
+        let inheritance = host::inheritance();
+        let mut pool = lock(&self.pool);
+        if pool.inheritance != inheritance {
+            pool.disband();
+        }
+        if let Some(runner) = pool.take_idle() {
+            return Ok((runner, pool.generation));
+        }
+        let (runner, far_end) = Link::pair()?;
+        let ask =
+            |keeper: &Link| keeper.channel.send_with(&ToKeeper::Lease, &[], &[far_end.as_fd()]);
+        if pool.keeper.as_ref().is_none_or(|keeper| ask(keeper).is_err()) {
+            pool.disband();
+            let keeper = self.launch_keeper()?;
+            ask(&keeper).doing("reach the keeper")?;
+            (pool.keeper, pool.inheritance) = (Some(keeper), inheritance);
+        }
+        Ok((runner, pool.generation))
+    }
+
+    pub(super) fn launch_keeper(&self) -> Result<Link> {
+        self.home.prepare()?;
+        let (link, far_end) = Link::pair()?;
+        let owner = if self.site.whole_tree { host::own_pidfd() } else { owner_pipe() };
+        let mut command = Command::new(&self.executable);
+        // With no hook and an absolute path, std uses `posix_spawn` and never `fork`.
+        command
+            .arg("keeper")
+            .arg(serde_json::to_string(&self.site).expect("sites serialize"))
+            .env_clear();
+        command.stdin(far_end).stdout(owner.doing("start a keeper")?).stderr(Stdio::null());
+        let mut launcher = command.spawn().map_err(|cause| match is_exhaustion(&cause) {
+            true => Error::system("start a keeper", &cause),
+            false => Error::new(
+                Code::Unsupported,
+                format!("cannot execute {}: {cause}", self.executable.display()),
+                "Reinstall runward, on a filesystem that allows execution.",
+            ),
+        })?;
+        // It forks the keeper and exits. A host that ignores SIGCHLD has reaped it for us.
+        if launcher.wait().is_ok_and(|status| !status.success()) {
+            return Err(Error::system(
+                "start a keeper",
+                &std::io::Error::from_raw_os_error(libc::EAGAIN),
+            ));
+        }
+        Ok(link)
+    }
+}
+
+/// Without pidfds, this process's end is seen as the closing of a pipe that only it holds.
+static OWNER_PIPE: Mutex<Option<(OwnedFd, OwnedFd)>> = Mutex::new(None);
+
+fn owner_pipe() -> std::io::Result<OwnedFd> {
+    match &mut *lock(&OWNER_PIPE) {
+        Some((reader, _)) => reader.try_clone(),
+        absent => absent.insert(fifo::pipe()?).0.try_clone(),
+    }
+}
+
+/// To be called in a forked child, which must not keep its parent looking alive.
+pub fn after_fork() {
+    if let Ok(mut pipe) = OWNER_PIPE.try_lock() {
+        *pipe = None;
+    }
+}

@@ -1,0 +1,191 @@
+//! A run's output: as text in one of the views, as exact bytes, or awaited by pattern.
+
+use std::fs::File;
+
+use serde::{Deserialize, Serialize};
+
+use super::Client;
+use super::input::check_terminal;
+use crate::Result;
+use crate::error::{Context, if_present};
+use crate::ids::Scope;
+use crate::spec::Stdin;
+use crate::status::RunStatus;
+use crate::store::index::bad_cursor;
+use crate::store::output::{self, Screen, Stored};
+use crate::store::run::Attempt;
+use crate::store::sealed;
+use crate::sys::file;
+use crate::text::{self, Excerpt, Scanner, Source};
+
+/// The longest character, so that a page always gets somewhere.
+const LEAST_BUDGET: usize = 4;
+
+#[derive(Debug, Deserialize)]
+pub struct ReadQuery {
+    pub cursor: Option<String>,
+    pub paged: bool,
+    pub grep: Option<String>,
+    /// For both streams together.
+    pub max_bytes: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Text {
+    /// As it was before the text was read, so a finished status comes with all the output.
+    pub status: RunStatus,
+    pub stdout: String,
+    pub stderr: String,
+    pub cursor: String,
+    pub omitted_bytes: u64,
+    pub more: bool,
+    pub matches: Option<u64>,
+}
+
+/// A position in each stream, valid for one attempt. A later attempt is read from its start.
+pub(crate) fn parse_cursor(cursor: Option<&str>, attempt: u32) -> Result<[u64; 2]> {
+    let Some(cursor) = cursor else { return Ok([0, 0]) };
+    let numbers: Option<Vec<u64>> = cursor.split('.').map(|part| part.parse().ok()).collect();
+    match numbers.as_deref() {
+        Some(&[its_attempt, stdout, stderr]) if its_attempt == u64::from(attempt) => {
+            Ok([stdout, stderr])
+        }
+        Some(&[its_attempt, _, _]) if its_attempt < u64::from(attempt) => Ok([0, 0]),
+        _ => Err(bad_cursor(cursor)),
+    }
+}
+
+fn format_cursor(attempt: &Attempt, [stdout, stderr]: [u64; 2]) -> String {
+    format!("{}.{stdout}.{stderr}", attempt.address.attempt)
+}
+
+/// The state of one `until_output` wait.
+pub struct OutputWait {
+    scanner: Scanner,
+    cursor: Option<String>,
+    attempt: Option<u32>,
+}
+
+impl OutputWait {
+    pub fn new(pattern: &str, cursor: Option<String>) -> Result<Self> {
+        Ok(Self { scanner: Scanner::new(pattern)?, cursor, attempt: None })
+    }
+}
+
+impl Client {
+    fn streams(&self, attempt: &Attempt) -> Result<[Stored; 2]> {
+        Ok([attempt.stream(&self.home, 0)?, attempt.stream(&self.home, 1)?])
+    }
+
+    pub fn read_text(&self, scope: &Scope, reference: &str, query: &ReadQuery) -> Result<Text> {
+        let pattern = query.grep.as_deref().map(text::compile).transpose()?;
+        let attempt = self.observe_run(scope, reference)?;
+        let status = attempt.status(&self.home)?;
+        let streams = self.streams(&attempt)?;
+        let from = parse_cursor(query.cursor.as_deref(), attempt.address.attempt)?;
+        let unread = |stream: usize| streams[stream].extent.produced.checked_sub(from[stream]);
+        let (Some(_), Some(unread_errors)) = (unread(0), unread(1)) else {
+            return Err(bad_cursor(query.cursor.as_deref().unwrap_or_default()));
+        };
+        let read = |stream: usize, budget: usize| -> Result<Excerpt> {
+            let source = Source { stored: &streams[stream], live: attempt.ended.is_none() };
+            let from = from[stream];
+            match &pattern {
+                _ if budget < LEAST_BUDGET => {
+                    Ok(Excerpt { next: from, more: unread(stream) > Some(0), ..Excerpt::default() })
+                }
+                Some(pattern) => text::grep(&source, from, budget, pattern, query.paged),
+                // On a terminal, a line that is drawn over is usually a prompt, and is wanted now.
+                None if query.paged => {
+                    text::page(&source, from, budget, attempt.request.stdin != Stdin::Pty)
+                }
+                None => text::summary(&source, from, budget),
+            }
+        };
+        // Errors get up to half, output gets the rest, and errors get whatever that leaves.
+        let budget = query.max_bytes.max(LEAST_BUDGET);
+        let mut errors = read(1, if unread_errors > 0 { budget / 2 } else { budget })?;
+        let output = read(0, budget - errors.text.len())?;
+        if (errors.more || errors.omitted > 0) && budget - output.text.len() > budget / 2 {
+            errors = read(1, budget - output.text.len())?;
+        }
+        Ok(Text {
+            status,
+            cursor: format_cursor(&attempt, [output.next, errors.next]),
+            omitted_bytes: output.omitted + errors.omitted,
+            more: output.more || errors.more,
+            matches: pattern.map(|_| output.matches + errors.matches),
+            stdout: output.text,
+            stderr: errors.text,
+        })
+    }
+
+    /// The cursor that follows all output so far.
+    pub fn end_cursor(&self, scope: &Scope, reference: &str) -> Result<String> {
+        let attempt = self.observe_run(scope, reference)?;
+        Ok(format_cursor(&attempt, self.streams(&attempt)?.map(|stream| stream.extent.produced)))
+    }
+
+    /// Up to `len` exact bytes, and their position: the first stored one at or after `position`.
+    /// Past the last of them, that is the number of bytes produced.
+    pub fn read_bytes(
+        &self,
+        scope: &Scope,
+        reference: &str,
+        stream: usize,
+        position: u64,
+        len: usize,
+    ) -> Result<(u64, Vec<u8>)> {
+        let attempt = self.observe_run(scope, reference)?;
+        let stored = attempt.stream(&self.home, stream)?;
+        let mut bytes = Vec::new();
+        let start = stored.read(position, len, &mut bytes)?;
+        let is_over = bytes.is_empty() && start >= stored.end();
+        Ok((if is_over { start.max(stored.extent.produced) } else { start }, bytes))
+    }
+
+    /// Like [`Client::read_bytes`], from the uncapped copy that a foreground batch keeps.
+    /// Reading past its end removes it. None if there is no such copy.
+    pub fn read_spool(
+        &self,
+        scope: &Scope,
+        reference: &str,
+        stream: usize,
+        position: u64,
+        len: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let path =
+            output::spool_path(&self.home, &self.observe_run(scope, reference)?.address, stream);
+        let Some(spool) = if_present(File::open(&path)).at("open", &path)? else { return Ok(None) };
+        let bytes = file::read_range(&spool, position, len).at("read", &path)?;
+        if bytes.is_empty() {
+            if_present(std::fs::remove_file(&path)).at("remove", &path)?;
+        }
+        Ok(Some(bytes))
+    }
+
+    pub fn screen(&self, scope: &Scope, reference: &str) -> Result<Screen> {
+        let attempt = self.observe_run(scope, reference)?;
+        check_terminal(&attempt)?;
+        Ok(sealed::read(&output::attempt_path(&self.home, &attempt.address, "screen"))
+            .unwrap_or_default())
+    }
+
+    pub fn has_printed(
+        &self,
+        scope: &Scope,
+        reference: &str,
+        wait: &mut OutputWait,
+    ) -> Result<bool> {
+        let attempt = self.observe_run(scope, reference)?;
+        if wait.attempt.replace(attempt.address.attempt) != Some(attempt.address.attempt) {
+            wait.scanner.rewind(parse_cursor(wait.cursor.as_deref(), attempt.address.attempt)?);
+        }
+        for (stream, stored) in self.streams(&attempt)?.iter().enumerate() {
+            if wait.scanner.advance(stream, &Source { stored, live: attempt.ended.is_none() })? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,185 @@
+//! Handing a run to a runner, or a batch to a keeper.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::observe::Observed;
+use super::pool::Link;
+use super::{Client, lock};
+use crate::error::{Code, Context};
+use crate::ids::{self, Scope};
+use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
+use crate::spec::{BatchOptions, Lifetime, MAX_TASKS, RunSpec};
+use crate::store::plan::{self, Header};
+use crate::sys::file;
+use crate::{Error, Result};
+
+/// The caller chooses the id, so that sending a request again can never make a second run.
+#[derive(Deserialize)]
+pub struct RunRequest {
+    pub id: String,
+    pub key: Option<String>,
+    pub spec: RunSpec,
+}
+
+#[derive(Deserialize)]
+pub struct BatchRequest<'a> {
+    pub id: String,
+    pub key: Option<String>,
+    pub options: BatchOptions,
+    /// Each a [`RunSpec`] on one line. They are copied to the plan unparsed.
+    #[serde(borrow)]
+    pub tasks: Vec<&'a RawValue>,
+    /// Keep an uncapped copy of output that outgrows its cap, for a foreground reader.
+    #[serde(default)]
+    pub spool: bool,
+}
+
+#[derive(Deserialize)]
+pub struct RetryRequest {
+    pub id: String,
+    pub key: Option<String>,
+    /// None keeps the batch's own.
+    pub lifetime: Option<Lifetime>,
+    #[serde(default)]
+    pub spool: bool,
+}
+
+/// A request that has been sent. Its descriptor turns readable when the answer is there.
+/// Dropping it withdraws nothing.
+pub struct Pending {
+    link: Link,
+    /// The pool that the runner returns to. None for a batch's keeper.
+    generation: Option<u64>,
+}
+
+impl AsFd for Pending {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.link.channel.as_fd()
+    }
+}
+
+fn check_id(kind: char, id: &str) -> Result<()> {
+    ids::is_id(kind, id)
+        .then_some(())
+        .ok_or_else(|| Error::invalid(format!("{id:?} is not a new id"), ""))
+}
+
+impl Client {
+    /// `foreground` is empty, or standard input and the two pipes that get all output.
+    pub fn submit_run(
+        &self,
+        scope: &Scope,
+        request: RunRequest,
+        environment: &[u8],
+        foreground: &[BorrowedFd],
+    ) -> Result<Pending> {
+        let RunRequest { id, key, spec } = request;
+        check_id('r', &id)?;
+        let order =
+            ToRunner::Run(Box::new(Job { run_id: id, place: scope.place.clone(), key, spec }));
+        let (link, generation) = self.lease()?;
+        if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
+            // A runner that is gone has left its reason, or silence, for `answer` to read.
+            use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
+            if !matches!(cause.kind(), BrokenPipe | ConnectionReset | WouldBlock) {
+                return Err(Error::system("reach a runner", &cause));
+            }
+            link.channel.hang_up();
+        }
+        lock(&self.pool).suggest_pruning();
+        Ok(Pending { link, generation: Some(generation) })
+    }
+
+    pub fn submit_batch(
+        &self,
+        scope: &Scope,
+        request: BatchRequest,
+        environment: &[u8],
+    ) -> Result<Pending> {
+        let BatchRequest { id, key, options, tasks, spool } = request;
+        check_id('b', &id)?;
+        if tasks.len() > MAX_TASKS {
+            return Err(Error::new(
+                Code::LimitExceeded,
+                format!("a batch has at most {MAX_TASKS} tasks"),
+                "Split it.",
+            ));
+        }
+        let keeper = self.launch_keeper()?;
+        let directory = self.home.batch(&id).0;
+        let draft = format!("plan.{}", ids::random_hex()?);
+        let header = Header::describe(scope.place.clone(), options, &tasks);
+        file::make_directory(&directory).at("create", &directory)?;
+        plan::write(&directory.join(&draft), &header, &tasks).inspect_err(|_| {
+            let _ = std::fs::remove_file(directory.join(&draft));
+            let _ = std::fs::remove_dir(&directory);
+        })?;
+        let opening = Opening {
+            batch_id: id,
+            draft: Some(draft),
+            place: header.place,
+            key,
+            lifetime: None,
+            spool,
+        };
+        open(keeper, opening, environment)
+    }
+
+    pub fn submit_retry(
+        &self,
+        scope: &Scope,
+        request: RetryRequest,
+        environment: &[u8],
+    ) -> Result<Pending> {
+        let RetryRequest { id, key, lifetime, spool } = request;
+        let Observed::Batch(batch) = self.observe(scope, &id)? else {
+            return Err(Error::invalid(
+                format!("{id} is not a batch"),
+                "Only a whole batch can be retried.",
+            ));
+        };
+        let opening = Opening {
+            batch_id: batch.id,
+            draft: None,
+            place: batch.header.place,
+            key,
+            lifetime,
+            spool,
+        };
+        open(self.launch_keeper()?, opening, environment)
+    }
+
+    /// The id of the work. None if the other side died without saying: send the request again.
+    pub fn answer(&self, pending: Pending) -> Result<Option<String>> {
+        let report = pending.link.channel.receive().map(|frame| frame.message);
+        let answer = match report {
+            Some(Report::Accepted(id)) => Ok(Some(id)),
+            Some(Report::Refused(error)) => Err(error),
+            _ => {
+                self.give_up_on(pending);
+                return Ok(None);
+            }
+        };
+        if let Some(generation) = pending.generation {
+            lock(&self.pool).keep(pending.link, generation);
+        }
+        answer
+    }
+
+    /// For a runner that is dead or frozen. The next request goes to a new keeper.
+    pub fn give_up_on(&self, pending: Pending) {
+        let mut pool = lock(&self.pool);
+        if pending.generation == Some(pool.generation) {
+            pool.disband();
+        }
+    }
+}
+
+fn open(keeper: Link, opening: Opening, environment: &[u8]) -> Result<Pending> {
+    // A keeper that has died shows as a missing answer.
+    let _ = keeper.channel.send_with(&ToKeeper::Open(opening), environment, &[]);
+    Ok(Pending { link: keeper, generation: None })
+}

@@ -1,0 +1,213 @@
+//! A keeper's runners: starting them, reaping them, and ending the tree of one that was killed.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::error::Context;
+use crate::protocol::{Posting, Site};
+use crate::store::control::{self, Bells, Fifo, Mailbox};
+use crate::store::home::Home;
+use crate::store::prune;
+use crate::store::roster::{self, Roster, Row, Seat};
+use crate::sys::limits::SoftLimits;
+use crate::sys::reap::{self, Reaped};
+use crate::sys::signal::{self, Child, Delivery, Inbox, Recipient};
+use crate::sys::{daemon, file, processes};
+
+const SWEEP_INTERVAL: Duration = Duration::from_millis(5);
+/// How long we keep trying processes that we may not signal.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// A runner that is gone, along with everything of its that could be ended.
+pub struct Departure {
+    pub seat: u32,
+    /// What it was working on.
+    pub row: Option<Row>,
+    pub tree_clean: bool,
+}
+
+pub struct Crew {
+    pub home: Home,
+    pub seat: Seat,
+    pub roster: Roster,
+    pub control: Mailbox,
+    pub bells: Bells,
+    pub inbox: Inbox,
+    pub owner: OwnedFd,
+    site: Site,
+    caller_limits: SoftLimits,
+    /// Our own children: a runner's seat, or None for a pruner.
+    children: HashMap<i32, Option<u32>>,
+    free_seats: Vec<u32>,
+    seats_made: u32,
+    /// Runners that died at work, whose trees are not gone yet.
+    fallen: Vec<(u32, Row)>,
+    thwarted_since: Option<Instant>,
+}
+
+impl Crew {
+    pub fn assemble(site: Site, owner: OwnedFd) -> Result<Self> {
+        let caller_limits = SoftLimits::lift();
+        let inbox = Inbox::install().doing("catch signals")?;
+        if site.whole_tree {
+            daemon::adopt_orphans().doing("become a subreaper")?;
+        }
+        let home = Home::new(site.home.as_path());
+        let seat = Seat::of_keeper(&roster::new_keeper_id()?);
+        let directory = home.live().join(&seat.keeper);
+        file::make_directory(&directory).at("create", &directory)?;
+        let files = Roster::join(&home, &seat)
+            .and_then(|roster| Ok((roster, Mailbox::create(&Fifo::Control.path(&home, &seat))?)));
+        let (roster, control) = files.inspect_err(|_| _ = std::fs::remove_dir_all(&directory))?;
+        Ok(Self {
+            bells: Bells::of(&home, &seat),
+            home,
+            seat,
+            roster,
+            control,
+            inbox,
+            owner,
+            site,
+            caller_limits,
+            children: HashMap::new(),
+            free_seats: Vec::new(),
+            seats_made: 0,
+            fallen: Vec::new(),
+            thwarted_since: None,
+        })
+    }
+
+    /// Starts a runner that takes its orders from `link`, and returns its seat.
+    ///
+    /// It is executed and not just forked, so that it is small however large we are: a program's
+    /// reported peak memory starts from that of the process that spawned it.
+    pub fn hire(&mut self, link: &OwnedFd, for_batch: bool) -> Result<u32> {
+        let seat = self.free_seats.last().copied().unwrap_or(self.seats_made + 1);
+        let posting = Posting {
+            site: self.site.clone(),
+            keeper: self.seat.keeper.clone(),
+            keeper_pid: std::process::id() as i32,
+            seat,
+            for_batch,
+            caller_limits: self.caller_limits.clone(),
+        };
+        let spawn = || {
+            let stdio = [link.try_clone()?.into(), self.owner.try_clone()?.into()];
+            spawn_self("runner", &posting, stdio)
+        };
+        self.children.insert(spawn().doing("start a runner")?, Some(seat));
+        if self.free_seats.pop().is_none() {
+            self.seats_made = seat;
+        }
+        Ok(seat)
+    }
+
+    pub fn prune_if_due(&mut self) {
+        if prune::take_turn(&self.home)
+            && let Ok(pid) = spawn_self("prune", &self.site, [Stdio::null(), Stdio::null()])
+        {
+            self.children.insert(pid, None);
+        }
+    }
+
+    /// Has every runner stop its work and exit.
+    pub fn dismiss(&self) {
+        for child in self.children.keys().copied().filter_map(Child::new) {
+            signal::send(&Recipient::Child(child), libc::SIGTERM);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.children.is_empty() && self.fallen.is_empty()
+    }
+
+    /// When [`Crew::departures`] wants to be called, even with no signal.
+    pub fn next_sweep(&self) -> Option<Instant> {
+        (!self.fallen.is_empty()).then(|| Instant::now() + SWEEP_INTERVAL)
+    }
+
+    /// The caller records what each was doing as lost, and then releases its seat.
+    pub fn departures(&mut self) -> Vec<Departure> {
+        self.inbox.clear();
+        let mut departures = Vec::new();
+        while let Reaped::Child { pid, .. } = reap::reap_one() {
+            if let Some(Some(seat)) = self.children.remove(&pid) {
+                match self.roster.row(seat).ok().flatten() {
+                    Some(row) => self.fallen.push((seat, row)),
+                    None => departures.push(Departure { seat, row: None, tree_clean: true }),
+                }
+            }
+        }
+        if !self.fallen.is_empty()
+            && let Some(tree_clean) = self.end_strays()
+        {
+            let fallen = self.fallen.drain(..);
+            departures.extend(fallen.map(|(seat, row)| Departure {
+                seat,
+                row: Some(row),
+                tree_clean,
+            }));
+        }
+        departures
+    }
+
+    /// Kills every descendant that is not under a live runner. With their output gone and their
+    /// result unknowable, they get no grace. Returns, once done, whether none is left.
+    fn end_strays(&mut self) -> Option<bool> {
+        if !self.site.whole_tree {
+            return Some(false);
+        }
+        let (mut seen, mut refused) = (false, false);
+        let is_ours = |pid| self.children.contains_key(&pid);
+        processes::visit_descendants(std::process::id() as i32, is_ours, |process, parent| {
+            seen = true;
+            refused |= signal::kill_descendant(process, parent) == Delivery::Refused;
+        });
+        // We reap nothing during a scan, so any stray tree shows at least a zombie to it.
+        let verdict = match (seen, refused) {
+            (false, _) => Some(true),
+            (true, true) => (self.thwarted_since.get_or_insert_with(Instant::now).elapsed()
+                > PATIENCE)
+                .then_some(false),
+            (true, false) => None,
+        };
+        self.thwarted_since.take_if(|_| verdict.is_some() || !refused);
+        verdict
+    }
+
+    pub fn release(&mut self, seat: u32) {
+        // A seat whose row cannot be cleared is not given out again.
+        if self.roster.clear(seat).is_ok() {
+            self.free_seats.push(seat);
+        }
+        control::remove_fifos(&self.home, &Seat { number: seat, ..self.seat.clone() });
+        self.bells.state_changed();
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        // Runners that outlive us need their rows. Pruning removes whatever is left here.
+        if self.is_empty() {
+            let _ = std::fs::remove_dir_all(self.home.live().join(&self.seat.keeper));
+        }
+    }
+}
+
+fn spawn_self(
+    mode: &str,
+    argument: &impl serde::Serialize,
+    [stdin, stdout]: [Stdio; 2],
+) -> std::io::Result<i32> {
+    let mut command = daemon::own_executable()?;
+    let child = command
+        .arg(mode)
+        .arg(serde_json::to_string(argument)?)
+        .stdin(stdin)
+        .stdout(stdout)
+        .spawn()?;
+    Ok(child.id() as i32)
+}

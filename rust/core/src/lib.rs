@@ -1,0 +1,27 @@
+//! Process supervision without a daemon. `docs/design.md` explains how the parts fit.
+//!
+//! The [`client`] runs inside the host. The [`keeper`] and the [`runner`] are modes of the
+//! `runward-runner` executable. All three meet in the [`store`].
+
+pub mod client;
+pub mod error;
+pub mod ids;
+pub mod keeper;
+pub mod os_text;
+mod protocol;
+pub mod runner;
+pub mod spec;
+pub mod status;
+pub mod store;
+#[allow(unsafe_code)]
+mod sys;
+pub mod text;
+
+pub use error::{Error, Result};
+
+/// Property tests see the same cases on every run.
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

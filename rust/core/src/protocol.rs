@@ -1,0 +1,109 @@
+//! Messages on the private sockets between a client, its keeper and that keeper's runners.
+//!
+//! All three come from one build, which [`Site::version`] checks. What any process may send to
+//! any runner, across upgrades, is in [`crate::store::control`].
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::ids::Place;
+use crate::os_text::OsText;
+use crate::spec::{Lifetime, RunSpec};
+use crate::status::Tally;
+use crate::store::control::Action;
+use crate::sys::limits::SoftLimits;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The argument of a keeper.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub version: String,
+    pub home: OsText,
+    /// Whether pidfds and subreapers are to be used, and not just process groups.
+    pub whole_tree: bool,
+}
+
+/// The argument of a runner.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Posting {
+    pub site: Site,
+    pub keeper: String,
+    pub keeper_pid: i32,
+    pub seat: u32,
+    pub for_batch: bool,
+    pub caller_limits: SoftLimits,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToKeeper {
+    /// Start a runner on the attached socket.
+    Lease,
+    PruneIfDue,
+    /// Run a batch, with the caller's environment attached.
+    Open(Opening),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Opening {
+    pub batch_id: String,
+    /// The draft plan of a new batch, by file name. None reopens a finished batch.
+    pub draft: Option<String>,
+    pub place: Place,
+    pub key: Option<String>,
+    pub lifetime: Option<Lifetime>,
+    pub spool: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToRunner {
+    /// The caller's environment is attached, and for a foreground run its three descriptors.
+    Run(Box<Job>),
+    /// What all the tasks that follow have in common, with the environment attached.
+    Join(Box<Shift>),
+    Task(Assignment),
+    /// From a keeper, which must not use the FIFO: that could overtake the task itself.
+    Control(Action),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub run_id: String,
+    pub place: Place,
+    pub key: Option<String>,
+    pub spec: RunSpec,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shift {
+    pub batch_id: String,
+    pub workspace: String,
+    pub defaults: RunSpec,
+    pub spool: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub task: u32,
+    pub attempt: u32,
+    /// Where the task's line is in the plan.
+    pub line: (u64, u64),
+    pub may_retry: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// The work exists under this id: started, queued, failed to start, or there already.
+    Accepted(String),
+    Refused(Error),
+    /// The runner can take another run.
+    Idle,
+    /// A task is waiting for the workspace's limit.
+    Held,
+    Admitted,
+    Done {
+        tally: Tally,
+        again: bool,
+        retiring: bool,
+    },
+}

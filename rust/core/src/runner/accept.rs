@@ -1,0 +1,110 @@
+//! Deciding whether a request is a new run, and if so, making it visible before it starts.
+
+use std::fs::File;
+use std::io::Seek;
+
+use super::station::Station;
+use crate::error::{Code, Context};
+use crate::protocol::Job;
+use crate::spec::fingerprint;
+use crate::status::now_us;
+use crate::store::claims::{Claim, Purpose};
+use crate::store::control::Address;
+use crate::store::home::open_creating;
+use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
+use crate::store::roster::Row;
+use crate::store::{index, run};
+use crate::sys::file;
+use crate::{Error, Result};
+
+/// The least that a filesystem gives a file with its first byte.
+const BLOCK_BYTES: u64 = 4096;
+
+pub enum Acceptance {
+    New { row: Row, log: File },
+    Existing(String),
+}
+
+pub fn accept(station: &Station, job: &Job) -> Result<Acceptance> {
+    let Job { run_id, place, key, spec } = job;
+    if key.is_none() && spec.name.is_none() {
+        return publish(station, job);
+    }
+    let (home, request) = (&station.home, fingerprint(&spec.canonical()));
+    // Always the key before the name, so that two runners cannot deadlock.
+    let key = key
+        .as_ref()
+        .map(|key| Claim::take_key(home, place, Purpose::StartRun, key, &request))
+        .transpose()?;
+    if let Some(holder) = key.as_ref().and_then(|claim| claim.holder.as_ref()) {
+        return Ok(Acceptance::Existing(holder.id.clone()));
+    }
+    let name =
+        spec.name.as_ref().map(|name| Claim::take(home, place, Purpose::Name, name)).transpose()?;
+    if let Some(holder) = name.as_ref().and_then(|claim| claim.holder.as_ref())
+        && run::read(home, &holder.id)?.is_some_and(|attempt| attempt.ended.is_none())
+    {
+        if holder.request != request {
+            let name = spec.name.as_deref().unwrap_or_default();
+            return Err(Error::new(
+                Code::Conflict,
+                format!(
+                    "the name {name:?} belongs to {}, which is unfinished and runs another request",
+                    holder.id
+                ),
+                "Stop that run first, or choose another name.",
+            ));
+        }
+        key.iter().try_for_each(|claim| claim.grant(&holder.id, 1, &request))?;
+        return Ok(Acceptance::Existing(holder.id.clone()));
+    }
+    key.iter().chain(&name).try_for_each(|claim| claim.grant(run_id, 1, &request))?;
+    publish(station, job)
+}
+
+/// A client that gets no answer sends the same id to another runner. Whichever of them appends
+/// the record's first line has the run, so a request is never lost and never run twice.
+fn publish(station: &Station, job: &Job) -> Result<Acceptance> {
+    let Job { run_id, place, spec, .. } = job;
+    let home = &station.home;
+    let row =
+        station.occupy(Address { id: run_id.clone(), task: None, attempt: 1 }, &place.workspace)?;
+    let path = home.run_record(run_id);
+    let mut log = open_creating(file::private().append(true).create(true), &path)?;
+    let at_us = now_us();
+    let accepted = Accepted {
+        at_us,
+        place: place.clone(),
+        seat: station.seat.clone(),
+        runner_pid: row.pid,
+        request: spec.into(),
+    };
+    let bytes = record::encode(&[Line {
+        task: None,
+        attempt: 1,
+        event: Event::Accepted(Box::new(accepted)),
+    }]);
+    let mut write = || {
+        // So that the final status can be stored even if the disk fills meanwhile.
+        let needed = bytes.len() as u64 + ATTEMPT_BYTES;
+        if needed > BLOCK_BYTES {
+            file::reserve(&log, 0, needed).at("write", &path)?;
+        }
+        index::add(home, &place.workspace, run_id, at_us)?;
+        std::io::Write::write_all(&mut log, &bytes)
+            .and_then(|()| log.stream_position())
+            .at("write", &path)
+    };
+    let end = write().inspect_err(|_| {
+        if run::read_record(home, run_id).is_ok_and(|attempt| attempt.is_none()) {
+            let _ = std::fs::remove_file(&path);
+        }
+    })?;
+    let is_ours =
+        |attempt: run::Attempt| attempt.seat == station.seat && attempt.created_us == at_us;
+    if end == bytes.len() as u64 || run::read_record(home, run_id)?.is_some_and(is_ours) {
+        Ok(Acceptance::New { row, log })
+    } else {
+        Ok(Acceptance::Existing(run_id.clone()))
+    }
+}

@@ -1,0 +1,246 @@
+//! A runner: a single-threaded subreaper that supervises one run at a time.
+//!
+//! Every orphan of the run becomes its child, so having no children proves that the tree is
+//! empty. Only then does it take another run.
+
+mod accept;
+pub(crate) mod gate;
+mod lifecycle;
+mod program;
+mod sampler;
+mod station;
+mod streams;
+mod supervise;
+mod terminal;
+mod tree;
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use self::accept::Acceptance;
+use self::station::Station;
+use crate::error::Context;
+use crate::protocol::{Assignment, Job, Report, Shift, ToRunner};
+use crate::spec::RunSpec;
+use crate::status::Tally;
+use crate::store::control::{Address, Bells};
+use crate::store::output::{self, Volume};
+use crate::store::plan;
+use crate::store::record::{self, Ended, Event, Line};
+use crate::store::roster::{Phase, Row, Seat};
+use crate::sys::channel::Frame;
+use crate::sys::file;
+use crate::{Error, Result};
+
+/// One attempt of a run or a task.
+struct Work<'a> {
+    row: Row,
+    workspace: &'a str,
+    spec: &'a RunSpec,
+    /// The caller's, as entries that each end in NUL.
+    environment: &'a [u8],
+    /// The run's record or the batch's journal.
+    log: &'a File,
+    volumes: &'a mut [Volume; 2],
+    /// A foreground caller's standard input, and pipes for a copy of all output.
+    foreground: Option<[OwnedFd; 3]>,
+    spool: bool,
+}
+
+impl Work<'_> {
+    fn record(&self, event: Event) -> std::io::Result<()> {
+        let Address { task, attempt, .. } = self.row.address;
+        record::append(self.log, &[Line { task, attempt, event }])
+    }
+}
+
+/// What the one who asked for the work is told before it ends.
+#[derive(Clone, Copy, PartialEq)]
+enum Milestone {
+    Queued,
+    Started,
+}
+
+/// How an attempt ended, and what remains to be done once that is stored.
+struct Conclusion {
+    ended: Ended,
+    stop_seen: bool,
+    /// Processes that we may not signal remain, so this runner can prove nothing any more.
+    haunted: bool,
+    unsent: Vec<streams::Tee>,
+}
+
+impl From<Ended> for Conclusion {
+    fn from(ended: Ended) -> Self {
+        Self { ended, stop_seen: false, haunted: false, unsent: Vec::new() }
+    }
+}
+
+/// The `runner` mode of the executable.
+pub fn main(posting: &str) -> Result<()> {
+    let posting =
+        serde_json::from_str(posting).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
+    let mut station = Station::open(posting)?;
+    let mut batch = None;
+    while let Some(frame) = station.next_order() {
+        let Frame { message, body, descriptors } = frame;
+        let reusable = match (message, &mut batch) {
+            (ToRunner::Run(job), _) => run_job(&mut station, &job, &body, descriptors),
+            (ToRunner::Join(shift), _) => match Batch::join(&station, *shift, body) {
+                Ok(joined) => batch.replace(joined).is_none(),
+                Err(error) => {
+                    station.report(&Report::Refused(error));
+                    false
+                }
+            },
+            (ToRunner::Task(assignment), Some(batch)) => batch.run_task(&mut station, assignment),
+            // Meant for a task that has just ended.
+            (ToRunner::Control(_) | ToRunner::Task(_), _) => true,
+        };
+        if !reusable {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn conduct(
+    station: &mut Station,
+    work: &mut Work,
+    reached: &mut dyn FnMut(&Station, Milestone),
+) -> Conclusion {
+    if work.row.phase == Phase::Queued
+        && let Some(ended) = gate::wait_turn(station, work, reached)
+    {
+        return ended.into();
+    }
+    supervise::run(station, work, reached)
+}
+
+/// Returns whether the runner can take another run.
+fn run_job(
+    station: &mut Station,
+    job: &Job,
+    environment: &[u8],
+    descriptors: Vec<OwnedFd>,
+) -> bool {
+    let (row, log) = match accept::accept(station, job) {
+        Ok(Acceptance::New { row, log }) => (row, log),
+        other => {
+            let cleared = station.vacate();
+            station.report(&match other {
+                Ok(Acceptance::Existing(run_id)) => Report::Accepted(run_id),
+                Ok(Acceptance::New { .. }) => unreachable!("matched above"),
+                Err(error) => Report::Refused(error),
+            });
+            station.report(&Report::Idle);
+            return cleared;
+        }
+    };
+    let path = |stream| output::stream_path(&station.home, &row.address, &station.seat, stream);
+    let mut volumes = [0, 1].map(|stream| Volume::new(path(stream), 0));
+    let mut work = Work {
+        row,
+        workspace: &job.place.workspace,
+        spec: &job.spec,
+        environment,
+        log: &log,
+        volumes: &mut volumes,
+        foreground: descriptors.try_into().ok(),
+        spool: false,
+    };
+    let mut reply = Some(Report::Accepted(job.run_id.clone()));
+    let mut answer =
+        |station: &Station, _| reply.take().iter().for_each(|reply| station.report(reply));
+    let conclusion = conduct(station, &mut work, &mut answer);
+    // If this fails, the run reads as lost once the seat is vacated.
+    let _ = work.record(Event::Ended(conclusion.ended));
+    let reusable = station.vacate() && !conclusion.haunted && station.is_sound();
+    answer(station, Milestone::Started);
+    if reusable && conclusion.unsent.is_empty() {
+        station.report(&Report::Idle);
+    }
+    station.bells.state_changed();
+    let flushed = conclusion.unsent.is_empty();
+    conclusion.unsent.into_iter().for_each(|tee| tee.flush(&station.inbox));
+    reusable && flushed
+}
+
+/// What a runner keeps open between the tasks of one batch.
+struct Batch {
+    shift: Shift,
+    environment: Vec<u8>,
+    plan: File,
+    journal: File,
+    volumes: [Volume; 2],
+    keeper_bells: Bells,
+}
+
+impl Batch {
+    fn join(station: &Station, shift: Shift, environment: Vec<u8>) -> Result<Self> {
+        let directory = station.home.batch(&shift.batch_id);
+        let any_task = Address { id: shift.batch_id.clone(), task: Some(0), attempt: 1 };
+        let volumes = [0, 1].map(|stream| {
+            let path = output::stream_path(&station.home, &any_task, &station.seat, stream);
+            // An earlier runner may have had this seat.
+            let end = path.metadata().map_or(0, |metadata| metadata.len());
+            Volume::new(path, end)
+        });
+        let journal = directory.journal();
+        Ok(Self {
+            plan: File::open(directory.plan()).at("open", &directory.plan())?,
+            journal: file::private().append(true).open(&journal).at("open", &journal)?,
+            keeper_bells: Bells::of(&station.home, &Seat::of_keeper(&station.seat.keeper)),
+            shift,
+            environment,
+            volumes,
+        })
+    }
+
+    /// Returns whether the runner can take another task.
+    fn run_task(&mut self, station: &mut Station, assignment: Assignment) -> bool {
+        let Assignment { task, attempt, line, may_retry } = assignment;
+        let address = Address { id: self.shift.batch_id.clone(), task: Some(task), attempt };
+        let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
+            Ok((spec.over(&self.shift.defaults), station.occupy(address, &self.shift.workspace)?))
+        });
+        let (spec, row) = match prepared {
+            // Readers take a task that no row names for lost as soon as the keeper is dead.
+            Ok(_) if !station.keeper_is_alive() => return false,
+            Ok(prepared) => prepared,
+            Err(error) => {
+                station.report(&Report::Refused(error));
+                return false;
+            }
+        };
+        let mut work = Work {
+            row,
+            workspace: &self.shift.workspace,
+            spec: &spec,
+            environment: &self.environment,
+            log: &self.journal,
+            volumes: &mut self.volumes,
+            foreground: None,
+            spool: self.shift.spool,
+        };
+        let mut held = false;
+        let conclusion = conduct(station, &mut work, &mut |station, milestone| {
+            match (milestone, std::mem::replace(&mut held, true)) {
+                (Milestone::Queued, _) => station.report(&Report::Held),
+                (Milestone::Started, true) => station.report(&Report::Admitted),
+                (Milestone::Started, false) => {}
+            }
+            self.keeper_bells.progressed();
+        });
+        let Conclusion { mut ended, stop_seen, haunted, .. } = conclusion;
+        let failed = ended.tally() == Tally::Failed;
+        ended.again = may_retry && failed && !stop_seen && station.keeper_is_alive();
+        let result = (ended.tally(), ended.again);
+        let (tally, again) =
+            work.record(Event::Ended(ended)).map_or((Tally::Lost, false), |()| result);
+        let retiring = !station.vacate() || haunted || !station.is_sound();
+        station.bells.state_changed();
+        station.report(&Report::Done { tally, again, retiring });
+        !retiring
+    }
+}

@@ -1,0 +1,194 @@
+//! What a runner has whatever it is running: its seat, its FIFO, and its lines to the outside.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use super::gate;
+use crate::Result;
+use crate::error::Context;
+use crate::protocol::{Posting, Report, ToRunner};
+use crate::store::control::{self, Action, Address, Bells, Fifo, Mailbox};
+use crate::store::home::Home;
+use crate::store::roster::{Phase, Roster, Row, Seat};
+use crate::sys::channel::{Channel, Frame};
+use crate::sys::daemon;
+use crate::sys::poll::Poll;
+use crate::sys::signal::Inbox;
+
+/// The places that an order can come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Signals,
+    Control,
+    Link,
+    Owner,
+}
+
+pub struct Station {
+    pub posting: Posting,
+    pub home: Home,
+    pub seat: Seat,
+    pub roster: Roster,
+    pub bells: Bells,
+    pub inbox: Inbox,
+    pub null: File,
+    control: Mailbox,
+    /// To the client, or in a batch to the keeper. None once that side has hung up.
+    link: Option<Channel>,
+    /// Turns readable when the owner ends. None once that has been acted on.
+    owner: Option<OwnedFd>,
+    quit_acted_on: bool,
+}
+
+impl Station {
+    pub fn open(posting: Posting) -> Result<Self> {
+        daemon::restore_name();
+        let (link, owner) = daemon::take_lifelines().doing("start a runner")?;
+        let home = Home::new(posting.site.home.as_path());
+        let seat = Seat { keeper: posting.keeper.clone(), number: posting.seat };
+        let set_up = || {
+            let inbox = Inbox::install().doing("catch signals")?;
+            // A session of its own keeps it from signals meant for the keeper's group.
+            rustix::process::setsid().doing("start a session")?;
+            if posting.site.whole_tree {
+                daemon::adopt_orphans().doing("become a subreaper")?;
+            }
+            let null = File::open("/dev/null").doing("open /dev/null")?;
+            Ok((
+                inbox,
+                null,
+                Roster::join(&home, &seat)?,
+                Mailbox::create(&Fifo::Control.path(&home, &seat))?,
+            ))
+        };
+        let (inbox, null, roster, control) = set_up().inspect_err(|error: &crate::Error| {
+            // With its directory deleted the keeper is of no use, and silence gets it replaced.
+            if home.live().join(&seat.keeper).exists() {
+                let _ = link.send(&Report::Refused(error.clone()));
+            }
+        })?;
+        let bells = Bells::of(&home, &seat);
+        let (link, owner) = (Some(link), Some(owner));
+        Ok(Self {
+            posting,
+            home,
+            seat,
+            roster,
+            bells,
+            inbox,
+            null,
+            control,
+            link,
+            owner,
+            quit_acted_on: false,
+        })
+    }
+
+    /// Waits, idle. None means that it is time to exit.
+    pub fn next_order(&mut self) -> Option<Frame<ToRunner>> {
+        while !self.inbox.told_to_quit() {
+            let link = self.link.as_ref()?;
+            let mut poll = Poll::new();
+            poll.readable(Source::Signals, &self.inbox);
+            poll.readable(Source::Link, link);
+            // A client's forked children keep its end of the link open, so watch it too.
+            if !self.posting.for_batch {
+                poll.readable(Source::Owner, self.owner.as_ref()?);
+            }
+            match poll.wait(None).next() {
+                Some(Source::Link) => {
+                    return link.receive().filter(|_| self.posting.for_batch || self.is_sound());
+                }
+                Some(Source::Owner) => return None,
+                _ => self.inbox.clear(),
+            }
+        }
+        None
+    }
+
+    /// Whether new work would have all its guarantees here. If not, the client sends it elsewhere.
+    pub fn is_sound(&self) -> bool {
+        self.keeper_is_alive()
+            && !self.inbox.told_to_quit()
+            && !self.control.is_deleted()
+            && !self.roster.is_deleted()
+    }
+
+    pub fn keeper_is_alive(&self) -> bool {
+        std::os::unix::process::parent_id() as i32 == self.posting.keeper_pid
+    }
+
+    pub fn report(&self, report: &Report) {
+        // Nothing depends on anyone listening: the store has it all.
+        let _ = self.link.as_ref().map(|link| link.send(report));
+    }
+
+    /// Says in the roster what this runner answers for. It comes before any other trace of the work.
+    pub fn occupy(&self, address: Address, workspace: &str) -> Result<Row> {
+        let limited = gate::limit(&self.home, workspace)?.is_some();
+        let row =
+            Row::new(if limited { Phase::Queued } else { Phase::Running }, address, workspace);
+        self.roster.write(self.seat.number, &row)?;
+        Ok(row)
+    }
+
+    pub fn vacate(&self) -> bool {
+        self.roster.clear(self.seat.number).is_ok()
+    }
+
+    pub fn watch<Label: Copy>(
+        &self,
+        poll: &mut Poll<Label>,
+        label: fn(Source) -> Label,
+        owner_too: bool,
+    ) {
+        poll.readable(label(Source::Signals), &self.inbox);
+        poll.readable(label(Source::Control), &self.control);
+        if let Some(link) = self.link.as_ref().filter(|_| self.posting.for_batch) {
+            poll.readable(label(Source::Link), link);
+        }
+        if let Some(owner) = self.owner.as_ref().filter(|_| owner_too) {
+            poll.readable(label(Source::Owner), owner);
+        }
+    }
+
+    /// What a source that is ready asks of the work at `address`.
+    pub fn orders(&mut self, source: Source, address: &Address) -> Vec<Action> {
+        let stop = Action::Stop { kill_after_s: None };
+        match source {
+            Source::Signals => {
+                self.inbox.clear();
+                let quit =
+                    self.inbox.told_to_quit() && !std::mem::replace(&mut self.quit_acted_on, true);
+                quit.then_some(stop).into_iter().collect()
+            }
+            Source::Control => {
+                let messages = self.control.collect().into_iter();
+                messages
+                    .filter(|message| message.to == *address)
+                    .map(|message| message.action)
+                    .collect()
+            }
+            Source::Link => match self.link.as_ref().and_then(Channel::receive) {
+                Some(Frame { message: ToRunner::Control(action), .. }) => vec![action],
+                _ => {
+                    self.link = None;
+                    Vec::new()
+                }
+            },
+            Source::Owner => {
+                self.owner = None;
+                vec![stop]
+            }
+        }
+    }
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        // A live keeper does this itself, once it has reaped us.
+        if !self.keeper_is_alive() {
+            control::remove_fifos(&self.home, &self.seat);
+        }
+    }
+}

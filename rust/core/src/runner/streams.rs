@@ -1,0 +1,297 @@
+//! A program's standard input, output and error, moved without ever blocking the runner.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use super::Work;
+use super::station::Station;
+use super::terminal::Terminal;
+use crate::spec::Stdin;
+use crate::store::control::{Action, Fifo, Mailbox};
+use crate::store::home::Home;
+use crate::store::output;
+use crate::store::record::Event;
+use crate::sys::poll::Poll;
+use crate::sys::signal::Inbox;
+use crate::sys::{fifo, file, pty};
+
+const DEFAULT_PIPE_BYTES: usize = 1 << 16;
+/// A program that fills its pipe gets one of this size, which cuts the wake-ups of a flood.
+const WIDE_PIPE_BYTES: usize = 1 << 18;
+/// Past this much unread input, senders are made to wait.
+const BACKLOG_BYTES: usize = 1 << 20;
+/// More than a pipe holds. It bounds the last drain against a writer outside the tree.
+const DRAIN_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Output(usize),
+    Tee(usize),
+    Input,
+    Senders,
+}
+
+/// A foreground caller's copy of a stream.
+pub struct Tee {
+    pipe: OwnedFd,
+    unsent: VecDeque<u8>,
+}
+
+/// Writes what fits. False means that the reader has gone.
+fn write_some(pipe: &OwnedFd, queue: &mut VecDeque<u8>) -> bool {
+    while !queue.is_empty() {
+        match rustix::io::write(pipe, queue.as_slices().0) {
+            Ok(written) => drop(queue.drain(..written)),
+            Err(Errno::AGAIN | Errno::INTR) => break,
+            Err(_) => return false,
+        }
+    }
+    true
+}
+
+impl Tee {
+    pub fn flush(mut self, inbox: &Inbox) {
+        while write_some(&self.pipe, &mut self.unsent)
+            && !self.unsent.is_empty()
+            && !inbox.told_to_quit()
+        {
+            let mut poll = Poll::new();
+            poll.writable((), &self.pipe);
+            poll.readable((), inbox);
+            poll.wait(None).for_each(|()| inbox.clear());
+        }
+    }
+}
+
+struct Outlet {
+    pipe: OwnedFd,
+    /// The program's end. Holding it spares us an end of file, which would mean nothing: a
+    /// program can close its output and live on, or exit while a descendant keeps it open.
+    far_end: OwnedFd,
+    widened: bool,
+    tee: Option<Tee>,
+    spool: Option<File>,
+}
+
+impl Outlet {
+    fn new((pipe, far_end): (OwnedFd, OwnedFd), tee: Option<OwnedFd>) -> io::Result<Self> {
+        [&pipe].into_iter().chain(&tee).try_for_each(fifo::set_nonblocking)?;
+        let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new() });
+        Ok(Self { pipe, far_end, widened: false, tee, spool: None })
+    }
+}
+
+struct Inlet {
+    pipe: OwnedFd,
+    backlog: VecDeque<u8>,
+    closing: bool,
+    mid_line: bool,
+}
+
+pub struct Streams {
+    /// A terminal has one: it merges standard error into standard output.
+    outlets: Vec<Outlet>,
+    inlet: Option<Inlet>,
+    /// Held only until the program has its own copy.
+    far_input: Option<OwnedFd>,
+    senders: Option<Mailbox>,
+    pub terminal: Option<Terminal>,
+    buffer: Vec<u8>,
+}
+
+impl Streams {
+    pub fn open(station: &Station, work: &mut Work) -> io::Result<Self> {
+        let (spec, address) = (work.spec, &work.row.address);
+        let [given_input, out, err] =
+            work.foreground.take().map_or([None, None, None], |all| all.map(Some));
+        let mode = spec.stdin.unwrap_or_default();
+        let (outlets, input, far_input, terminal) = if mode == Stdin::Pty {
+            let (ours, theirs) = pty::open(spec.size())?;
+            let terminal =
+                Terminal::new(spec.size(), output::attempt_path(&station.home, address, "screen"));
+            let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
+            (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
+        } else {
+            let outlets = vec![Outlet::new(fifo::pipe()?, out)?, Outlet::new(fifo::pipe()?, err)?];
+            if mode == Stdin::Pipe || spec.input.is_some() {
+                let (theirs, ours) = fifo::pipe()?;
+                fifo::set_nonblocking(&ours)?;
+                (outlets, Some(ours), Some(theirs), None)
+            } else {
+                (outlets, None, given_input, None)
+            }
+        };
+        let first = spec.input.clone().unwrap_or_default().0;
+        let inlet = input.map(|pipe| Inlet {
+            pipe,
+            mid_line: ends_mid_line(&first).unwrap_or(false),
+            backlog: first.into(),
+            closing: mode == Stdin::Closed,
+        });
+        let senders = (mode != Stdin::Closed)
+            .then(|| Mailbox::create(&Fifo::Input.path(&station.home, &station.seat)))
+            .transpose()
+            .map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
+        work.volumes.iter_mut().for_each(|volume| volume.begin(address, spec.output_cap()));
+        Ok(Self { outlets, inlet, far_input, senders, terminal, buffer: Vec::new() })
+    }
+
+    pub fn far_ends<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
+        let input = self.far_input.as_ref().map_or(null.as_fd(), AsFd::as_fd);
+        [
+            input,
+            self.outlets[0].far_end.as_fd(),
+            self.outlets[self.outlets.len() - 1].far_end.as_fd(),
+        ]
+    }
+
+    pub fn program_started(&mut self, work: &Work) {
+        self.far_input = None;
+        self.feed(work);
+    }
+
+    /// The group that a terminal's keys would signal.
+    pub fn foreground_group(&self) -> Option<i32> {
+        self.terminal.as_ref()?;
+        rustix::termios::tcgetpgrp(&self.outlets[0].pipe)
+            .ok()
+            .map(|group| group.as_raw_nonzero().get())
+    }
+
+    pub fn watch<Label: Copy>(&self, poll: &mut Poll<Label>, label: fn(Flow) -> Label) {
+        for (stream, outlet) in self.outlets.iter().enumerate() {
+            match &outlet.tee {
+                // A slow foreground reader slows the program, as it would through a pipe.
+                Some(tee) if !tee.unsent.is_empty() => {
+                    poll.writable(label(Flow::Tee(stream)), &tee.pipe)
+                }
+                _ => poll.readable(label(Flow::Output(stream)), &outlet.pipe),
+            }
+        }
+        let backlog = self.inlet.as_ref().map_or(0, |inlet| inlet.backlog.len());
+        if let Some(inlet) = self.inlet.as_ref().filter(|_| backlog > 0) {
+            poll.writable(label(Flow::Input), &inlet.pipe);
+        }
+        if let Some(senders) = self.senders.as_ref().filter(|_| backlog < BACKLOG_BYTES) {
+            poll.readable(label(Flow::Senders), senders);
+        }
+    }
+
+    /// Returns whether the program has printed something.
+    pub fn serve(&mut self, flow: Flow, home: &Home, work: &mut Work) -> bool {
+        match flow {
+            Flow::Output(stream) => return self.read(stream, home, work) > 0,
+            Flow::Tee(stream) => self.outlets[stream]
+                .tee
+                .take_if(|tee| !write_some(&tee.pipe, &mut tee.unsent))
+                .map_or((), drop),
+            Flow::Input => self.feed(work),
+            Flow::Senders => {
+                let messages = self.senders.as_mut().map(Mailbox::collect).unwrap_or_default();
+                let ours = messages.into_iter().filter(|message| message.to == work.row.address);
+                ours.for_each(|message| self.accept(message.action));
+                self.feed(work);
+            }
+        }
+        false
+    }
+
+    pub fn accept(&mut self, action: Action) {
+        let Some(inlet) = self.inlet.as_mut().filter(|inlet| !inlet.closing) else { return };
+        match (action, &mut self.terminal) {
+            (Action::Input(text), _) => {
+                inlet.mid_line = ends_mid_line(&text.0).unwrap_or(inlet.mid_line);
+                inlet.backlog.extend(text.0);
+            }
+            (Action::Eof, Some(_)) => inlet
+                .backlog
+                .extend(pty::end_of_file(&inlet.pipe, std::mem::take(&mut inlet.mid_line))),
+            (Action::Eof, None) => inlet.closing = true,
+            (Action::Resize { rows, cols }, Some(terminal))
+                if rows.max(cols) <= crate::spec::MAX_TERMINAL_CELLS =>
+            {
+                terminal.resize((rows, cols));
+                // It fails only for a terminal that has been hung up.
+                let _ = pty::resize(&inlet.pipe, (rows, cols));
+            }
+            _ => {}
+        }
+    }
+
+    fn feed(&mut self, work: &Work) {
+        let is_over = |inlet: &mut Inlet| {
+            !write_some(&inlet.pipe, &mut inlet.backlog)
+                || inlet.closing && inlet.backlog.is_empty()
+        };
+        if self.inlet.take_if(is_over).is_some() && self.senders.is_some() {
+            // It only makes a later sender's error clearer.
+            let _ = work.record(Event::InputClosed);
+        }
+    }
+
+    fn read(&mut self, stream: usize, home: &Home, work: &mut Work) -> usize {
+        let outlet = &mut self.outlets[stream];
+        self.buffer.clear();
+        // Reserved and not filled, so that a quiet run touches none of it.
+        self.buffer.reserve(if outlet.widened { WIDE_PIPE_BYTES } else { DEFAULT_PIPE_BYTES });
+        let len = rustix::io::read(&outlet.pipe, rustix::buffer::spare_capacity(&mut self.buffer))
+            .unwrap_or(0);
+        if len == 0 {
+            return 0;
+        }
+        if len >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut outlet.widened, true) {
+            fifo::widen(&outlet.pipe, WIDE_PIPE_BYTES);
+        }
+        let (bytes, volume) = (&self.buffer[..], &mut work.volumes[stream]);
+        if work.spool && volume.would_drop(len) {
+            let path = output::spool_path(home, &work.row.address, stream);
+            if !volume.would_drop(0) {
+                let created = file::private().create(true).open(&path).ok();
+                outlet.spool = created.filter(|spool| volume.copy_to(spool).is_ok());
+            }
+            // Without a whole spool, the reader falls back on the capped copy and says so.
+            if outlet.spool.as_ref().is_none_or(|mut spool| spool.write_all(bytes).is_err()) {
+                outlet.spool = None;
+                let _ = std::fs::remove_file(path);
+            }
+        }
+        volume.write(bytes);
+        outlet.tee.take_if(|tee| {
+            tee.unsent.extend(bytes);
+            !write_some(&tee.pipe, &mut tee.unsent)
+        });
+        if let (Some(terminal), Some(inlet)) = (&mut self.terminal, &mut self.inlet) {
+            let reply = terminal.show(bytes);
+            if inlet.backlog.len() < BACKLOG_BYTES {
+                inlet.backlog.extend(reply);
+            }
+        }
+        len
+    }
+
+    /// Stores what was written before the tree ended. Returns the copies still owed to a caller.
+    pub fn finish(mut self, station: &Station, work: &mut Work) -> Vec<Tee> {
+        for stream in 0..self.outlets.len() {
+            let mut drained = 0;
+            while let len @ 1.. = self.read(stream, &station.home, work)
+                && drained + len < DRAIN_BYTES
+            {
+                drained += len;
+            }
+        }
+        self.terminal.iter_mut().for_each(Terminal::store);
+        if self.senders.is_some() {
+            let _ = std::fs::remove_file(Fifo::Input.path(&station.home, &station.seat));
+        }
+        let tees = self.outlets.into_iter().filter_map(|outlet| outlet.tee);
+        tees.filter(|tee| !tee.unsent.is_empty()).collect()
+    }
+}
+
+fn ends_mid_line(bytes: &[u8]) -> Option<bool> {
+    bytes.last().map(|last| !matches!(last, b'\n' | b'\r'))
+}

@@ -1,0 +1,274 @@
+//! The loop that carries one program from its start until nothing of its tree is left.
+
+use std::time::Instant;
+
+use super::lifecycle::{Cause, Event, Lifecycle, Phase, Step};
+use super::sampler::Sampler;
+use super::station::{Source, Station};
+use super::streams::{Flow, Streams};
+use super::tree::{Remains, Tree};
+use super::{Conclusion, Milestone, Work, program};
+use crate::spec::{self, Leftovers};
+use crate::status::{Outcome, now_us};
+use crate::store::control::Action;
+use crate::store::record::{self, Ended, Started, Usage};
+use crate::sys::poll::Poll;
+use crate::sys::reap::Exit;
+use crate::sys::signal;
+
+#[derive(Clone, Copy)]
+enum Wake {
+    Leader,
+    Station(Source),
+    Streams(Flow),
+}
+
+struct Supervision<'a, 'w> {
+    station: &'a mut Station,
+    work: &'a mut Work<'w>,
+    tree: Tree,
+    streams: Streams,
+    lifecycle: Lifecycle,
+    /// Each of these three is taken when it fires.
+    deadline: Option<Instant>,
+    idle_deadline: Option<Instant>,
+    sampler: Option<Sampler>,
+    reason: Option<String>,
+    stop_seen: bool,
+}
+
+pub(super) fn run(
+    station: &mut Station,
+    work: &mut Work,
+    reached: &mut dyn FnMut(&Station, Milestone),
+) -> Conclusion {
+    let spec = work.spec;
+    let (at_us, began) = (now_us(), Instant::now());
+    let started = Streams::open(station, work).map_err(Into::into).and_then(|streams| {
+        let spawned = program::start(
+            spec,
+            work.environment,
+            streams.far_ends(&station.null),
+            &station.posting,
+        )?;
+        Ok((streams, spawned))
+    });
+    let (mut streams, (leader, pidfd)) = match started {
+        Ok(started) => started,
+        Err(failure) => return program::explain(failure, spec).into(),
+    };
+    let whole_tree = station.posting.site.whole_tree;
+    // Its room was set aside. Should it fail even so, the program must still be supervised.
+    let _ = work.record(record::Event::Started(Started {
+        at_us,
+        pid: leader.pid(),
+        runner_pid: work.row.pid,
+        seat: station.seat.clone(),
+        whole_tree,
+        deadline_us: spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64),
+        output_at: [0, 1].map(|stream| work.volumes[stream].base),
+    }));
+    reached(station, Milestone::Started);
+    station.bells.state_changed();
+    streams.program_started(work);
+    let mut supervision = Supervision {
+        station,
+        work,
+        tree: Tree::new(leader, pidfd, whole_tree),
+        streams,
+        lifecycle: Lifecycle::START,
+        deadline: spec.timeout().map(|timeout| began + timeout),
+        idle_deadline: spec.idle_timeout().map(|timeout| began + timeout),
+        sampler: Sampler::for_spec(spec),
+        reason: None,
+        stop_seen: false,
+    };
+    while supervision.tree.remains == Remains::Some {
+        supervision.turn();
+    }
+    supervision.conclude(began)
+}
+
+impl Supervision<'_, '_> {
+    fn turn(&mut self) {
+        let mut poll = Poll::new();
+        if let Some(pidfd) = &self.tree.pidfd {
+            poll.readable(Wake::Leader, pidfd);
+        }
+        self.station.watch(&mut poll, Wake::Station, self.work.spec.ends_with_owner());
+        self.streams.watch(&mut poll, Wake::Streams);
+        for wake in poll.wait(self.next_timer()) {
+            match wake {
+                Wake::Leader => self.collect(),
+                Wake::Station(source) => {
+                    let orders = self.station.orders(source, &self.work.row.address);
+                    // First, so that a program which has exited is not called stopped.
+                    self.collect();
+                    orders.into_iter().for_each(|order| self.obey(order));
+                }
+                Wake::Streams(flow) => {
+                    if self.streams.serve(flow, &self.station.home, self.work) {
+                        self.idle_deadline = self
+                            .idle_deadline
+                            .and(self.work.spec.idle_timeout())
+                            .map(|timeout| Instant::now() + timeout);
+                        self.store_screen(Instant::now());
+                        self.station.bells.progressed();
+                    }
+                }
+            }
+        }
+        if self.tree.remains == Remains::Some {
+            self.check_timers(Instant::now());
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let kill_at = match self.lifecycle.phase {
+            Phase::Terminating { kill_at } => Some(kill_at),
+            Phase::Running | Phase::Killing => None,
+        };
+        let sample_at = self.sampler.as_ref().map(|sampler| sampler.due);
+        let store_at = self.streams.terminal.as_ref().and_then(|terminal| terminal.store_at);
+        let timers =
+            [kill_at, self.deadline, self.idle_deadline, sample_at, store_at, self.tree.sweep_at];
+        timers.into_iter().flatten().min()
+    }
+
+    fn check_timers(&mut self, now: Instant) {
+        let grace = self.work.spec.kill_after();
+        if self.deadline.take_if(|at| *at <= now).is_some() {
+            self.end(Cause::Deadline, grace, None);
+        }
+        if self.idle_deadline.take_if(|at| *at <= now).is_some() {
+            let seconds = self.work.spec.idle_timeout_s.unwrap_or_default();
+            self.end(
+                Cause::Idle,
+                grace,
+                Some(format!("idle_timeout_s: no output for {seconds} s")),
+            );
+        }
+        if let Some(sampler) = self.sampler.as_mut().filter(|sampler| sampler.due <= now)
+            && let Some((cause, reason)) = sampler.sample(&self.tree)
+        {
+            // One that outlives TERM and is still over its memory limit endangers the machine.
+            let repeated = cause == Cause::Memory && self.lifecycle.cause == Some(cause);
+            self.end(cause, if repeated { Default::default() } else { grace }, Some(reason));
+        }
+        self.advance(Event::TimePassed);
+        if self.tree.sweep_at.is_some_and(|at| at <= now) {
+            self.tree.sweep();
+        }
+        if self.store_screen(now) {
+            self.station.bells.progressed();
+        }
+    }
+
+    fn store_screen(&mut self, now: Instant) -> bool {
+        let terminal = self.streams.terminal.as_mut();
+        terminal
+            .filter(|terminal| terminal.store_at.is_some_and(|at| at <= now))
+            .map(|terminal| terminal.store())
+            .is_some()
+    }
+
+    fn collect(&mut self) {
+        self.tree.collect();
+        if self.tree.exit.is_some()
+            && self.lifecycle.phase == Phase::Running
+            && self.work.spec.leftovers != Some(Leftovers::Wait)
+        {
+            self.advance(Event::End { cause: None, grace: self.work.spec.kill_after() });
+        }
+    }
+
+    fn obey(&mut self, order: Action) {
+        match order {
+            Action::Stop { kill_after_s } => {
+                self.stop_seen = true;
+                self.end(
+                    Cause::Stop,
+                    kill_after_s.map_or(self.work.spec.kill_after(), spec::seconds),
+                    None,
+                );
+            }
+            Action::Signal { name, pid } => {
+                if let Some(number) = signal::number(&name) {
+                    self.tree.relay(number, pid, self.streams.foreground_group());
+                }
+            }
+            Action::Resize { .. } => self.streams.accept(order),
+            Action::Skip | Action::Input(_) | Action::Eof => {}
+        }
+    }
+
+    fn end(&mut self, cause: Cause, grace: std::time::Duration, reason: Option<String>) {
+        self.collect();
+        if self.lifecycle.phase == Phase::Running && self.tree.remains == Remains::Some {
+            self.reason = reason;
+        }
+        self.advance(Event::End { cause: Some(cause), grace });
+    }
+
+    fn advance(&mut self, event: Event) {
+        if self.tree.remains != Remains::Some {
+            return;
+        }
+        let was_running = self.lifecycle.phase == Phase::Running;
+        let step;
+        (self.lifecycle, step) = self.lifecycle.next(event, Instant::now());
+        match step {
+            Some(Step::Terminate) => self.tree.end(libc::SIGTERM),
+            Some(Step::Kill) => self.tree.end(libc::SIGKILL),
+            None => return,
+        }
+        if was_running {
+            // Only the state's name depends on it.
+            let _ = self.work.record(record::Event::Stopping);
+        }
+    }
+
+    fn conclude(self, began: Instant) -> Conclusion {
+        let Self { station, work, tree, streams, lifecycle, reason, stop_seen, .. } = self;
+        let unsent = streams.finish(station, work);
+        let (exit_code, number) = match tree.exit {
+            Some(Exit::Code(code)) => (Some(code), None),
+            Some(Exit::Signal(number)) => (None, Some(number)),
+            None => (None, None),
+        };
+        let outcome = match (lifecycle.cause, number) {
+            (Some(Cause::Stop), _) => Outcome::Stopped,
+            (Some(Cause::Deadline | Cause::Idle), _) => Outcome::Timeout,
+            (Some(Cause::Memory | Cause::Cpu), _) => Outcome::Limit,
+            (None, Some(number)) if signal::is_crash(number) => Outcome::Crashed,
+            (None, Some(_)) => Outcome::Killed,
+            (None, None) => Outcome::Exited,
+        };
+        let haunted = tree.remains == Remains::Unreachable;
+        let extents = [0, 1].map(|stream| work.volumes[stream].extent);
+        let failed_write = work.volumes.iter().find_map(|volume| volume.error.as_ref());
+        let usage = Usage {
+            duration_us: began.elapsed().as_micros() as u64,
+            cpu_us: tree.cpu.as_micros() as u64,
+            max_rss_bytes: tree.max_rss_bytes,
+            leftovers_killed: tree.leftovers_killed(),
+            produced: extents.map(|extent| extent.produced),
+            kept: extents.map(|extent| extent.kept()),
+            output_error: failed_write
+                .map(|cause| format!("some output could not be stored: {cause}")),
+        };
+        let ended = Ended {
+            outcome,
+            tree_clean: tree.is_proven_empty(),
+            at_us: Some(now_us()),
+            exit_code,
+            signal: number.map(signal::name),
+            error: reason.or_else(|| {
+                haunted.then(|| "processes remain that this user may not signal".into())
+            }),
+            usage: Some(usage),
+            ..Ended::default()
+        };
+        Conclusion { ended, stop_seen, haunted, unsent }
+    }
+}

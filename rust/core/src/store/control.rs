@@ -1,0 +1,224 @@
+//! The FIFOs of a seat: how any process reaches a runner or a keeper, and hears back.
+//!
+//! Requests go into the control FIFO. News comes back through *bells*, FIFOs that carry no data:
+//! a waiter opens one for reading, and the runner rings it by opening and closing it for writing,
+//! which every waiter sees as a hang-up. The runner keeps no list of waiters and never blocks.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::home::Home;
+use super::roster::{KEEPER_SEAT, Roster, Seat};
+use crate::error::Context;
+use crate::os_text::OsText;
+use crate::sys::{fifo, file, processes};
+
+const VERSION: u32 = 1;
+/// The most input that fits one atomic write, at six bytes of JSON for each byte.
+pub(crate) const INPUT_CHUNK_BYTES: usize = (libc::PIPE_BUF - 160) / 6;
+
+/// One attempt of one run or task, or one round of a batch. Runners are reused, so a message
+/// that names anything other than the present work is dropped.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<u32>,
+    pub attempt: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Stop {
+        kill_after_s: Option<f64>,
+    },
+    /// Gives up a task that has not started.
+    Skip,
+    /// To one process of the tree, or without a pid, to the program's group.
+    Signal {
+        name: String,
+        pid: Option<i32>,
+    },
+    Input(OsText),
+    Eof,
+    Resize {
+        rows: u16,
+        cols: u16,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    v: u32,
+    pub to: Address,
+    pub action: Action,
+}
+
+impl Message {
+    pub fn encode(to: &Address, action: Action) -> Vec<u8> {
+        let mut line = vec![b'\n'];
+        serde_json::to_writer(&mut line, &Self { v: VERSION, to: to.clone(), action })
+            .expect("messages serialize");
+        line.push(b'\n');
+        line
+    }
+
+    pub fn decode(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(line).ok().filter(|message: &Self| message.v == VERSION)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fifo {
+    Control,
+    /// Apart from `Control`, so that input which nobody reads cannot hold up a stop.
+    Input,
+    /// Rung when the state changes.
+    StateBell,
+    /// Rung for output, and by a batch for each task that starts or ends.
+    ProgressBell,
+}
+
+impl Fifo {
+    pub fn path(self, home: &Home, seat: &Seat) -> PathBuf {
+        let extension = match self {
+            Self::Control => "control",
+            Self::Input => "input",
+            Self::StateBell => "state",
+            Self::ProgressBell => "progress",
+        };
+        home.root().join(format!("live/{}/{}.{extension}", seat.keeper, seat.number))
+    }
+
+    /// Finds the FIFO even if it has been deleted, through the process that holds it open.
+    fn reach(
+        self,
+        home: &Home,
+        seat: &Seat,
+        open: fn(&Path) -> io::Result<File>,
+    ) -> io::Result<File> {
+        let path = self.path(home, seat);
+        open(&path).or_else(|cause| {
+            let deleted = Path::new(&seat.keeper).join(format!(
+                "{} (deleted)",
+                path.file_name().unwrap_or_default().to_string_lossy()
+            ));
+            let held = || {
+                let pid = Roster::open(home, &seat.keeper).ok()??.row(seat.number).ok()??.pid;
+                processes::open_files(pid).find(|(_, target)| target.ends_with(&deleted))
+            };
+            match (cause.kind() == io::ErrorKind::NotFound).then(held).flatten() {
+                Some((link, _)) => open(&link),
+                None => Err(cause),
+            }
+        })
+    }
+
+    /// For [`post`]. Writing to the result raises no SIGPIPE in the host.
+    pub fn connect(self, home: &Home, seat: &Seat) -> io::Result<File> {
+        self.reach(home, seat, fifo::open_both)
+    }
+}
+
+/// Sends one message, whole or (`WouldBlock`) not at all.
+pub(crate) fn post(mut fifo: &File, to: &Address, action: Action) -> io::Result<()> {
+    fifo.write(&Message::encode(to, action)).map(drop)
+}
+
+/// Descriptors that turn ready when one of a seat's `bells` rings or its process dies. If it is
+/// dead already they watch its keeper, which is cleaning up after it. A None among them is a
+/// subscription that failed, and the caller must look again soon.
+pub(crate) fn subscribe(home: &Home, seat: &Seat, bells: &[Fifo]) -> Vec<Option<File>> {
+    // A FIFO's writer is told when the last reader has gone.
+    match Fifo::Control.reach(home, seat, fifo::open_writer) {
+        Ok(death) => {
+            let bells = bells.iter().map(|bell| listen(&bell.path(home, seat)).ok());
+            bells.chain([Some(death)]).collect()
+        }
+        Err(cause) if seat.number != KEEPER_SEAT && cause.raw_os_error() == Some(libc::ENXIO) => {
+            subscribe(home, &Seat::of_keeper(&seat.keeper), &[Fifo::StateBell])
+        }
+        Err(_) => vec![None],
+    }
+}
+
+/// A descriptor that hangs up at the next ring. Bells are made by the first to listen.
+pub(crate) fn listen(bell: &Path) -> io::Result<File> {
+    fifo::open_reader(bell).or_else(|_| {
+        fifo::make(bell)?;
+        fifo::open_reader(bell)
+    })
+}
+
+pub(crate) fn ring(bell: &Path) {
+    // It fails when nobody listens.
+    let _ = fifo::open_writer(bell);
+}
+
+pub(crate) struct Bells {
+    state: PathBuf,
+    progress: PathBuf,
+}
+
+impl Bells {
+    pub fn of(home: &Home, seat: &Seat) -> Self {
+        let [state, progress] =
+            [Fifo::StateBell, Fifo::ProgressBell].map(|bell| bell.path(home, seat));
+        Self { state, progress }
+    }
+
+    pub fn state_changed(&self) {
+        ring(&self.state);
+    }
+
+    pub fn progressed(&self) {
+        ring(&self.progress);
+    }
+}
+
+/// The receiving end of a control or input FIFO.
+pub(crate) struct Mailbox {
+    fifo: File,
+    partial_line: Vec<u8>,
+}
+
+impl Mailbox {
+    pub fn create(path: &Path) -> crate::Result<Self> {
+        fifo::make(path).at("create the FIFO", path)?;
+        Ok(Self { fifo: fifo::open_both(path).at("open", path)?, partial_line: Vec::new() })
+    }
+
+    /// Reads a bounded amount, so that a flood of messages cannot starve the caller's loop.
+    pub fn collect(&mut self) -> Vec<Message> {
+        let mut bytes = std::mem::take(&mut self.partial_line);
+        // It ends in `WouldBlock`, having kept what was read.
+        let _ = (&self.fifo).take(1 << 16).read_to_end(&mut bytes);
+        let whole = memchr::memrchr(b'\n', &bytes).map_or(0, |at| at + 1);
+        if bytes.len() - whole <= libc::PIPE_BUF {
+            self.partial_line = bytes[whole..].to_vec();
+        }
+        bytes[..whole].split(|&byte| byte == b'\n').filter_map(Message::decode).collect()
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        file::is_deleted(&self.fifo)
+    }
+}
+
+impl AsFd for Mailbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fifo.as_fd()
+    }
+}
+
+pub(crate) fn remove_fifos(home: &Home, seat: &Seat) {
+    for fifo in [Fifo::Control, Fifo::Input, Fifo::StateBell, Fifo::ProgressBell] {
+        // Most were never made.
+        let _ = std::fs::remove_file(fifo.path(home, seat));
+    }
+}

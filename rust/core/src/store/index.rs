@@ -1,0 +1,82 @@
+//! The order in which a workspace's runs and batches were made, so that listing the newest
+//! costs the same however many there are. One file an hour, one id a line.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::home::{Home, names_in, open_creating};
+use crate::error::{Context, if_present};
+use crate::sys::file;
+use crate::{Error, Result, ids};
+
+const LINE_BYTES: u64 = 15;
+pub const HOUR_US: u64 = 3_600_000_000;
+
+/// `kind` is the first letter of the ids.
+pub fn directory(home: &Home, workspace: &str, kind: char) -> PathBuf {
+    home.workspace_file(workspace, if kind == 'b' { "batches" } else { "runs" })
+}
+
+pub fn add(home: &Home, workspace: &str, id: &str, at_us: u64) -> Result<()> {
+    let kind = id.chars().next().unwrap_or('r');
+    let path = directory(home, workspace, kind).join((at_us / HOUR_US).to_string());
+    let mut hour = open_creating(file::private().append(true).create(true), &path)?;
+    hour.write_all(format!("{id}\n").as_bytes()).at("write", &path)
+}
+
+/// The ids in a piece of an index file, each with its offset. What a torn write left is skipped.
+pub fn ids_in(bytes: &[u8], kind: char) -> impl DoubleEndedIterator<Item = (usize, &str)> {
+    memchr::memchr_iter(b'\n', bytes).filter_map(move |end| {
+        let start = end.checked_sub(LINE_BYTES as usize - 1)?;
+        Some((start, str::from_utf8(&bytes[start..end]).ok().filter(|id| ids::is_id(kind, id))?))
+    })
+}
+
+/// Visits ids from the newest, until `visit` returns false. Returns a cursor that resumes with
+/// the id that was turned down.
+pub fn walk_back(
+    home: &Home,
+    workspace: &str,
+    kind: char,
+    cursor: Option<&str>,
+    mut visit: impl FnMut(&str) -> Result<bool>,
+) -> Result<Option<String>> {
+    let (last_hour, last_end) = cursor.map_or(Ok((u64::MAX, 0)), parse_cursor)?;
+    let directory = directory(home, workspace, kind);
+    let mut hours: Vec<u64> =
+        names_in(&directory)?.iter().filter_map(|name| name.parse().ok()).collect();
+    hours.sort_unstable();
+    for hour in hours.into_iter().rev().filter(|&hour| hour <= last_hour) {
+        let path = directory.join(hour.to_string());
+        let Some(opened) = if_present(File::open(&path)).at("open", &path)? else { continue };
+        let len = opened.metadata().at("read", &path)?.len();
+        let mut end = if hour == last_hour { last_end.min(len) } else { len };
+        while end >= LINE_BYTES {
+            let start = end.saturating_sub(256 * LINE_BYTES);
+            let bytes =
+                file::read_range(&opened, start, (end - start) as usize).at("read", &path)?;
+            for (offset, id) in ids_in(&bytes, kind).rev() {
+                if !visit(id)? {
+                    return Ok(Some(format!("{hour}.{}", start + offset as u64 + LINE_BYTES)));
+                }
+            }
+            // The overlap takes in a line that straddles `start`, and no whole one.
+            end = start + LINE_BYTES - 1;
+        }
+    }
+    Ok(None)
+}
+
+pub fn parse_cursor(cursor: &str) -> Result<(u64, u64)> {
+    let parse =
+        || cursor.split_once('.').and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
+    parse().ok_or_else(|| bad_cursor(cursor))
+}
+
+pub fn bad_cursor(cursor: &str) -> Error {
+    Error::invalid(
+        format!("the cursor {:?} did not come from this call", super::record::clip(cursor)),
+        "Pass the cursor of the previous result unchanged, or leave it out to start over.",
+    )
+}

@@ -1,0 +1,14 @@
+//! The state directory. `docs/format.md` describes every file in it.
+
+pub(crate) mod claims;
+pub mod control;
+pub mod home;
+pub(crate) mod index;
+pub(crate) mod ledger;
+pub(crate) mod output;
+pub(crate) mod plan;
+pub mod prune;
+pub(crate) mod record;
+pub(crate) mod roster;
+pub(crate) mod run;
+pub(crate) mod sealed;

@@ -1,0 +1,258 @@
+//! Removing finished work: oldest first, and output before statuses.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::claims::Claim;
+use super::home::{Home, names_in};
+use super::ledger::{Ledger, Summary};
+use super::roster::{self, Roster};
+use super::{index, run};
+use crate::error::{Context, if_present};
+use crate::protocol::Site;
+use crate::sys::file::{self, Exclusive};
+use crate::{Error, Result, ids};
+
+pub const INTERVAL: Duration = Duration::from_secs(600);
+const DAY_S: f64 = 86_400.0;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub older_than_s: f64,
+    pub max_bytes: u64,
+    /// Statuses and keys younger than this stay, whatever the other two say.
+    pub keep_status_s: f64,
+    pub dry_run: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            older_than_s: 14.0 * DAY_S,
+            max_bytes: 5 << 30,
+            keep_status_s: DAY_S,
+            dry_run: false,
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Pruned {
+    pub removed: u32,
+    pub outputs_removed: u32,
+    pub freed_bytes: u64,
+    pub remaining_bytes: u64,
+}
+
+/// The files of one run or batch.
+#[derive(Default)]
+struct Item {
+    id: String,
+    touched: Option<SystemTime>,
+    outputs: Vec<PathBuf>,
+    output_bytes: u64,
+    other_bytes: u64,
+    removed: bool,
+}
+
+impl Item {
+    fn count(&mut self, path: PathBuf, is_output: bool) {
+        let Ok(metadata) = fs::symlink_metadata(&path) else { return };
+        self.touched = self.touched.max(metadata.modified().ok());
+        if is_output {
+            self.output_bytes += metadata.blocks() * 512;
+            self.outputs.push(path);
+        } else {
+            self.other_bytes += metadata.blocks() * 512;
+        }
+    }
+}
+
+fn age_s(time: Option<SystemTime>) -> f64 {
+    time.and_then(|time| time.elapsed().ok()).map_or(0.0, |age| age.as_secs_f64())
+}
+
+fn file_age_s(path: &Path) -> f64 {
+    age_s(fs::symlink_metadata(path).and_then(|metadata| metadata.modified()).ok())
+}
+
+/// Whether it is time to prune. A true answer is given to one caller an interval, near enough.
+pub(crate) fn take_turn(home: &Home) -> bool {
+    let stamp = home.root().join("pruned");
+    let since = if stamp.exists() { stamp.clone() } else { home.root().join("format") };
+    file_age_s(&since) > INTERVAL.as_secs_f64()
+        && file::private()
+            .create(true)
+            .open(stamp)
+            .and_then(|stamp| stamp.set_modified(SystemTime::now()))
+            .is_ok()
+}
+
+/// The `prune` mode of the executable: a process of its own, so that no start waits for it.
+pub fn main(site: &str) -> Result<()> {
+    let site: Site =
+        serde_json::from_str(site).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
+    crate::sys::daemon::restore_name();
+    let _ = rustix::process::nice(19);
+    prune(&Home::new(site.home.as_path()), &Policy::default()).map(drop)
+}
+
+pub fn prune(home: &Home, policy: &Policy) -> Result<Pruned> {
+    let mut items = survey(home)?;
+    let total = items.iter().map(|item| item.output_bytes + item.other_bytes).sum();
+    let mut pruned = Pruned { remaining_bytes: total, ..Pruned::default() };
+    // By age, then output for size, then statuses for size.
+    for (by_age, statuses_too) in [(true, true), (false, false), (false, true)] {
+        for item in items.iter_mut().filter(|item| !item.removed) {
+            let age_s = age_s(item.touched);
+            let due = if by_age {
+                age_s >= policy.older_than_s
+            } else {
+                pruned.remaining_bytes > policy.max_bytes
+            };
+            if !due {
+                break;
+            }
+            let whole = statuses_too && age_s >= policy.keep_status_s;
+            if whole || !item.outputs.is_empty() {
+                remove(home, item, whole, policy.dry_run, &mut pruned)?;
+            }
+        }
+    }
+    pruned.freed_bytes = total - pruned.remaining_bytes;
+    if !policy.dry_run {
+        remove_claims(home, policy)?;
+        remove_index_files(home)?;
+        remove_dead_keepers(home)?;
+    }
+    Ok(pruned)
+}
+
+/// Oldest first.
+fn survey(home: &Home) -> Result<Vec<Item>> {
+    let mut items: HashMap<String, Item> = HashMap::new();
+    for name in names_in(&home.runs())? {
+        if let Some((id, extension)) = name.split_once('.').filter(|(id, _)| ids::is_id('r', id)) {
+            items
+                .entry(id.to_owned())
+                .or_default()
+                .count(home.runs().join(&name), extension != "jsonl");
+        }
+    }
+    for id in names_in(&home.batches())?.into_iter().filter(|id| ids::is_id('b', id)) {
+        let directory = home.batch(&id);
+        let item = items.entry(id).or_default();
+        item.count(directory.0.clone(), false);
+        for (inside, is_output) in [(directory.0.clone(), false), (directory.output(), true)] {
+            names_in(&inside)?
+                .iter()
+                .filter(|name| *name != "output")
+                .for_each(|name| item.count(inside.join(name), is_output));
+        }
+    }
+    let mut items: Vec<Item> = items.into_iter().map(|(id, item)| Item { id, ..item }).collect();
+    items.sort_by_key(|item| item.touched);
+    Ok(items)
+}
+
+fn remove(
+    home: &Home,
+    item: &mut Item,
+    whole: bool,
+    dry_run: bool,
+    pruned: &mut Pruned,
+) -> Result<()> {
+    let is_batch = item.id.starts_with('b');
+    let directory = home.batch(&item.id);
+    // The lock that a retry takes, so that the batch stays finished while we work.
+    let plan = is_batch.then(|| file::private().open(directory.plan()).ok()).flatten();
+    let _lock = plan.map(Exclusive::wait_for).transpose().at("lock", &directory.plan())?;
+    if !is_finished(home, item)? {
+        return Ok(());
+    }
+    let outputs = std::mem::take(&mut item.outputs);
+    pruned.remaining_bytes -= std::mem::take(&mut item.output_bytes);
+    if whole {
+        pruned.remaining_bytes -= item.other_bytes;
+        pruned.removed += 1;
+        item.removed = true;
+    } else {
+        pruned.outputs_removed += 1;
+    }
+    if dry_run {
+        return Ok(());
+    }
+    let record = if is_batch { directory.journal() } else { home.run_record(&item.id) };
+    for path in outputs.iter().chain(whole.then_some(&record)) {
+        if_present(fs::remove_file(path)).at("remove", path)?;
+    }
+    if whole && is_batch {
+        if_present(fs::remove_dir_all(&directory.0)).at("remove", &directory.0)?;
+    }
+    Ok(())
+}
+
+fn is_finished(home: &Home, item: &Item) -> Result<bool> {
+    // What never became visible was left by a crash, unless it is being made right now.
+    let is_debris = age_s(item.touched) > 3600.0;
+    Ok(if !item.id.starts_with('b') {
+        run::read(home, &item.id)?.map_or(is_debris, |attempt| attempt.ended.is_some())
+    } else if let Some(summary) = Summary::stored(home, &item.id)? {
+        summary.finished
+    } else {
+        Ledger::load(home, &item.id).map_or(is_debris, |ledger| ledger.summary.finished)
+    })
+}
+
+fn remove_claims(home: &Home, policy: &Policy) -> Result<()> {
+    for path in names_in(&home.claims())?.iter().map(|name| home.claims().join(name)) {
+        if file_age_s(&path) >= policy.keep_status_s {
+            let claim = Claim::take_file(home, path.clone())?;
+            if claim.holder.is_none() {
+                if_present(fs::remove_file(&path)).at("remove", &path)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn remove_index_files(home: &Home) -> Result<()> {
+    // A start that began in the last hour may still be writing to its file.
+    let settled = crate::status::now_us() / index::HOUR_US - 1;
+    for workspace in names_in(&home.workspaces())? {
+        for kind in ['r', 'b'] {
+            let directory = index::directory(home, &workspace, kind);
+            for name in names_in(&directory)? {
+                let path = directory.join(&name);
+                if name.parse().is_ok_and(|hour: u64| hour < settled)
+                    && let Ok(bytes) = fs::read(&path)
+                    && !index::ids_in(&bytes, kind).any(|(_, id)| home.holds(id))
+                {
+                    if_present(fs::remove_file(&path)).at("remove", &path)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn remove_dead_keepers(home: &Home) -> Result<()> {
+    for keeper in roster::keepers(home)? {
+        let directory = home.live().join(&keeper);
+        let in_use = match Roster::open(home, &keeper)? {
+            Some(roster) => roster.is_taken(None)?,
+            None => roster::origin(&keeper) == roster::Origin::OtherMachine,
+        };
+        // A new keeper makes its directory a moment before it takes its lock.
+        if !in_use && file_age_s(&directory) > 60.0 {
+            if_present(fs::remove_dir_all(&directory)).at("remove", &directory)?;
+        }
+    }
+    Ok(())
+}

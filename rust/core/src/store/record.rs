@@ -1,0 +1,197 @@
+//! The lines of a run's record and of a batch's journal.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::roster::Seat;
+use crate::ids::Place;
+use crate::os_text::OsText;
+use crate::spec::{RunSpec, Stdin};
+use crate::status::{Outcome, Tally, now_us};
+
+/// Room for all the lines that one attempt appends. Error texts are clipped to fit.
+pub const ATTEMPT_BYTES: u64 = 2048;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Line {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<u32>,
+    /// For a line about a whole batch, its round.
+    pub attempt: u32,
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Accepted(Box<Accepted>),
+    Started(Started),
+    Stopping,
+    InputClosed,
+    Ended(Ended),
+    Opened {
+        keeper: String,
+        keeper_pid: i32,
+    },
+    /// Every queued task ends as `tally`, but for those that runners already hold.
+    Halted {
+        at_us: u64,
+        tally: Tally,
+        except: Vec<u32>,
+        error: Option<String>,
+    },
+    Closed {
+        at_us: u64,
+    },
+}
+
+/// Written before the program is spawned.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Accepted {
+    pub at_us: u64,
+    pub place: Place,
+    pub seat: Seat,
+    pub runner_pid: i32,
+    pub request: Request,
+}
+
+/// The part of a request that statuses show. Environment and input are not in it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub argv: Option<Vec<OsText>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<OsText>,
+    pub cwd: Option<OsText>,
+    pub stdin: Stdin,
+}
+
+impl From<&RunSpec> for Request {
+    fn from(spec: &RunSpec) -> Self {
+        Self {
+            name: spec.name.clone(),
+            argv: spec.argv.clone(),
+            command: spec.command.clone(),
+            cwd: spec.cwd.clone(),
+            stdin: spec.stdin.unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Started {
+    pub at_us: u64,
+    pub pid: i32,
+    pub runner_pid: i32,
+    pub seat: Seat,
+    pub whole_tree: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline_us: Option<u64>,
+    /// Where in their files standard output and standard error begin.
+    pub output_at: [u64; 2],
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ended {
+    pub outcome: Outcome,
+    pub tree_clean: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_us: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub errno: Option<i32>,
+    /// None if the program never ran, or if its runner died.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// Another attempt follows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub again: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub duration_us: u64,
+    pub cpu_us: u64,
+    pub max_rss_bytes: u64,
+    pub leftovers_killed: u32,
+    pub produced: [u64; 2],
+    pub kept: [u64; 2],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_error: Option<String>,
+}
+
+impl Ended {
+    /// For work whose program never ran.
+    pub fn unstarted(outcome: Outcome, error: Option<String>) -> Self {
+        Self { outcome, tree_clean: true, at_us: Some(now_us()), error, ..Self::default() }
+    }
+
+    /// For a run whose runner died while its keeper lived.
+    pub fn lost(tree_clean: bool) -> Self {
+        Self { tree_clean, ..Self::unstarted(Outcome::Lost, Some("its runner died".into())) }
+    }
+
+    /// For a run that nobody supervises any more. This is never stored: readers conclude it.
+    pub fn abandoned() -> Self {
+        let error = "its supervision died, or the machine restarted";
+        Self { outcome: Outcome::Lost, error: Some(error.into()), ..Self::default() }
+    }
+
+    pub fn tally(&self) -> Tally {
+        match self.outcome {
+            Outcome::Exited if self.exit_code == Some(0) => Tally::Succeeded,
+            Outcome::Stopped => Tally::Stopped,
+            Outcome::Skipped => Tally::Skipped,
+            Outcome::Lost => Tally::Lost,
+            _ => Tally::Failed,
+        }
+    }
+}
+
+/// The newline in front seals off whatever a torn write left behind, and no proper prefix of a
+/// JSON object parses, so a line is read whole or not at all.
+pub fn encode(lines: &[Line]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(512);
+    bytes.push(b'\n');
+    for line in lines {
+        serde_json::to_writer(&mut bytes, line).expect("lines serialize");
+        bytes.push(b'\n');
+    }
+    bytes
+}
+
+/// One write, so that the lines of several processes never mix.
+pub fn append(mut file: &File, lines: &[Line]) -> io::Result<()> {
+    file.write_all(&encode(lines))
+}
+
+/// None for a torn line, and for an event that a later version added.
+pub fn parse(line: &[u8]) -> Option<Line> {
+    if line.is_empty() { None } else { serde_json::from_slice(line).ok() }
+}
+
+pub fn parse_all(bytes: &[u8]) -> impl Iterator<Item = Line> {
+    bytes.split(|&byte| byte == b'\n').filter_map(parse)
+}
+
+/// Shortens a text that goes into an error, so that the line still fits the space set aside.
+pub fn clip(text: &str) -> String {
+    const KEPT: usize = 200;
+    let printable = |character: char| if character.is_control() { '?' } else { character };
+    let mut clipped: String = text.chars().take(KEPT).map(printable).collect();
+    if text.chars().nth(KEPT).is_some() {
+        clipped.push_str("...");
+    }
+    clipped
+}

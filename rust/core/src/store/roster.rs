@@ -1,0 +1,228 @@
+//! Who is alive, and what each is doing.
+//!
+//! Each keeper has one roster file. Seat 0 is the keeper and the others are its runners. The
+//! process in seat N holds a lock on byte N, and writes what it is working on into row N.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::control::Address;
+use super::home::{Home, names_in};
+use crate::Result;
+use crate::error::{Context, if_present};
+use crate::ids::{self, checksum};
+use crate::sys::{file, host};
+
+const ROW_BYTES: usize = 64;
+pub const KEEPER_SEAT: u32 = 0;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub keeper: String,
+    pub number: u32,
+}
+
+impl Seat {
+    pub fn of_keeper(keeper: &str) -> Self {
+        Self { keeper: keeper.to_owned(), number: KEEPER_SEAT }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Phase {
+    Queued = b'q',
+    Running = b'r',
+    /// A batch's keeper, which takes no slot of the running limit.
+    Keeping = b'k',
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub phase: Phase,
+    pub address: Address,
+    pub pid: i32,
+    pub workspace_tag: u64,
+    /// Its place in the workspace's queue: the monotonic time of its arrival.
+    pub ticket: u64,
+}
+
+pub fn workspace_tag(workspace: &str) -> u64 {
+    checksum(workspace.as_bytes())
+}
+
+impl Row {
+    pub fn new(phase: Phase, address: Address, workspace: &str) -> Self {
+        let (pid, ticket) = (std::process::id() as i32, host::monotonic_ns());
+        Self { phase, address, pid, workspace_tag: workspace_tag(workspace), ticket }
+    }
+
+    fn encode(&self) -> [u8; ROW_BYTES] {
+        let mut row = [0; ROW_BYTES];
+        row[0] = self.phase as u8;
+        row[2..16].copy_from_slice(self.address.id.as_bytes());
+        row[16..20].copy_from_slice(&self.address.task.unwrap_or(u32::MAX).to_le_bytes());
+        row[20..24].copy_from_slice(&self.address.attempt.to_le_bytes());
+        row[24..32].copy_from_slice(&self.workspace_tag.to_le_bytes());
+        row[32..40].copy_from_slice(&self.ticket.to_le_bytes());
+        row[40..44].copy_from_slice(&self.pid.to_le_bytes());
+        row
+    }
+
+    fn decode(row: &[u8]) -> Option<Self> {
+        let word = |at: usize| Some(u32::from_le_bytes(*row.get(at..)?.first_chunk()?));
+        let long = |at: usize| Some(u64::from_le_bytes(*row.get(at..)?.first_chunk()?));
+        let phases = [Phase::Queued, Phase::Running, Phase::Keeping];
+        let phase = phases.into_iter().find(|&phase| row.first() == Some(&(phase as u8)))?;
+        let id = str::from_utf8(row.get(2..16)?).ok();
+        let address = Address {
+            id: id.filter(|id| ids::is_id('r', id) || ids::is_id('b', id))?.to_owned(),
+            task: Some(word(16)?).filter(|&task| task != u32::MAX),
+            attempt: word(20)?,
+        };
+        Some(Self {
+            phase,
+            address,
+            pid: word(40)? as i32,
+            workspace_tag: long(24)?,
+            ticket: long(32)?,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    ThisBoot,
+    EarlierBoot,
+    /// It shares our state directory. We cannot tell whether its work is alive, so we never say.
+    OtherMachine,
+}
+
+pub fn new_keeper_id() -> Result<String> {
+    Ok(format!("{}{}", host::tag(), ids::random_hex()?))
+}
+
+pub fn origin(keeper: &str) -> Origin {
+    let (machine, boot) = host::tag().split_at(8);
+    // The boot comes first: containers differ in name, yet share a kernel and so its locks.
+    if keeper.get(8..16) == Some(boot) {
+        Origin::ThisBoot
+    } else if keeper.starts_with(machine) {
+        Origin::EarlierBoot
+    } else {
+        Origin::OtherMachine
+    }
+}
+
+pub fn keepers(home: &Home) -> Result<Vec<String>> {
+    Ok(names_in(&home.live())?.into_iter().filter(|name| ids::is_hex(name)).collect())
+}
+
+pub struct Roster {
+    file: File,
+    path: PathBuf,
+    origin: Origin,
+}
+
+impl Roster {
+    fn path(home: &Home, keeper: &str) -> PathBuf {
+        home.live().join(format!("{keeper}/roster"))
+    }
+
+    /// Takes a seat until this process ends.
+    pub fn join(home: &Home, seat: &Seat) -> Result<Self> {
+        let path = Self::path(home, &seat.keeper);
+        let file =
+            file::private().create(seat.number == KEEPER_SEAT).open(&path).at("open", &path)?;
+        file::lock_byte(&file, seat.number).at("lock", &path)?;
+        Ok(Self { file, path, origin: Origin::ThisBoot })
+    }
+
+    pub fn open(home: &Home, keeper: &str) -> Result<Option<Self>> {
+        let (path, origin) = (Self::path(home, keeper), origin(keeper));
+        if origin == Origin::EarlierBoot || !ids::is_hex(keeper) {
+            return Ok(None);
+        }
+        let file = if_present(File::open(&path)).at("open", &path)?;
+        Ok(file.map(|file| Self { file, path, origin }))
+    }
+
+    pub fn write(&self, seat: u32, row: &Row) -> Result<()> {
+        self.file.write_all_at(&row.encode(), offset(seat)).at("write", &self.path)
+    }
+
+    pub fn clear(&self, seat: u32) -> io::Result<()> {
+        self.file.write_all_at(&[0], offset(seat))
+    }
+
+    pub fn row(&self, seat: u32) -> Result<Option<Row>> {
+        let bytes = file::read_range(&self.file, offset(seat), ROW_BYTES).at("read", &self.path)?;
+        Ok(Row::decode(&bytes))
+    }
+
+    /// Whether the seat is taken, or with None, any seat.
+    pub fn is_taken(&self, seat: Option<u32>) -> Result<bool> {
+        Ok(self.origin == Origin::OtherMachine
+            || file::is_locked(&self.file, seat).at("probe the lock of", &self.path)?)
+    }
+
+    /// The rows that someone answers for: the runner, or the keeper that cleans up after it.
+    pub fn supervised(&self) -> Result<Vec<(u32, Row)>> {
+        let keeper_alive = self.is_taken(Some(KEEPER_SEAT))?;
+        let len = self.file.metadata().at("read", &self.path)?.len();
+        let bytes = file::read_range(&self.file, 0, len as usize).at("read", &self.path)?;
+        let mut rows = Vec::new();
+        for (seat, row) in (0..).zip(bytes.chunks(ROW_BYTES)) {
+            if let Some(row) = Row::decode(row)
+                && (keeper_alive || self.is_taken(Some(seat))?)
+            {
+                rows.push((seat, row));
+            }
+        }
+        Ok(rows)
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        file::is_deleted(&self.file)
+    }
+}
+
+fn offset(seat: u32) -> u64 {
+    u64::from(seat) * ROW_BYTES as u64
+}
+
+/// Whether the run can still get a final status. Ask this first and read its record second:
+/// a runner writes that status before it clears its row.
+pub fn is_supervised(home: &Home, seat: &Seat, address: &Address) -> Result<bool> {
+    let Some(roster) = Roster::open(home, &seat.keeper)? else {
+        return Ok(origin(&seat.keeper) == Origin::OtherMachine);
+    };
+    Ok(roster.row(seat.number)?.is_some_and(|row| row.address == *address)
+        && (roster.is_taken(Some(KEEPER_SEAT))? || roster.is_taken(Some(seat.number))?))
+}
+
+pub fn keeper_is_alive(home: &Home, keeper: &str) -> Result<bool> {
+    match Roster::open(home, keeper)? {
+        Some(roster) => roster.is_taken(Some(KEEPER_SEAT)),
+        None => Ok(origin(keeper) == Origin::OtherMachine && !keeper.is_empty()),
+    }
+}
+
+/// All unfinished work of a workspace.
+pub fn unfinished(home: &Home, workspace: &str) -> Result<Vec<(Seat, Row)>> {
+    let tag = workspace_tag(workspace);
+    let mut found = Vec::new();
+    for keeper in keepers(home)? {
+        let Some(roster) = Roster::open(home, &keeper)? else { continue };
+        for (number, row) in roster.supervised()? {
+            if row.workspace_tag == tag {
+                found.push((Seat { keeper: keeper.clone(), number }, row));
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,171 @@
+//! Reading one run or task into a status.
+
+use super::control::Address;
+use super::home::Home;
+use super::output::{self, Stored};
+use super::record::{self, Accepted, Ended, Event, Request, Started};
+use super::roster::{self, Seat};
+use crate::Result;
+use crate::error::{Context, if_present};
+use crate::ids::Place;
+use crate::status::{RunStatus, State, Tally};
+
+/// All that is known about the latest attempt.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub address: Address,
+    pub place: Place,
+    pub request: Request,
+    pub created_us: u64,
+    /// Who to tell and to listen to: its runner, or for a queued task, the batch's keeper.
+    pub seat: Seat,
+    pub runner_pid: Option<i32>,
+    pub started: Option<Started>,
+    pub stopping: bool,
+    pub input_closed: bool,
+    pub ended: Option<Ended>,
+}
+
+/// The record as it stands, with no judgement of whether anyone still supervises the run.
+pub fn read_record(home: &Home, run_id: &str) -> Result<Option<Attempt>> {
+    let path = home.run_record(run_id);
+    let bytes = if_present(std::fs::read(&path)).at("read", &path)?.unwrap_or_default();
+    Ok(from_record(run_id, &bytes))
+}
+
+pub fn from_record(run_id: &str, bytes: &[u8]) -> Option<Attempt> {
+    let mut events = record::parse_all(bytes).map(|line| line.event);
+    let Event::Accepted(accepted) = events.next()? else { return None };
+    let Accepted { at_us, place, seat, runner_pid, request } = *accepted;
+    let mut attempt = Attempt {
+        address: Address { id: run_id.to_owned(), task: None, attempt: 1 },
+        place,
+        request,
+        created_us: at_us,
+        seat,
+        runner_pid: Some(runner_pid),
+        started: None,
+        stopping: false,
+        input_closed: false,
+        ended: None,
+    };
+    for event in events {
+        match event {
+            Event::Started(started) => attempt.started = Some(started),
+            Event::Stopping => attempt.stopping = true,
+            Event::InputClosed => attempt.input_closed = true,
+            Event::Ended(ended) => _ = attempt.ended.get_or_insert(ended),
+            _ => {}
+        }
+    }
+    Some(attempt)
+}
+
+pub fn read(home: &Home, run_id: &str) -> Result<Option<Attempt>> {
+    let Some(attempt) = read_record(home, run_id)? else { return Ok(None) };
+    if attempt.ended.is_some() || roster::is_supervised(home, &attempt.seat, &attempt.address)? {
+        return Ok(Some(attempt));
+    }
+    // Nobody can write to it any more, but it may have finished since the first read.
+    let mut last_word = read_record(home, run_id)?;
+    if let Some(attempt) = &mut last_word {
+        attempt.ended.get_or_insert_with(Ended::abandoned);
+    }
+    Ok(last_word)
+}
+
+impl Attempt {
+    pub fn state(&self) -> State {
+        match self {
+            Self { ended: Some(_), .. } => State::Finished,
+            Self { stopping: true, .. } => State::Stopping,
+            Self { started: Some(_), .. } => State::Running,
+            _ => State::Queued,
+        }
+    }
+
+    pub fn public_id(&self) -> String {
+        match (self.address.task, &self.request.name) {
+            (Some(_), Some(name)) => format!("{}/{name}", self.address.id),
+            _ => self.address.id.clone(),
+        }
+    }
+
+    pub fn stream(&self, home: &Home, stream: usize) -> Result<Stored> {
+        let Some(started) = &self.started else { return Ok(Stored::default()) };
+        let usage = self.ended.as_ref().and_then(|ended| ended.usage.as_ref());
+        let produced = usage.map(|usage| usage.produced[stream]);
+        if produced == Some(0) {
+            return Ok(Stored::default());
+        }
+        let path = output::stream_path(home, &self.address, &started.seat, stream);
+        let mut stored = Stored::open(&path, started.output_at[stream], &self.address)?;
+        // The record knows of output that could not be stored, or has been pruned.
+        stored.extent.produced = stored.extent.produced.max(produced.unwrap_or(0));
+        Ok(stored)
+    }
+
+    pub fn status(&self, home: &Home) -> Result<RunStatus> {
+        let Request { name, argv, command, cwd, stdin } = self.request.clone();
+        let mut status = RunStatus {
+            run_id: self.public_id(),
+            workspace: self.place.workspace.clone(),
+            account: self.place.account.clone(),
+            state: self.state(),
+            attempt: self.address.attempt,
+            index: self.address.task,
+            created_us: self.created_us,
+            runner_pid: self.runner_pid,
+            name,
+            argv,
+            command,
+            cwd,
+            stdin,
+            ..RunStatus::default()
+        };
+        if let Some(started) = &self.started {
+            status.pid = Some(started.pid);
+            status.started_us = Some(started.at_us);
+            status.deadline_us = started.deadline_us;
+        }
+        if let Some(ended) = &self.ended {
+            status.success = ended.tally() == Tally::Succeeded;
+            status.outcome = Some(ended.outcome);
+            status.exit_code = ended.exit_code;
+            status.signal = ended.signal.clone();
+            status.error = ended.error.clone();
+            status.errno = ended.errno;
+            status.ended_us = ended.at_us;
+            status.tree_clean = Some(ended.tree_clean);
+        }
+        let (produced, kept) = match self.ended.as_ref().and_then(|ended| ended.usage.as_ref()) {
+            Some(usage) => {
+                status.duration_s = Some(usage.duration_us as f64 / 1e6);
+                status.cpu_s = Some(usage.cpu_us as f64 / 1e6);
+                status.max_rss_bytes = Some(usage.max_rss_bytes);
+                status.leftovers_killed = Some(usage.leftovers_killed);
+                status.output_error = usage.output_error.clone();
+                status.output_pruned = self.is_pruned(home, usage.kept).then_some(true);
+                (usage.produced, usage.kept)
+            }
+            None => {
+                let extents = [self.stream(home, 0)?.extent, self.stream(home, 1)?.extent];
+                (extents.map(|extent| extent.produced), extents.map(|extent| extent.kept()))
+            }
+        };
+        [status.stdout_bytes, status.stderr_bytes] = produced;
+        [status.stdout_dropped_bytes, status.stderr_dropped_bytes] =
+            [0, 1].map(|stream| produced[stream].saturating_sub(kept[stream]));
+        Ok(status)
+    }
+
+    fn is_pruned(&self, home: &Home, kept: [u64; 2]) -> bool {
+        let is_missing = |started: &Started, stream| {
+            !output::stream_path(home, &self.address, &started.seat, stream).exists()
+        };
+        let mut streams = (0..2).filter(|&stream| kept[stream] > 0);
+        self.started
+            .as_ref()
+            .is_some_and(|started| streams.any(|stream| is_missing(started, stream)))
+    }
+}

@@ -1,0 +1,99 @@
+//! Private files, locks and reserved space.
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use super::check;
+
+/// Options that read and write, and that create with mode 0600 if asked to create.
+pub fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+pub fn make_directory(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn is_deleted(file: &File) -> bool {
+    !file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
+}
+
+/// Reads up to `len` bytes, and fewer only at the end of the file.
+pub fn read_range(file: &File, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    let mut filled = 0;
+    while filled < len {
+        match file.read_at(&mut bytes[filled..], offset + filled as u64) {
+            Ok(0) => break,
+            Ok(read) => filled += read,
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    bytes.truncate(filled);
+    Ok(bytes)
+}
+
+/// Sets space aside without changing the file's size, where the filesystem can.
+pub fn reserve(_file: &File, _offset: u64, _len: u64) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    if let Err(cause @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT)) =
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(_file, rustix::fs::FallocateFlags::KEEP_SIZE, _offset, _len)
+        })
+    {
+        return Err(cause.into());
+    }
+    Ok(())
+}
+
+/// Open-file-description locks belong to the descriptor and not to the process, so a reader in
+/// the same process neither drops nor overlooks one.
+fn lock_call(file: &File, command: i32, kind: i32, start: u32, len: u32) -> io::Result<i32> {
+    // SAFETY: all zeroes is a valid `flock`.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    lock.l_type = kind as _;
+    lock.l_start = start as _;
+    lock.l_len = len as _;
+    loop {
+        // SAFETY: the descriptor is open and `lock` outlives the call.
+        match check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) }) {
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(|_| lock.l_type.into()),
+        }
+    }
+}
+
+/// Takes a lock that nobody else should have, until the file is closed.
+pub fn lock_byte(file: &File, byte: u32) -> io::Result<()> {
+    lock_call(file, libc::F_OFD_SETLK, libc::F_WRLCK as _, byte, 1).map(drop)
+}
+
+/// Whether anyone holds that byte, or with None, any byte.
+pub fn is_locked(file: &File, byte: Option<u32>) -> io::Result<bool> {
+    let (start, len) = byte.map_or((0, 0), |byte| (byte, 1));
+    Ok(lock_call(file, libc::F_OFD_GETLK, libc::F_WRLCK as _, start, len)?
+        != i32::from(libc::F_UNLCK as i16))
+}
+
+/// A file that one holder at a time has to itself.
+pub struct Exclusive(pub File);
+
+impl Exclusive {
+    pub fn wait_for(file: File) -> io::Result<Self> {
+        lock_call(&file, libc::F_OFD_SETLKW, libc::F_WRLCK as _, 0, 0)?;
+        Ok(Self(file))
+    }
+}
+
+impl Drop for Exclusive {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that the host forked meanwhile shares the description.
+        let _ = lock_call(&self.0, libc::F_OFD_SETLK, libc::F_UNLCK as _, 0, 0);
+    }
+}

@@ -1,0 +1,20 @@
+//! The operating system, behind safe functions. No other module may use `unsafe`.
+
+pub mod channel;
+pub mod daemon;
+pub mod fifo;
+pub mod file;
+pub mod host;
+pub mod limits;
+pub mod poll;
+pub mod processes;
+pub mod pty;
+pub mod reap;
+pub mod seccomp;
+pub mod signal;
+pub mod spawn;
+
+/// Converts C's "-1 and errno".
+fn check(result: libc::c_int) -> std::io::Result<libc::c_int> {
+    if result == -1 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}

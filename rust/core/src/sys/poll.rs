@@ -1,0 +1,51 @@
+//! `poll(2)`, with a label for each descriptor.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Instant;
+
+pub struct Poll<Label> {
+    descriptors: Vec<libc::pollfd>,
+    labels: Vec<Label>,
+}
+
+impl<Label: Copy> Poll<Label> {
+    pub fn new() -> Self {
+        Self { descriptors: Vec::with_capacity(12), labels: Vec::with_capacity(12) }
+    }
+
+    /// Errors and hang-ups count as readable.
+    pub fn readable(&mut self, label: Label, descriptor: impl AsFd) {
+        self.add(label, descriptor, libc::POLLIN);
+    }
+
+    pub fn writable(&mut self, label: Label, descriptor: impl AsFd) {
+        self.add(label, descriptor, libc::POLLOUT);
+    }
+
+    fn add(&mut self, label: Label, descriptor: impl AsFd, events: libc::c_short) {
+        let fd = descriptor.as_fd().as_raw_fd();
+        self.descriptors.push(libc::pollfd { fd, events, revents: 0 });
+        self.labels.push(label);
+    }
+
+    /// The labels that are ready, in the order they were added. There are none after a timeout
+    /// or a signal, so every caller loops.
+    pub fn wait(mut self, until: Option<Instant>) -> impl Iterator<Item = Label> {
+        let timeout_ms = until.map_or(-1, |until| {
+            let left = until.saturating_duration_since(Instant::now());
+            left.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as i32
+        });
+        // SAFETY: the pointer and the length describe one live array.
+        unsafe {
+            libc::poll(self.descriptors.as_mut_ptr(), self.descriptors.len() as _, timeout_ms)
+        };
+        let ready = self.descriptors.into_iter().zip(self.labels);
+        ready.filter(|(descriptor, _)| descriptor.revents != 0).map(|(_, label)| label)
+    }
+}
+
+pub fn is_readable(descriptor: impl AsFd) -> bool {
+    let mut poll = Poll::new();
+    poll.readable((), descriptor);
+    poll.wait(Some(Instant::now())).next().is_some()
+}

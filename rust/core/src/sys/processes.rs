@@ -1,0 +1,180 @@
+//! The process table.
+
+use std::collections::HashMap;
+use std::io::Read;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub group: i32,
+    /// With the pid, this names a process for good.
+    pub started: u64,
+    /// False for a zombie, unless other threads of it still run.
+    pub alive: bool,
+    /// Its own time and that of the children it has reaped.
+    pub cpu_s: f64,
+    pub rss_bytes: u64,
+}
+
+impl Process {
+    pub fn still_exists(&self) -> bool {
+        look_up(self.pid).is_some_and(|now| now.started == self.started)
+    }
+}
+
+pub fn read_small<'a>(path: &str, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let len = std::fs::File::open(path).ok()?.read(buffer).ok()?;
+    Some(&buffer[..len])
+}
+
+#[cfg(target_os = "linux")]
+pub fn look_up(pid: i32) -> Option<Process> {
+    let mut buffer = [0; 1024];
+    let stat = read_small(&format!("/proc/{pid}/stat"), &mut buffer)?;
+    // The name before it may hold anything, parentheses included.
+    let after_name = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
+    let fields: Vec<&str> = after_name.split_ascii_whitespace().take(22).collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
+    let ticks = field(14)? + field(15)? + field(16)? + field(17)?;
+    Some(Process {
+        pid,
+        parent: field(4)? as i32,
+        group: field(5)? as i32,
+        started: field(22)? as u64,
+        alive: !matches!(fields[0], "Z" | "X") || field(20)? > 1,
+        cpu_s: ticks as f64 / rustix::param::clock_ticks_per_second() as f64,
+        rss_bytes: field(24)? as u64 * rustix::param::page_size() as u64,
+    })
+}
+
+#[cfg(target_os = "linux")]
+fn pids() -> impl Iterator<Item = i32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn look_up(pid: i32) -> Option<Process> {
+    let size = size_of::<libc::proc_bsdinfo>() as i32;
+    // SAFETY: all zeroes is a valid `proc_bsdinfo`, and the kernel writes at most `size` bytes.
+    let info = unsafe {
+        let mut info: libc::proc_bsdinfo = std::mem::zeroed();
+        let written =
+            libc::proc_pidinfo(pid, libc::PROC_PIDTBSDINFO, 0, (&raw mut info).cast(), size);
+        (written == size).then_some(info)?
+    };
+    Some(Process {
+        pid,
+        parent: info.pbi_ppid as i32,
+        group: info.pbi_pgid as i32,
+        started: info.pbi_start_tvsec * 1_000_000 + info.pbi_start_tvusec,
+        alive: info.pbi_status != libc::SZOMB,
+        cpu_s: 0.0,
+        rss_bytes: 0,
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn pids() -> impl Iterator<Item = i32> {
+    // macOS has fewer than 100,000 pids.
+    let mut pids = vec![0_i32; 100_000];
+    // SAFETY: the size in bytes is that of the buffer.
+    let count = unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), 4 * pids.len() as i32) };
+    pids.truncate(count.max(0) as usize);
+    pids.into_iter()
+}
+
+pub fn all() -> impl Iterator<Item = Process> {
+    pids().filter_map(look_up)
+}
+
+/// Visits the descendants of `root`, leaving out the subtrees of the children that are `spared`.
+/// `visit` gets each with its parent, or with None for a child of `root`.
+///
+/// A process is visited as soon as it is recognised and not after the scan, which is what lets a
+/// caller catch a chain that keeps forking and exiting.
+pub fn visit_descendants(
+    root: i32,
+    spared: impl Fn(i32) -> bool,
+    mut visit: impl FnMut(&Process, Option<&Process>),
+) {
+    let mut members: HashMap<i32, Process> = HashMap::new();
+    // Once pids have wrapped, a child can be listed before its parent.
+    let mut awaiting_parent: HashMap<i32, Vec<Process>> = HashMap::new();
+    for process in pids().filter(|&pid| !spared(pid)).filter_map(look_up) {
+        if process.parent != root && !members.contains_key(&process.parent) {
+            awaiting_parent.entry(process.parent).or_default().push(process);
+            continue;
+        }
+        let mut recognised = vec![process];
+        while let Some(member) = recognised.pop() {
+            let parent = members.get(&member.parent);
+            // A "parent" younger than its child is a stranger that has reused the pid.
+            if parent.is_none_or(|parent| parent.started <= member.started) {
+                visit(&member, parent);
+                recognised.extend(awaiting_parent.remove(&member.pid).unwrap_or_default());
+                members.insert(member.pid, member);
+            }
+        }
+    }
+}
+
+/// The live processes of the run that `runner` supervises, whose program is `leader`.
+pub fn of_run(runner: i32, leader: i32, whole_tree: bool) -> Vec<Process> {
+    let mut found = Vec::new();
+    if whole_tree {
+        visit_descendants(runner, |_| false, |process, _| found.push(*process));
+    } else {
+        found.extend(all().filter(|process| process.group == leader));
+    }
+    found.retain(|process| process.alive);
+    found
+}
+
+pub fn command_line(pid: i32) -> Vec<String> {
+    let bytes = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
+}
+
+/// Memory with shared pages divided among their sharers. Far slower to read than `rss_bytes`.
+pub fn proportional_bytes(process: &Process) -> u64 {
+    let rollup = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid));
+    let kib = |text: &str| -> Option<u64> {
+        text.lines()
+            .find_map(|line| line.strip_prefix("Pss:"))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    match rollup {
+        Ok(text) => kib(&text).unwrap_or(0) * 1024,
+        Err(_) if process.still_exists() => process.rss_bytes,
+        Err(_) => 0,
+    }
+}
+
+/// The links in a process's descriptor table, each with what it points to.
+pub fn open_files(pid: i32) -> impl Iterator<Item = (std::path::PathBuf, std::path::PathBuf)> {
+    let links = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    links.filter_map(|link| Some((link.path(), std::fs::read_link(link.path()).ok()?)))
+}
+
+/// The TCP sockets that listen on `port` in the network of `pid`, as `open_files` spells them.
+pub fn listeners(pid: i32, port: u16) -> Vec<std::path::PathBuf> {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    let mut sockets = Vec::new();
+    for table in ["tcp", "tcp6"] {
+        let text = std::fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
+        for line in text.lines() {
+            let fields: Vec<&str> = line.split_ascii_whitespace().collect();
+            if fields.len() > 9 && fields[3] == LISTEN && fields[1].ends_with(&suffix) {
+                sockets.push(format!("socket:[{}]", fields[9]).into());
+            }
+        }
+    }
+    sockets
+}

@@ -1,0 +1,174 @@
+//! Starting a program in a new session.
+
+use std::ffi::{CStr, CString, c_char};
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use super::limits::SoftLimits;
+use super::signal::Child;
+use super::{check, seccomp};
+
+pub struct Launch<'a> {
+    /// The paths to try in turn, from `directory`.
+    pub candidates: &'a [CString],
+    pub argv: &'a [CString],
+    pub environment: &'a [&'a CStr],
+    pub directory: &'a CStr,
+    /// All must be above 2.
+    pub stdio: [BorrowedFd<'a>; 3],
+    pub controlling_terminal: bool,
+    pub no_network: bool,
+    pub limits: &'a SoftLimits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Step {
+    Prepare,
+    EnterDirectory,
+    Execute,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Failure {
+    pub step: Step,
+    pub errno: i32,
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        Self { step: Step::Prepare, errno: cause.raw_os_error().unwrap_or(libc::EINVAL) }
+    }
+}
+
+/// All that the child needs, laid out beforehand: it shares our heap, so it must not allocate.
+struct Prepared<'a> {
+    launch: &'a Launch<'a>,
+    argv: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    parent: libc::pid_t,
+}
+
+/// Returns once the program is executing or has failed to, with a pidfd if one was asked for.
+/// The calling process must have one thread.
+pub fn spawn(launch: &Launch, with_pidfd: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
+    let null = [std::ptr::null()];
+    let prepared = Prepared {
+        launch,
+        argv: launch.argv.iter().map(|word| word.as_ptr()).chain(null).collect(),
+        environment: launch.environment.iter().map(|entry| entry.as_ptr()).chain(null).collect(),
+        parent: std::process::id() as libc::pid_t,
+    };
+    let (pid, pidfd, failure) = match with_pidfd {
+        #[cfg(target_os = "linux")]
+        true => by_clone(&prepared)?,
+        _ => by_fork(&prepared)?,
+    };
+    if let Some(failure) = failure {
+        // SAFETY: waits for our own child, which is on its way out.
+        unsafe { libc::waitpid(pid, std::ptr::null_mut(), 0) };
+        return Err(failure);
+    }
+    Ok((Child::new(pid).expect("a new child is not init"), pidfd))
+}
+
+type Spawned = (libc::pid_t, Option<OwnedFd>, Option<Failure>);
+
+/// `vfork` with a stack of its own: no page tables are copied.
+#[cfg(target_os = "linux")]
+fn by_clone(prepared: &Prepared) -> io::Result<Spawned> {
+    use std::os::fd::FromRawFd;
+    type Shared<'a> = (&'a Prepared<'a>, Option<Failure>);
+
+    extern "C" fn child(shared: *mut libc::c_void) -> i32 {
+        // SAFETY: the parent is suspended until we exec or exit, so nothing else touches this.
+        let shared = unsafe { &mut *shared.cast::<Shared>() };
+        shared.1 = Some(become_program(shared.0));
+        127
+    }
+
+    // Left uninitialised, so that only the pages the child touches cost memory.
+    let mut stack = Box::<[u128]>::new_uninit_slice(2048);
+    let mut shared: Shared = (prepared, None);
+    let mut pidfd: libc::c_int = -1;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::SIGCHLD;
+    // SAFETY: the stack is aligned and, like `shared`, outlives the child's use of our memory.
+    // On success the kernel has stored a new descriptor in `pidfd`.
+    unsafe {
+        let top = stack.as_mut_ptr_range().end.cast();
+        let pid = check(libc::clone(child, top, flags, (&raw mut shared).cast(), &raw mut pidfd))?;
+        Ok((pid, Some(OwnedFd::from_raw_fd(pidfd)), shared.1))
+    }
+}
+
+fn by_fork(prepared: &Prepared) -> io::Result<Spawned> {
+    let (mut reader, writer) = io::pipe()?;
+    // SAFETY: the process has one thread.
+    let pid = check(unsafe { libc::fork() })?;
+    if pid == 0 {
+        let Failure { step, errno } = become_program(prepared);
+        let _ = rustix::io::write(&writer, &[step as u8, errno as u8]);
+        // SAFETY: ends the child without running the parent's destructors.
+        unsafe { libc::_exit(127) }
+    }
+    drop(writer);
+    // A successful exec closes the pipe with nothing in it.
+    let mut report = [0; 2];
+    let failure = reader.read_exact(&mut report).ok().map(|()| Failure {
+        step: [Step::Prepare, Step::EnterDirectory, Step::Execute][usize::from(report[0])],
+        errno: report[1].into(),
+    });
+    Ok((pid, None, failure))
+}
+
+/// Runs in the child, and returns only if the program could not be started.
+fn become_program(prepared: &Prepared) -> Failure {
+    let launch = prepared.launch;
+    if let Err(cause) = prepare(prepared) {
+        return cause.into();
+    }
+    if let Err(cause) = rustix::process::chdir(launch.directory) {
+        return Failure { step: Step::EnterDirectory, errno: cause.raw_os_error() };
+    }
+    let mut errno = libc::ENOENT;
+    let searching = launch.candidates.len() > 1;
+    for path in launch.candidates {
+        // A failed `execve` first builds an address space, which a look does not.
+        if searching && rustix::fs::access(&**path, rustix::fs::Access::EXISTS).is_err() {
+            continue;
+        }
+        // SAFETY: both arrays end in null and point to terminated strings.
+        unsafe {
+            libc::execve(path.as_ptr(), prepared.argv.as_ptr(), prepared.environment.as_ptr())
+        };
+        errno = Failure::from(io::Error::last_os_error()).errno;
+        if !matches!(errno, libc::ENOENT | libc::EACCES) {
+            break;
+        }
+    }
+    Failure { step: Step::Execute, errno }
+}
+
+fn prepare(prepared: &Prepared) -> io::Result<()> {
+    let launch = prepared.launch;
+    rustix::process::setsid()?;
+    // SAFETY: plain system calls on open descriptors, in a child that is about to exec.
+    unsafe {
+        // The last defence, for when the runner and its keeper are killed together.
+        #[cfg(target_os = "linux")]
+        check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong))?;
+        if libc::getppid() != prepared.parent {
+            libc::_exit(127);
+        }
+        for (standard, source) in launch.stdio.iter().enumerate() {
+            check(libc::dup2(source.as_raw_fd(), standard as i32))?;
+        }
+    }
+    if launch.controlling_terminal {
+        rustix::process::ioctl_tiocsctty(launch.stdio[0])?;
+    }
+    if launch.no_network {
+        seccomp::forbid_network()?;
+    }
+    Ok(launch.limits.restore()?)
+}

@@ -1,0 +1,263 @@
+//! The matching lines of a stream, numbered and with context, as `grep -n -C2` prints them.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::fmt::Write;
+
+use memchr::{memchr, memchr_iter, memrchr};
+use regex::bytes::Regex;
+
+use super::render::{continuation_len, floor_boundary, is_control, render};
+use super::views::{Excerpt, MARK_BYTES, Source, end_line, head_len, mark, tail_start};
+use crate::Result;
+
+const BLOCK_BYTES: usize = 128 << 10;
+/// A line longer than a block is searched in pieces that overlap by this much.
+const OVERLAP_BYTES: usize = 2048;
+const CONTEXT_LINES: usize = 2;
+/// A longer line is shown as the part around its match.
+const LINE_BYTES: usize = 400;
+/// After this many searches of a block we go line by line, which keeps the whole linear in time.
+const SEARCHES_PER_BLOCK: u32 = 64;
+
+pub fn grep(
+    source: &Source,
+    from: u64,
+    budget: usize,
+    pattern: &Regex,
+    paged: bool,
+) -> Result<Excerpt> {
+    let mut search = Search {
+        pattern,
+        report: Report { budget, paged, ..Report::default() },
+        number: 1 + count_lines(source, from)?,
+        before: VecDeque::new(),
+        after: 0,
+        last_match: 0,
+    };
+    let (mut next, mut dropped, mut more) = (from, 0, false);
+    let mut bytes = Vec::new();
+    while next < source.stored.end() {
+        let position = source.stored.read(next, BLOCK_BYTES, &mut bytes)?;
+        dropped += position - next;
+        let whole_lines = memrchr(b'\n', &bytes).map_or(0, |at| at + 1);
+        let is_last = source.is_last(position, &bytes, BLOCK_BYTES);
+        let is_growing = bytes.len() < BLOCK_BYTES && !is_last;
+        // A line that is still being written is shown by a summary, and will be read again.
+        let (searched, consumed) = match whole_lines {
+            _ if is_last => (bytes.len(), bytes.len()),
+            _ if is_growing => (if paged { whole_lines } else { bytes.len() }, whole_lines),
+            0 => (bytes.len(), bytes.len() - OVERLAP_BYTES),
+            _ => (whole_lines, whole_lines),
+        };
+        let first_number = search.number;
+        if let Some(unsent) = search.block(&readable(&bytes[..searched])) {
+            let lines_sent = unsent.saturating_sub(first_number) as usize;
+            next = position
+                + memchr_iter(b'\n', &bytes).take(lines_sent).last().map_or(0, |at| at as u64 + 1);
+            more = true;
+            break;
+        }
+        next = position + consumed as u64;
+        if is_growing {
+            break;
+        }
+    }
+    let (matches, (text, cut)) = (search.report.matches, search.report.finish());
+    Ok(source.close(Excerpt { text, next, omitted: dropped + cut, more, matches }))
+}
+
+/// Rendering keeps every newline, so line numbers hold for both forms.
+fn readable(bytes: &[u8]) -> Cow<'_, [u8]> {
+    // A fold and not `any`, so that it is vectorised.
+    let has_control =
+        |chunk: &[u8]| chunk.iter().fold(0, |found, &byte| found | u8::from(is_control(byte))) != 0;
+    if bytes.chunks(4096).any(has_control) {
+        render(bytes).into_bytes().into()
+    } else {
+        bytes.into()
+    }
+}
+
+/// The stored lines before a position. Lines that the cap dropped are not numbered.
+fn count_lines(source: &Source, until: u64) -> Result<u64> {
+    let (mut lines, mut next, mut bytes) = (0, 0, Vec::new());
+    while next < until.min(source.stored.end()) {
+        let position = source.stored.read(next, BLOCK_BYTES, &mut bytes)?;
+        let wanted = bytes.len().min(until.saturating_sub(position) as usize);
+        lines += newlines(&bytes[..wanted]);
+        next = position + bytes.len() as u64;
+    }
+    Ok(lines)
+}
+
+fn newlines(bytes: &[u8]) -> u64 {
+    memchr_iter(b'\n', bytes).count() as u64
+}
+
+struct Search<'a> {
+    pattern: &'a Regex,
+    report: Report,
+    /// That of the line about to be looked at.
+    number: u64,
+    /// The lines just passed and not shown, in case the next one matches.
+    before: VecDeque<(u64, Vec<u8>)>,
+    /// How many more lines the last match shows.
+    after: usize,
+    last_match: u64,
+}
+
+impl Search<'_> {
+    /// Returns the number of the first line that did not fit a page.
+    fn block(&mut self, text: &[u8]) -> Option<u64> {
+        let (mut at, mut searches) = (0, 0);
+        while at < text.len() {
+            if self.after == 0 && searches < SEARCHES_PER_BLOCK {
+                searches += 1;
+                let found =
+                    self.pattern.find_at(text, at).map_or(text.len(), |found| found.start());
+                let line_start =
+                    memrchr(b'\n', &text[at..found]).map_or(at, |newline| at + newline + 1);
+                self.pass(&text[at..line_start]);
+                at = line_start;
+                if at == text.len() {
+                    break;
+                }
+            }
+            let end = memchr(b'\n', &text[at..]).map_or(text.len(), |len| at + len);
+            if let Some(unsent) = self.line(&text[at..end]) {
+                return Some(unsent);
+            }
+            self.number += u64::from(end < text.len());
+            at = end + 1;
+        }
+        None
+    }
+
+    /// Skips whole lines that are known not to match.
+    fn pass(&mut self, lines: &[u8]) {
+        let Some(lines_only) = lines.strip_suffix(b"\n") else { return };
+        self.number += newlines(lines);
+        let last: Vec<_> = lines_only.rsplit(|&byte| byte == b'\n').take(CONTEXT_LINES).collect();
+        for (back, line) in last.into_iter().enumerate().rev() {
+            self.remember(self.number - 1 - back as u64, line);
+        }
+    }
+
+    fn remember(&mut self, number: u64, line: &[u8]) {
+        if number <= self.report.last_shown
+            || self.before.back().is_some_and(|(last, _)| *last == number)
+        {
+            return;
+        }
+        // One more than is shown, since a later piece of this very line may match.
+        let reused = (self.before.len() > CONTEXT_LINES).then(|| self.before.pop_front()).flatten();
+        let mut copy = reused.map(|(_, copy)| copy).unwrap_or_default();
+        copy.clear();
+        copy.extend_from_slice(&line[..line.len().min(LINE_BYTES + 4)]);
+        self.before.push_back((number, copy));
+    }
+
+    fn line(&mut self, line: &[u8]) -> Option<u64> {
+        let number = self.number;
+        if self.last_match != number && self.pattern.is_match(line) {
+            let focus = if line.len() > LINE_BYTES {
+                self.pattern.find(line).map_or(0, |found| found.start())
+            } else {
+                0
+            };
+            let context = number.saturating_sub(CONTEXT_LINES as u64)..number;
+            self.before.retain(|(earlier, _)| context.contains(earlier));
+            let first = self.before.front().map_or(number, |(first, _)| *first);
+            let before = self.before.iter().map(|(number, line)| (*number, '-', &line[..], 0));
+            if !self.report.show(before.chain([(number, ':', line, focus)])) {
+                return Some(first);
+            }
+            self.before.clear();
+            self.report.matches += 1;
+            (self.after, self.last_match) = (CONTEXT_LINES, number);
+        } else if self.after == 0 {
+            self.remember(number, line);
+        } else if number > self.report.last_shown {
+            self.after -= 1;
+            return (!self.report.show([(number, '-', line, 0)])).then_some(number);
+        }
+        None
+    }
+}
+
+#[derive(Default)]
+struct Report {
+    budget: usize,
+    paged: bool,
+    /// Of a summary that has outgrown its budget; `text` is then its tail.
+    head: Option<String>,
+    text: String,
+    cut_bytes: u64,
+    last_shown: u64,
+    matches: u64,
+}
+
+impl Report {
+    /// Adds lines that belong together. False means that the page is full, and nothing was added.
+    fn show<'a>(&mut self, lines: impl IntoIterator<Item = (u64, char, &'a [u8], usize)>) -> bool {
+        let (start, mut last_start) = (self.text.len(), 0);
+        for (number, separator, line, focus) in lines {
+            if self.last_shown > 0 && number > self.last_shown + 1 {
+                self.text.push_str("--\n");
+            }
+            (self.last_shown, last_start) = (number, self.text.len());
+            let _ = write!(self.text, "{number}{separator}");
+            push_around(&mut self.text, line, focus);
+        }
+        if self.paged && self.text.len() > self.budget {
+            if start > 0 {
+                self.text.truncate(start);
+                return false;
+            }
+            // A page must make progress, however small it is.
+            self.text.drain(..last_start);
+            self.text.truncate(floor_boundary(&self.text, self.budget));
+        } else if self.text.len() > 4 * self.budget + (64 << 10) {
+            self.shed(self.budget);
+        }
+        true
+    }
+
+    fn shed(&mut self, tail_bytes: usize) {
+        if self.head.is_none() {
+            let len = head_len(&self.text, self.budget.saturating_sub(MARK_BYTES) / 2);
+            self.head = Some(self.text.drain(..len).collect());
+        }
+        let cut = tail_start(&self.text, tail_bytes);
+        self.text.drain(..cut);
+        self.cut_bytes += cut as u64;
+    }
+
+    fn finish(mut self) -> (String, u64) {
+        if self.head.is_none() && self.text.len() <= self.budget {
+            return (self.text, 0);
+        }
+        let marked = self.budget >= MARK_BYTES;
+        self.shed(if marked { (self.budget - MARK_BYTES) / 2 } else { self.budget });
+        let mut text = self.head.unwrap_or_default();
+        if marked {
+            end_line(&mut text);
+            text += &mark(self.cut_bytes);
+        }
+        (text + &self.text, self.cut_bytes)
+    }
+}
+
+fn push_around(text: &mut String, line: &[u8], focus: usize) {
+    let start = focus.saturating_sub(LINE_BYTES / 4);
+    let start = start + if start > 0 { continuation_len(&line[start..]) } else { 0 };
+    let end = line.len().min(start + LINE_BYTES);
+    let end = end + continuation_len(&line[end..]);
+    text.push_str(if start > 0 { "[...]" } else { "" });
+    match str::from_utf8(&line[start..end]) {
+        Ok(plain) if plain.is_ascii() => text.push_str(plain),
+        _ => text.push_str(&render(&line[start..end])),
+    }
+    text.push_str(if end < line.len() { "[...]\n" } else { "\n" });
+}

@@ -1,0 +1,32 @@
+//! Stored output as readable text, within a budget, and never loaded whole.
+
+mod grep;
+mod render;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod views;
+
+pub(crate) use grep::grep;
+pub use scan::Scanner;
+pub(crate) use views::{Excerpt, Source, page, summary};
+
+use crate::error::Code;
+use crate::{Error, Result};
+
+pub const MAX_PATTERN_CHARS: usize = 1024;
+
+/// The engine has no backtracking, so that any pattern runs in linear time.
+pub(crate) fn compile(pattern: &str) -> Result<regex::bytes::Regex> {
+    let too_big = |what: String| Error::new(Code::LimitExceeded, what, "Use a simpler pattern.");
+    if pattern.chars().count() > MAX_PATTERN_CHARS {
+        return Err(too_big(format!("the pattern is longer than {MAX_PATTERN_CHARS} characters")));
+    }
+    regex::bytes::RegexBuilder::new(pattern).multi_line(true).build().map_err(|cause| match cause {
+        regex::Error::Syntax(report) => Error::invalid(
+            format!("the pattern {pattern:?} is not valid: {}", report.lines().last().unwrap_or_default().trim_start_matches("error: ")),
+            "Escape literal characters with a backslash. Look-around and back-references are not supported.",
+        ),
+        other => too_big(other.to_string()),
+    })
+}

@@ -1,0 +1,185 @@
+use proptest::prelude::*;
+
+use super::render::render;
+use super::*;
+use crate::store::control::Address;
+use crate::store::output::{Stored, Volume};
+
+struct Log {
+    directory: tempfile::TempDir,
+    volume: Volume,
+    address: Address,
+}
+
+impl Log {
+    fn new(cap: u64) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let address = Address { id: "r-000000000000".into(), task: None, attempt: 1 };
+        let mut volume = Volume::new(directory.path().join("out"), 0);
+        volume.begin(&address, cap);
+        Self { directory, volume, address }
+    }
+
+    fn of(bytes: &[u8], chunk: usize, cap: u64) -> Stored {
+        let mut log = Self::new(cap);
+        bytes.chunks(chunk).for_each(|chunk| log.volume.write(chunk));
+        log.stored()
+    }
+
+    fn stored(&self) -> Stored {
+        Stored::open(&self.directory.path().join("out"), 0, &self.address).unwrap()
+    }
+}
+
+/// Reads pages until there is no more, and returns their text and what they omitted.
+fn drain(
+    position: &mut u64,
+    budget: usize,
+    read: impl Fn(u64) -> Result<Excerpt>,
+) -> (String, u64) {
+    let (mut text, mut omitted) = (String::new(), 0);
+    loop {
+        let excerpt = read(*position).unwrap();
+        assert!(excerpt.text.len() <= budget);
+        assert!(!excerpt.more || excerpt.next > *position);
+        text += &excerpt.text;
+        (*position, omitted) = (excerpt.next, omitted + excerpt.omitted);
+        if !excerpt.more {
+            return (text, omitted);
+        }
+    }
+}
+
+const QUIET: &[&[u8]] = &[
+    b"word ",
+    b"\n",
+    b"\n",
+    b"\t",
+    b"\xf0\x9f\x98\x80",
+    b"\xc2\xa9",
+    b"\xc2\x9b",
+    b"\xff",
+    b"\xe2\x82",
+    b"\0",
+    b"\x1b[1;32m",
+    b"\x1b]0;title\x07",
+    b"\x1b]8;;x\x1b\\",
+    b"\x1b(B",
+    b"\x1b[\n",
+    b"\x1b]open",
+    b"\x1b",
+];
+const ERASING: &[&[u8]] =
+    &[b"\r", b"\r\n", b"\x08", b"\x1b[K", b"\x1b[2K", b"\x1b[1G", &[b'x'; 9000]];
+
+fn output(pieces: Vec<&'static [u8]>) -> impl Strategy<Value = Vec<u8>> {
+    prop::collection::vec(prop::sample::select(pieces), 0..60).prop_map(|pieces| pieces.concat())
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_cases())]
+
+    #[test]
+    fn pages_join_to_the_whole(bytes in output([QUIET, ERASING].concat()), chunk in 1..5000_usize, budget in 4..300_usize) {
+        let budget = budget.max(bytes.len() / 100);
+        let stored = Log::of(&bytes, chunk.max(bytes.len() / 200), 1 << 20);
+        let source = Source { stored: &stored, live: false };
+        prop_assert_eq!(drain(&mut 0, budget, |from| page(&source, from, budget, true)), (render(&bytes), 0));
+    }
+
+    #[test]
+    fn pages_read_between_writes_join_to_the_whole(bytes in output(QUIET.to_vec()), chunk in 1..9_usize, budget in 4..40_usize) {
+        let (mut log, mut position, mut text) = (Log::new(1 << 20), 0, String::new());
+        for (chunk, live) in bytes.chunks(chunk).map(|chunk| (chunk, true)).chain([(&[][..], false)]) {
+            log.volume.write(chunk);
+            let source = Source { stored: &log.stored(), live };
+            text += &drain(&mut position, budget, |from| page(&source, from, budget, true)).0;
+        }
+        prop_assert_eq!(text, render(&bytes));
+    }
+
+    #[test]
+    fn the_cap_keeps_head_and_tail_and_counts_the_rest(text in "[a-z\n]{0,600}", chunk in 1..400_usize, cap in 0..300_usize) {
+        let stored = Log::of(text.as_bytes(), chunk, cap as u64);
+        let source = Source { stored: &stored, live: false };
+        let dropped = text.len().saturating_sub(cap);
+        let head = (cap / 2).min(text.len());
+        let expected = format!("{}{}", &text[..head], &text[head + dropped..]);
+        prop_assert_eq!(drain(&mut 0, 50, |from| page(&source, from, 50, true)), (expected, dropped as u64));
+    }
+
+    #[test]
+    fn a_summary_fits_and_accounts_for_every_byte(text in "[a-z\n]{0,3000}", cap in 0..4000_u64, budget in 4..1500_usize) {
+        let stored = Log::of(text.as_bytes(), 700, cap);
+        let excerpt = summary(&Source { stored: &stored, live: false }, 0, budget).unwrap();
+        prop_assert!(excerpt.text.len() <= budget);
+        prop_assert_eq!(excerpt.next, text.len() as u64);
+        let (head, tail) = excerpt.text.split_once(&views::mark(excerpt.omitted)).unwrap_or(("", &excerpt.text));
+        prop_assert!(text.ends_with(tail));
+        let head_len = text.len() - tail.len() - excerpt.omitted as usize;
+        prop_assert_eq!(head.trim_end_matches('\n'), text[..head_len].trim_end_matches('\n'));
+    }
+
+    #[test]
+    fn no_view_of_any_bytes_breaks_its_budget(bytes in output([QUIET, ERASING].concat()), cap in 0..40_000_u64, budget in 4..500_usize, live: bool) {
+        let stored = Log::of(&bytes, 999, cap);
+        let (source, pattern) = (Source { stored: &stored, live }, compile("x$|word").unwrap());
+        prop_assert!(summary(&source, 0, budget).unwrap().text.len() <= budget);
+        prop_assert!(grep(&source, 0, budget, &pattern, false).unwrap().text.len() <= budget);
+        drain(&mut 0, budget, |from| grep(&source, from, budget, &pattern, true));
+    }
+
+    #[test]
+    fn grep_pages_give_each_matching_line_once(lines in prop::collection::vec("[ab]{0,4}", 0..200), budget in 12..200_usize) {
+        let stored = Log::of(lines.join("\n").as_bytes(), 100, 1 << 20);
+        let (source, pattern) = (Source { stored: &stored, live: false }, compile("^ab").unwrap());
+        let (text, _) = drain(&mut 0, budget, |from| grep(&source, from, budget, &pattern, true));
+        let matching = (1..).zip(&lines).filter(|(_, line)| line.starts_with("ab"));
+        let expected: Vec<_> = matching.map(|(number, line)| format!("{number}:{line}")).collect();
+        prop_assert_eq!(text.lines().filter(|line| line.contains(':')).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn codes_and_redraws_leave_what_a_person_would_see() {
+    let cases: [(&[u8], &str); 8] = [
+        (b"\x1b[31merror\x1b[0m: x\r\n", "error: x\n"),
+        (b"\r10%\r20%\r", "20%"),
+        (b"spin\r\x1b[K\ndone", "\ndone"),
+        (b"ab\x08\x08cd N\x08N", "cd N"),
+        (b"\x1b]8;;http://x\x1b\\link\x1b]8;;\x1b\\", "link"),
+        (b"\x1b]never closed\nnext", "never closed\nnext"),
+        (b"a\xff\0b \xf0\x9f\x98\x80", "a\u{fffd}b \u{1f600}"),
+        (b"one\x1b[1Gtwo", "two"),
+    ];
+    for (bytes, text) in cases {
+        assert_eq!(render(bytes), text);
+    }
+}
+
+#[test]
+fn grep_sees_through_colour_and_into_huge_lines() {
+    let huge = [&[b'x'; 300_000][..], b"needle", &[b'y'; 300_000]].concat();
+    let bytes = [&b"1\n2\n3\nnee\x1b[1mdle\n5\n6\n7\n8\n9\n"[..], &huge, b"\nlast"].concat();
+    let stored = Log::of(&bytes, 1 << 16, 1 << 20);
+    let source = Source { stored: &stored, live: false };
+    let found = grep(&source, 0, 4000, &compile("needle").unwrap(), false).unwrap();
+    let around = format!("[...]{}needle{}[...]", "x".repeat(100), "y".repeat(294));
+    assert_eq!(
+        found.text,
+        format!("2-2\n3-3\n4:needle\n5-5\n6-6\n--\n8-8\n9-9\n10:{around}\n11-last\n")
+    );
+    assert_eq!(found.matches, 2);
+}
+
+#[test]
+fn a_pattern_is_found_across_writes_and_not_at_a_trimmed_edge() {
+    let (mut log, mut scanner) = (Log::new(1 << 20), Scanner::new("^READY|^x+$").unwrap());
+    let mut matches_after = |bytes: &[u8]| {
+        log.volume.write(bytes);
+        scanner.advance(0, &Source { stored: &log.stored(), live: true }).unwrap()
+    };
+    assert!(!matches_after(&[&b"y"[..], &[b'x'; 100_000]].concat()));
+    assert!(!matches_after(b"xx\nREA\x1b["));
+    assert!(matches_after(b"0mDY"));
+}

@@ -1,0 +1,169 @@
+//! The `page` and `summary` views of one stream.
+
+use super::render::{LONGEST_CODE, Renderer, continuation_len, floor_boundary};
+use crate::Result;
+use crate::store::output::Stored;
+
+const BLOCK_BYTES: usize = 2 * LONGEST_CODE;
+/// The most that either end of a summary reads, however little text that turns out to hold.
+const SUMMARY_SCAN_BYTES: u64 = 512 << 10;
+/// Room for the line that marks a cut.
+pub(super) const MARK_BYTES: usize = 48;
+
+pub struct Source<'a> {
+    pub stored: &'a Stored,
+    /// More may be written, so a character that is cut off is not yet a broken one.
+    pub live: bool,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Excerpt {
+    pub text: String,
+    /// The position at which to go on.
+    pub next: u64,
+    pub omitted: u64,
+    /// The budget ended it, and not the end of what there is to read.
+    pub more: bool,
+    /// For `grep`: the matching lines that were seen, shown or not.
+    pub matches: u64,
+}
+
+pub(super) fn mark(omitted: u64) -> String {
+    format!("[... {omitted} bytes omitted ...]\n")
+}
+
+impl Source<'_> {
+    /// Whether the block that was read at `position` ends for good, at a gap or at the end.
+    pub(super) fn is_last(&self, position: u64, bytes: &[u8], asked: usize) -> bool {
+        bytes.len() < asked && !(self.live && position + bytes.len() as u64 >= self.stored.end())
+    }
+
+    /// Renders one unbroken stretch from the first stored position at or after `from`, until
+    /// `enough`. Returns where it began, and whether it got to the end of the stream.
+    fn render(
+        &self,
+        from: u64,
+        enough: impl Fn(&Renderer, u64) -> bool,
+    ) -> Result<(Renderer, u64, bool)> {
+        let mut bytes = Vec::new();
+        let mut position = self.stored.read(from, BLOCK_BYTES, &mut bytes)?;
+        let start = position + if position > from { continuation_len(&bytes) as u64 } else { 0 };
+        let mut renderer = Renderer::at(start);
+        loop {
+            renderer.feed(
+                &bytes[(renderer.position - position) as usize..],
+                self.is_last(position, &bytes, BLOCK_BYTES),
+            );
+            if bytes.len() < BLOCK_BYTES {
+                return Ok((renderer, start, position + bytes.len() as u64 >= self.stored.end()));
+            }
+            position = renderer.position;
+            if enough(&renderer, position - start)
+                || self.stored.read(position, BLOCK_BYTES, &mut bytes)? != position
+            {
+                return Ok((renderer, start, false));
+            }
+        }
+    }
+
+    /// Counts what was produced after the last stored byte: a full disk, or pruning.
+    pub(super) fn close(&self, mut excerpt: Excerpt) -> Excerpt {
+        let produced = self.stored.extent.produced;
+        if !excerpt.more && self.stored.end() < produced {
+            excerpt.omitted += produced.saturating_sub(excerpt.next);
+            excerpt.next = produced;
+        }
+        excerpt
+    }
+}
+
+/// The most text from the start that fits, ending with a line if that costs less than half.
+pub(super) fn head_len(text: &str, budget: usize) -> usize {
+    if text.len() <= budget {
+        return text.len();
+    }
+    let len = floor_boundary(text, budget);
+    text[..len].rfind('\n').map(|at| at + 1).filter(|&whole| whole > len / 2).unwrap_or(len)
+}
+
+/// Where the most text from the end that fits begins, likewise.
+pub(super) fn tail_start(text: &str, budget: usize) -> usize {
+    let Some(excess @ 1..) = text.len().checked_sub(budget) else { return 0 };
+    let start = (excess..).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+    let newline = text.as_bytes()[start - 1..].iter().position(|&byte| byte == b'\n');
+    start + newline.filter(|&skipped| skipped < budget / 2).unwrap_or(0)
+}
+
+/// The next `budget` bytes of text. `hold_redrawn` keeps back a progress bar that is still
+/// moving, since what a page has given out cannot be taken back.
+pub fn page(source: &Source, from: u64, budget: usize, hold_redrawn: bool) -> Result<Excerpt> {
+    let (mut renderer, start, at_end) =
+        source.render(from, |renderer, _| renderer.settled() > budget)?;
+    let held = source.live && at_end && hold_redrawn;
+    let available = if held { renderer.without_redrawn_line() } else { renderer.text.len() };
+    let len = head_len(&renderer.text[..available], budget);
+    let next = renderer.position_after(len);
+    renderer.text.truncate(len);
+    let more = len < available || !at_end;
+    Ok(source.close(Excerpt { text: renderer.text, next, omitted: start - from, more, matches: 0 }))
+}
+
+/// All the text since `from` if it fits, and otherwise its head and its tail.
+pub fn summary(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
+    let (head, start, at_end) = source.render(from, |renderer, scanned| {
+        renderer.settled() > budget || scanned > SUMMARY_SCAN_BYTES
+    })?;
+    if at_end && start == from && head.text.len() <= budget {
+        let mut whole =
+            source.close(Excerpt { next: head.position, text: head.text, ..Excerpt::default() });
+        if whole.omitted > 0 && whole.text.len() + MARK_BYTES <= budget {
+            end_line(&mut whole.text);
+            whole.text += &mark(whole.omitted);
+        }
+        return Ok(whole);
+    }
+    let marked = budget >= 2 * MARK_BYTES;
+    let room = if marked { budget - MARK_BYTES } else { budget };
+    let kept = if start == from && marked { head_len(&head.text, room / 3) } else { 0 };
+    let head_end = if kept > 0 { head.position_after(kept) } else { from };
+    let tail = render_tail(source, head_end, room - kept)?;
+    let skipped = tail_start(&tail.text, room - kept);
+    let mut text = head.text[..kept].to_owned();
+    let omitted = tail.position_after(skipped) - head_end;
+    let mut excerpt = source.close(Excerpt { next: tail.position, omitted, ..Excerpt::default() });
+    if marked && excerpt.omitted > 0 {
+        end_line(&mut text);
+        text += &mark(excerpt.omitted);
+    }
+    excerpt.text = text + &tail.text[skipped..];
+    Ok(excerpt)
+}
+
+pub(super) fn end_line(text: &mut String) {
+    if !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+}
+
+/// At least `budget` bytes of text from the end, if a bounded look back after `floor` holds them.
+fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Renderer> {
+    let earliest = floor.max(source.stored.last_stretch());
+    let mut look_back = budget as u64 + LONGEST_CODE as u64;
+    let mut bytes = Vec::new();
+    loop {
+        let from = earliest.max(source.stored.end().saturating_sub(look_back));
+        let asked = (look_back + 1) as usize;
+        let position = source.stored.read(from, asked, &mut bytes)?;
+        // We may have landed inside a character or a code. A new line or frame is past both.
+        let resync = memchr::memchr2(b'\n', b'\r', &bytes[..bytes.len().min(LONGEST_CODE / 2)])
+            .filter(|_| from > earliest);
+        let skipped =
+            if position == floor { 0 } else { resync.unwrap_or_else(|| continuation_len(&bytes)) };
+        let mut renderer = Renderer::at(position + skipped as u64);
+        renderer.feed(&bytes[skipped..], source.is_last(position, &bytes, asked));
+        if renderer.text.len() > budget || from == earliest || look_back > SUMMARY_SCAN_BYTES {
+            return Ok(renderer);
+        }
+        look_back *= 4;
+    }
+}
