@@ -1,0 +1,68 @@
+"""Start a command, leave, come back from any process, read it, stop it."""
+
+from runward._api import Batch, Run, Supervisor
+from runward._errors import (
+    ApprovalRequiredError,
+    ConflictError,
+    DeniedError,
+    Error,
+    InvalidArgumentError,
+    LimitExceededError,
+    NotFoundError,
+    RunFailedError,
+    StorageError,
+    TargetUnreachableError,
+    UnsupportedError,
+)
+from runward._native import VERSION as __version__
+from runward._results import (
+    BatchOutcome,
+    BatchStatus,
+    Completed,
+    Outcome,
+    Output,
+    Process,
+    Pruned,
+    State,
+    Status,
+    StopResult,
+    TargetInfo,
+)
+
+__all__ = [
+    "ApprovalRequiredError",
+    "Batch",
+    "BatchOutcome",
+    "BatchStatus",
+    "Completed",
+    "ConflictError",
+    "DeniedError",
+    "Error",
+    "InvalidArgumentError",
+    "LimitExceededError",
+    "NotFoundError",
+    "Outcome",
+    "Output",
+    "Process",
+    "Pruned",
+    "Run",
+    "RunFailedError",
+    "State",
+    "Status",
+    "StopResult",
+    "StorageError",
+    "Supervisor",
+    "TargetInfo",
+    "TargetUnreachableError",
+    "UnsupportedError",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Importing asyncio would double the start-up time of programs that do not use it.
+    if name == "aio":
+        import importlib
+
+        return importlib.import_module("runward.aio")
+    raise AttributeError(f"module 'runward' has no attribute {name!r}")

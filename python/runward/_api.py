@@ -1,0 +1,264 @@
+"""The blocking API. `runward.aio` has the same classes and methods for async code."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, Self, Unpack
+
+from runward._fields import DEFAULT_GRACE_S
+from runward._handles import Handle, refs_of
+from runward._ops import run_blocking
+from runward._requests import (
+    Args,
+    BatchFields,
+    Polling,
+    Reading,
+    RunFields,
+    Task,
+    Until,
+    with_program,
+)
+from runward._results import (
+    BatchStatus,
+    Completed,
+    Output,
+    Process,
+    Pruned,
+    Status,
+    StopResult,
+    TargetInfo,
+)
+from runward._service import Ref, Service, expect
+
+
+class Run(Handle):
+    """A run or a task. It holds only an id, so any number may exist, in any process."""
+
+    def status(self) -> Status:
+        return expect(Status, run_blocking(self._service.status(self._ref)))
+
+    def wait(
+        self, wait_s: float | None = None, *, cursor: str | None = None, **until: Unpack[Until]
+    ) -> Status:
+        """The status when the run finishes, a condition is met, or `wait_s` runs out.
+
+        With a condition, `woke_on` says which it was. Interrupting the wait leaves the run alone.
+        """
+        given = {"wait_s": wait_s, "cursor": cursor, **until}
+        return expect(Status, run_blocking(self._service.wait(self._ref, given)))
+
+    def stop(
+        self,
+        grace_s: float = DEFAULT_GRACE_S,
+        *,
+        kill_after_s: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> StopResult[Status]:
+        """Ends the whole tree. `grace_s` is only how long this call waits for that."""
+        given = {
+            "grace_s": grace_s,
+            "kill_after_s": kill_after_s,
+            "idempotency_key": idempotency_key,
+        }
+        return run_blocking(self._service.stop(self._ref, given))
+
+    def output(
+        self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False
+    ) -> bytes:
+        """The exact bytes so far. If some were dropped: `limit_exceeded`, unless `partial`."""
+        return run_blocking(self._service.output(self._ref, stream, partial=partial))
+
+    def read(self, cursor: str | None = None, **reading: Unpack[Reading]) -> Output:
+        """Readable text since `cursor`, within `max_bytes`."""
+        return run_blocking(self._service.read(self._ref, {"cursor": cursor, **reading}))
+
+    def poll(self, cursor: str | None = None, **polling: Unpack[Polling]) -> Output:
+        """Waits up to `wait_s` (by default not at all), and then reads."""
+        return run_blocking(self._service.poll(self._ref, {"cursor": cursor, **polling}))
+
+    def send(
+        self,
+        text: str | bytes | None = None,
+        *,
+        keys: Sequence[str] | None = None,
+        eof: bool = False,
+        signal: str | None = None,
+        **polling: Unpack[Polling],
+    ) -> Output:
+        """Sends input in the order of the arguments, and returns the output that follows it.
+
+        Given no wait, it waits up to 2 s for output and then for a pause in it.
+        """
+        given = {"text": text, "keys": keys, "eof": eof, "signal": signal, **polling}
+        return run_blocking(self._service.send(self._ref, given))
+
+    def signal(self, signal: str, *, pid: int | None = None) -> None:
+        """Has the runner signal the program's group, or one process of the tree."""
+        run_blocking(self._service.deliver(self._ref, {"signal": signal}, pid=pid))
+
+    def resize(self, rows: int, cols: int) -> None:
+        run_blocking(self._service.deliver(self._ref, {}, size=(rows, cols)))
+
+    def processes(self) -> list[Process]:
+        return run_blocking(self._service.processes(self._ref))
+
+
+class Batch(Handle):
+    def status(self) -> BatchStatus:
+        return expect(BatchStatus, run_blocking(self._service.status(self._ref)))
+
+    def wait(self, wait_s: float | None = None) -> BatchStatus:
+        """The status when the batch finishes or `wait_s` runs out."""
+        return expect(BatchStatus, run_blocking(self._service.wait(self._ref, {"wait_s": wait_s})))
+
+    def results(self, filter: str | None = None) -> Iterator[Status]:
+        """The tasks' statuses as they are now, in input order, read a page at a time.
+
+        `filter` is the name of a count, such as "failed".
+        """
+        start, more = 0, True
+        while more:
+            page = run_blocking(
+                self._service.tasks(self._ref, start=start, tallies=[filter] if filter else ())
+            )
+            yield from page.tasks
+            start, more = page.next, page.more
+
+    def as_completed(self) -> Iterator[Status]:
+        """Each task's final status, once, as it finishes. It ends when the batch does."""
+        start = 0
+        while (page := run_blocking(self._service.next_finished(self._ref, start))).tasks:
+            yield from page.tasks
+            start = page.next
+
+    def task(self, name: str | int) -> Run:
+        status = run_blocking(self._service.status(self._ref._replace(id=f"{self.id}/{name}")))
+        return Run(self._service, status)
+
+    def stop(
+        self,
+        grace_s: float = DEFAULT_GRACE_S,
+        *,
+        kill_after_s: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> StopResult[BatchStatus]:
+        """Queued tasks never start, running ones end together, and finished results stay."""
+        given = {
+            "grace_s": grace_s,
+            "kill_after_s": kill_after_s,
+            "idempotency_key": idempotency_key,
+        }
+        return run_blocking(self._service.stop(self._ref, given))
+
+    def retry(self, *, idempotency_key: str | None = None) -> BatchStatus:
+        """Reopens a finished batch, to run again what did not succeed. It does not wait."""
+        return run_blocking(self._service.retry(self._ref, {"idempotency_key": idempotency_key}))
+
+
+class Supervisor:
+    """Starts and finds work. It may be shared between threads, and survives `os.fork()`.
+
+    Closing it stops no run: it only lets go of idle runners and connections.
+    """
+
+    def __init__(
+        self, home: str | os.PathLike[str] | None = None, workspace: str = "default"
+    ) -> None:
+        self._service = Service(home, workspace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._service.close()
+
+    def start(
+        self, args: Args | None = None, /, *, shell: bool = False, **fields: Unpack[RunFields]
+    ) -> Run:
+        """Returns once the run has started, is queued, or has failed to execute."""
+        return Run(
+            self._service, run_blocking(self._service.start(with_program(args, shell, fields)))
+        )
+
+    def run(
+        self,
+        args: Args | None = None,
+        /,
+        *,
+        shell: bool = False,
+        check: bool = False,
+        **fields: Unpack[RunFields],
+    ) -> Completed:
+        """Runs to the end. Ctrl-C stops the run, and so by default does this process's death."""
+        return run_blocking(self._service.run(with_program(args, shell, fields), check=check))
+
+    def start_batch(self, tasks: Iterable[Task], **fields: Unpack[BatchFields]) -> Batch:
+        """Checks the whole plan, and returns once a keeper has it."""
+        return Batch(self._service, run_blocking(self._service.start_batch(tasks, fields)))
+
+    def get(self, run_id: str, *, workspace: str | None = None, target: str | None = None) -> Run:
+        """A run by its id or name, or a task by `BATCH_ID/NAME`."""
+        status = run_blocking(self._service.within(workspace).status(Ref(run_id, target)))
+        return Run(self._service, expect(Status, status))
+
+    def get_batch(
+        self, batch_id: str, *, workspace: str | None = None, target: str | None = None
+    ) -> Batch:
+        status = run_blocking(self._service.within(workspace).status(Ref(batch_id, target)))
+        return Batch(self._service, expect(BatchStatus, status))
+
+    def list(
+        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+    ) -> builtins.list[Status]:
+        """The workspace's runs, newest first. `state` may also be "unfinished"."""
+        return run_blocking(
+            self._service.listing(Status, {"state": state, "limit": limit}, target)
+        ).items
+
+    def list_batches(
+        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+    ) -> builtins.list[BatchStatus]:
+        return run_blocking(
+            self._service.listing(BatchStatus, {"state": state, "limit": limit}, target)
+        ).items
+
+    def wait(
+        self,
+        work: Iterable[Handle | str],
+        mode: Literal["all", "any"] = "all",
+        wait_s: float | None = None,
+    ) -> builtins.list[Status | BatchStatus]:
+        """The statuses of runs and batches, in the order given, once all or any have finished."""
+        return run_blocking(self._service.wait_many(refs_of(work), mode=mode, wait_s=wait_s))
+
+    def max_running(self, *, target: str | None = None) -> int | None:
+        return run_blocking(self._service.max_running(target))
+
+    def set_max_running(self, limit: int | None, *, target: str | None = None) -> None:
+        """Stores the workspace's running limit, which all processes share. None lifts it."""
+        run_blocking(self._service.set_max_running(limit, target))
+
+    def targets(self) -> builtins.list[TargetInfo]:
+        return run_blocking(self._service.targets())
+
+    def prune(
+        self,
+        *,
+        older_than_s: float | None = None,
+        max_bytes: int | None = None,
+        keep_status_s: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Removes old finished work now. It also happens by itself, in the background."""
+        given = {
+            "older_than_s": older_than_s,
+            "max_bytes": max_bytes,
+            "keep_status_s": keep_status_s,
+            "dry_run": dry_run,
+        }
+        return run_blocking(self._service.prune(given))

@@ -1,0 +1,49 @@
+"""Runs an operation in an asyncio loop, sleeping on its descriptors and not on a thread."""
+
+import asyncio
+import time
+from typing import TypeVar
+
+from runward._ops import Op, Wait
+
+T = TypeVar("T")
+
+
+async def run_async(op: Op[T]) -> T:
+    try:
+        need = next(op)
+        while True:
+            try:
+                reply = await (
+                    _wait(need) if isinstance(need, Wait) else asyncio.to_thread(need.call)
+                )
+            except GeneratorExit:
+                op.close()
+                raise
+            except BaseException as error:
+                need = op.throw(error)
+            else:
+                need = op.send(reply)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+async def _wait(wait: Wait) -> list[int]:
+    loop = asyncio.get_running_loop()
+    woken: asyncio.Future[list[int]] = loop.create_future()
+
+    def wake(*ready: int) -> None:
+        if not woken.done():
+            woken.set_result(list(ready))
+
+    timer = None if wait.until is None else loop.call_later(wait.until - time.monotonic(), wake)
+    try:
+        for descriptor in wait.descriptors:
+            loop.add_reader(descriptor, wake, descriptor)
+        return await woken
+    finally:
+        for descriptor in wait.descriptors:
+            loop.remove_reader(descriptor)
+        if timer is not None:
+            timer.cancel()

@@ -1,0 +1,136 @@
+"""Operations that wait, written once for blocking and for async callers.
+
+An operation is a generator. It yields what it needs, and a driver supplies that: `run_blocking`
+here, or `runward._async_driver`. An interrupt or a cancellation is thrown into the generator,
+which may go on yielding while it cleans up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
+
+
+class Wait(NamedTuple):
+    """Sleep until a descriptor is ready or `time.monotonic()` reaches `until`.
+
+    The reply is the descriptors that are ready, which may be none.
+    """
+
+    descriptors: Sequence[int]
+    until: float | None
+
+
+class Blocking(NamedTuple):
+    """Make a call that is too slow for an event loop. The reply is its result."""
+
+    call: Callable[[], Any]
+
+
+Op: TypeAlias = Generator[Wait | Blocking, Any, T]
+
+
+def run_blocking(op: Op[T]) -> T:
+    try:
+        need = next(op)
+        while True:
+            try:
+                reply = _poll(need) if isinstance(need, Wait) else need.call()
+            except BaseException as error:
+                need = op.throw(error)
+            else:
+                need = op.send(reply)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def _poll(wait: Wait) -> list[int]:
+    poller = select.poll()
+    for descriptor in wait.descriptors:
+        poller.register(descriptor, select.POLLIN)
+    if wait.until is None:
+        return [descriptor for descriptor, _ in poller.poll()]
+    timeout_ms = math.ceil(min(max(wait.until - time.monotonic(), 0), 86_400) * 1000)
+    return [descriptor for descriptor, _ in poller.poll(timeout_ms)]
+
+
+def ready(value: T) -> Op[T]:
+    """An operation that has nothing to wait for."""
+    yield from ()
+    return value
+
+
+def blocking(call: Callable[[], T]) -> Op[T]:
+    result: T = yield Blocking(call)
+    return result
+
+
+def deadline_after(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds
+
+
+def has_passed(deadline: float | None) -> bool:
+    return deadline is not None and time.monotonic() >= deadline
+
+
+def earliest(*deadlines: float | None) -> float | None:
+    return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+
+def wait_for_future(future: Future[Any], until: float | None = None) -> Op[bool]:
+    """Waits for another thread's result, and says whether it came in time."""
+    if future.done():
+        return True
+    reader, writer = os.pipe()
+    # Closing is the signal, so that nothing is written to a pipe that has lost its reader.
+    future.add_done_callback(lambda _: os.close(writer))
+    try:
+        while not future.done() and not has_passed(until):
+            yield Wait([reader], until)
+    finally:
+        os.close(reader)
+    return future.done()
+
+
+def together(ops: Sequence[Op[T]], enough: Callable[[T], bool] | None = None) -> Op[dict[int, T]]:
+    """Runs operations side by side, until all have ended or one's result is `enough`.
+
+    Returns the results by position. Those that are still waiting are closed.
+    """
+    results: dict[int, T] = {}
+    waits: dict[int, Wait] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(ops)))
+    with contextlib.ExitStack() as cleanup:
+        for op in ops:
+            cleanup.callback(op.close)
+        while True:
+            for position, reply in replies.items():
+                try:
+                    need = ops[position].send(reply)
+                    while isinstance(need, Blocking):
+                        need = ops[position].send((yield need))
+                    waits[position] = need
+                except StopIteration as end:
+                    results[position] = end.value
+                    waits.pop(position, None)
+            if not waits or (enough and any(map(enough, results.values()))):
+                return results
+            descriptors = [each for wait in waits.values() for each in wait.descriptors]
+            woken = set((yield Wait(descriptors, earliest(*(w.until for w in waits.values())))))
+            replies = {
+                position: list(woken.intersection(wait.descriptors))
+                for position, wait in waits.items()
+                if has_passed(wait.until) or not woken.isdisjoint(wait.descriptors)
+            }

@@ -1,0 +1,160 @@
+"""From what a caller passed to the checked request that a target is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias, TypedDict
+
+from runward import _fields, _native
+from runward._errors import Error, InvalidArgumentError, LimitExceededError
+from runward._ops import Json
+
+Word: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Args: TypeAlias = Sequence[Word] | str | bytes
+Task: TypeAlias = Sequence[Word] | Mapping[str, object]
+
+
+class _SharedFields(TypedDict, total=False):
+    cwd: Word | None
+    env: Mapping[str, Word] | None
+    clear_env: bool
+    timeout_s: float | None
+    kill_after_s: float | None
+    idle_timeout_s: float | None
+    lifetime: Literal["detached", "owner"]
+    leftovers: Literal["kill", "wait"]
+    stdin: Literal["closed", "pipe", "pty"]
+    input: str | bytes | None
+    rows: int
+    cols: int
+    max_output_bytes: int | None
+    max_memory_mb: float | None
+    max_cpu_s: float | None
+    no_network: bool
+    workspace: str | None
+    target: str | None
+    idempotency_key: str | None
+
+
+class RunFields(_SharedFields, total=False):
+    argv: Sequence[Word]
+    command: str | bytes
+    name: str | None
+
+
+class BatchFields(_SharedFields, total=False):
+    concurrency: int | None
+    retries: int
+    retry_lost: bool
+    max_failures: int | None
+
+
+class Until(TypedDict, total=False):
+    until_output: str | None
+    until_port: int | None
+    until_quiet_s: float | None
+
+
+class Reading(TypedDict, total=False):
+    view: Literal["summary", "page", "screen"]
+    grep: str | None
+    max_bytes: int
+
+
+class Polling(Until, Reading, total=False):
+    wait_s: float | None
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{os.urandom(6).hex()}"
+
+
+def with_program(
+    args: Args | None, shell: bool, fields: Mapping[str, object]
+) -> Mapping[str, object]:
+    """Folds Python's positional argument into the `argv` or `command` field."""
+    if args is None:
+        return fields
+    is_line = isinstance(args, str | bytes)
+    if is_line and not shell:
+        hint = "Pass shell=True to run it with bash, or pass a list such as ['ls', '-l']."
+        raise InvalidArgumentError("a command was given as one string without shell=True", hint)
+    if shell and not is_line:
+        raise InvalidArgumentError("shell=True takes one string", "Leave it out to run a list.")
+    if "argv" in fields or "command" in fields:
+        raise InvalidArgumentError("the program was given twice", "Give one of argv and command.")
+    return {"command" if is_line else "argv": args, **fields}
+
+
+def _require_program(spec: Json) -> Json:
+    if ("argv" in spec) == ("command" in spec):
+        hint = "argv is a program and its arguments; command is a line for the shell."
+        raise InvalidArgumentError("exactly one of argv and command is needed", hint)
+    if "command" in spec and not spec["command"].strip():
+        raise InvalidArgumentError("command is empty", "Give a line for the shell.")
+    return spec
+
+
+def check_run(fields: Mapping[str, object]) -> Json:
+    return _require_program(_fields.check_all(_fields.RUN, fields))
+
+
+def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[Json]:
+    """Checks each task alone. The keeper checks names and dependencies, before anything starts."""
+    if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
+        raise InvalidArgumentError("tasks must be a list", "Each is an argv list or a mapping.")
+    too_many = LimitExceededError(f"a batch has at most {_native.MAX_TASKS:,} tasks", "Split it.")
+    if isinstance(tasks, Sequence) and len(tasks) > _native.MAX_TASKS:
+        raise too_many
+    argv = _fields.PROGRAM["argv"]
+    checked: list[Json] = []
+    for index, task in enumerate(tasks):
+        if index == _native.MAX_TASKS:
+            raise too_many
+        try:
+            if type(task) is list or not isinstance(task, Mapping):
+                checked.append({"argv": argv.check(task)})
+            else:
+                own = {
+                    name: value
+                    for name, value in task.items()
+                    if not _is_placement(name, value, placement)
+                }
+                checked.append(_require_program(_fields.check_all(_fields.TASK, own)))
+        except Error as error:
+            name = task.get("name", index) if isinstance(task, Mapping) else index
+            raise type(error)(f"task {name!r:.140}: {error.message}", error.hint) from None
+    return checked
+
+
+def _is_placement(name: str, value: object, placement: Mapping[str, object]) -> bool:
+    if name not in _fields.PLACEMENT:
+        return False
+    if value is not None and value != placement.get(name):
+        raise InvalidArgumentError(f"{name} applies to a whole batch", "Give it as an option.")
+    return True
+
+
+def check_poll(
+    given: Mapping[str, object], fields: Mapping[str, _fields.Field] = _fields.POLL
+) -> Json:
+    """Checks a wait and a read in full, so that it can be done before a start or an input."""
+    checked = _fields.check_all(fields, given)
+    if checked.get("view") == "screen" and "grep" in checked:
+        raise InvalidArgumentError("grep does not apply to the screen view", "Leave one out.")
+    for name in ("until_output", "grep"):
+        if name in checked:
+            _native.OutputWait(checked[name], None)
+    return checked
+
+
+def resolve_directory(cwd: str | None, base: str | None = None) -> str:
+    """The absolute directory, links followed, that a run on this machine would be started in."""
+    try:
+        if cwd is None:
+            return base or os.getcwd()
+        return os.path.realpath(os.path.join(base or "", os.path.expanduser(cwd)))
+    except FileNotFoundError:
+        hint = "Change to another, or pass an absolute cwd."
+        raise InvalidArgumentError("the current directory no longer exists", hint) from None

@@ -1,0 +1,282 @@
+"""What calls return. The command line and MCP print these same objects through `to_json`."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any, Generic, Self, TypeVar
+
+from runward._errors import Error
+from runward._ops import Json
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TIMES = {f"{event}_us": f"{event}_at" for event in ("created", "started", "deadline", "ended")}
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    FINISHED = "finished"
+
+
+class Outcome(StrEnum):
+    EXITED = "exited"
+    CRASHED = "crashed"
+    KILLED = "killed"
+    STOPPED = "stopped"
+    TIMEOUT = "timeout"
+    LIMIT = "limit"
+    EXEC_FAILED = "exec_failed"
+    SKIPPED = "skipped"
+    LOST = "lost"
+
+
+class BatchOutcome(StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    LOST = "lost"
+
+
+class _Record:
+    __dataclass_fields__: dict[str, Any]
+
+    @classmethod
+    def _from_wire(cls, wire: Json, outcomes: type[StrEnum] = Outcome, **more: object) -> Self:
+        # A frozen dataclass's own __init__ would cost more than all the rest of a status call.
+        record = object.__new__(cls)
+        values = vars(record)
+        known = cls.__dataclass_fields__
+        for name, value in wire.items():
+            if name in known:
+                values[name] = value
+            elif name in _TIMES and value is not None:
+                values[_TIMES[name]] = _EPOCH + timedelta(microseconds=value)
+        if "state" in values:
+            values["state"] = State(values["state"])
+        if values.get("outcome") is not None:
+            values["outcome"] = outcomes(values["outcome"])
+        values.update(more)
+        return record
+
+    def to_json(self) -> Json:
+        """One flat object. Times are ISO 8601, and a field with no value is left out."""
+        flat: Json = {}
+        for name in self.__dataclass_fields__:
+            value = getattr(self, name)
+            if value is None or name.startswith("_"):
+                continue
+            if isinstance(value, _Record):
+                flat |= value.to_json()
+            elif isinstance(value, datetime):
+                flat[name] = value.isoformat(timespec="microseconds").replace("+00:00", "Z")
+            else:
+                flat[name] = value.value if isinstance(value, StrEnum) else value
+        return flat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status(_Record):
+    """A run or a task at one moment. Once `state` is finished, an attempt never changes."""
+
+    run_id: str
+    name: str | None = None
+    state: State
+    outcome: Outcome | None = None
+    success: bool = False
+    exit_code: int | None = None
+    signal: str | None = None
+    error: str | None = None
+    errno: int | None = None
+    argv: list[str] | None = None
+    command: str | None = None
+    cwd: str | None = None
+    stdin: str = "closed"
+    workspace: str
+    target: str
+    account: str | None = None
+    index: int | None = None
+    attempt: int = 1
+    pid: int | None = None
+    runner_pid: int | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    deadline_at: datetime | None = None
+    ended_at: datetime | None = None
+    duration_s: float | None = None
+    cpu_s: float | None = None
+    max_rss_bytes: int | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    stdout_dropped_bytes: int = 0
+    stderr_dropped_bytes: int = 0
+    output_pruned: bool | None = None
+    output_error: str | None = None
+    leftovers_killed: int | None = None
+    tree_clean: bool | None = None
+    #: Set by a wait that was given an `until_` condition.
+    woke_on: str | None = field(default=None, compare=False)
+
+    @property
+    def id(self) -> str:
+        return self.run_id
+
+    @property
+    def command_line(self) -> str:
+        """The command as one would type it, for people to read."""
+        import shlex
+
+        return self.command if self.command is not None else shlex.join(self.argv or ())
+
+    def describe_ending(self) -> str:
+        """A few words on how it ended, or its state if it has not."""
+        if self.outcome is Outcome.EXITED:
+            return f"exited with code {self.exit_code}"
+        if self.outcome in (Outcome.CRASHED, Outcome.KILLED):
+            return f"{self.outcome} by {self.signal}"
+        return f"{self.outcome}: {self.error}" if self.error else str(self.outcome or self.state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Status):
+    """A finished run with its output.
+
+    `stdout` and `stderr` are the exact bytes. Reading one that the cap cut raises
+    `limit_exceeded`, as `Run.output` does, while the status stays readable.
+    """
+
+    _streams: tuple[bytes | Error, bytes | Error] = field(repr=False, compare=False)
+
+    @property
+    def stdout(self) -> bytes:
+        return _unless_error(self._streams[0])
+
+    @property
+    def stderr(self) -> bytes:
+        return _unless_error(self._streams[1])
+
+
+def _unless_error(stream: bytes | Error) -> bytes:
+    if isinstance(stream, Error):
+        raise stream
+    return stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchStatus(_Record):
+    """A batch at one moment. The seven counts always add up to `total`."""
+
+    batch_id: str
+    state: State
+    outcome: BatchOutcome | None = None
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    stopped: int
+    skipped: int
+    lost: int
+    error: str | None = None
+    command: str = ""
+    cwd: str | None = None
+    concurrency: int
+    round: int = 1
+    workspace: str
+    target: str
+    account: str | None = None
+    keeper_pid: int | None = None
+    created_at: datetime
+    ended_at: datetime | None = None
+
+    @property
+    def id(self) -> str:
+        return self.batch_id
+
+    @property
+    def success(self) -> bool:
+        return self.outcome is BatchOutcome.COMPLETED
+
+
+def status_from_wire(wire: Json, target: str) -> Status | BatchStatus:
+    if "batch_id" in wire:
+        return BatchStatus._from_wire(wire, BatchOutcome, target=target)
+    return Status._from_wire(wire, target=target)
+
+
+StatusT = TypeVar("StatusT", bound=Status | BatchStatus, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopResult(_Record, Generic[StatusT]):
+    status: StatusT
+    #: The work is finished. If false, it did not finish within `grace_s` and the stop goes on.
+    acknowledged: bool
+    #: False for work that had finished already, and is unchanged.
+    was_running: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(_Record):
+    """Readable text since a cursor, with the status as it was just before the text was read."""
+
+    status: Status
+    stdout: str
+    stderr: str
+    cursor: str
+    omitted_bytes: int
+    #: Another page is there to be read.
+    more: bool = False
+    #: With `grep`, how many lines matched in what was searched.
+    matches: int | None = None
+    woke_on: str | None = None
+    #: For the screen view: the cursor's row and column, from 0.
+    screen_cursor: list[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process(_Record):
+    """One live process of a run's tree."""
+
+    run_id: str
+    pid: int
+    parent_pid: int
+    command: str
+    cpu_s: float
+    rss_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetInfo(_Record):
+    name: str
+    kind: str
+    reachable: bool
+    capabilities: dict[str, bool] = dataclasses.field(default_factory=dict)
+    version: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruned(_Record):
+    removed: int
+    outputs_removed: int
+    freed_bytes: int
+    remaining_bytes: int
+
+
+@dataclass(frozen=True)
+class Page(Generic[StatusT]):
+    items: list[StatusT]
+    #: None on the last page.
+    cursor: str | None
+
+
+@dataclass(frozen=True)
+class TaskPage:
+    status: BatchStatus
+    tasks: list[Status]
+    next: int
+    more: bool

@@ -1,0 +1,449 @@
+"""Every operation of the product, once. The Python classes, MCP and the CLI are built on this.
+
+Each method checks its arguments, finds the target and returns an `Op`, to be given to a driver.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+from runward import _fields, _requests
+from runward._errors import (
+    Error,
+    InvalidArgumentError,
+    LimitExceededError,
+    NotFoundError,
+    RunFailedError,
+)
+from runward._fields import check_all
+from runward._keys import signal_name
+from runward._ops import Json, Op, blocking, together
+from runward._results import (
+    BatchStatus,
+    Completed,
+    Output,
+    Page,
+    Process,
+    Pruned,
+    State,
+    Status,
+    StopResult,
+    TargetInfo,
+    TaskPage,
+    status_from_wire,
+)
+from runward._settings import resolve_home
+from runward.targets.base import Operation, Target
+from runward.targets.registry import Registry
+
+Given = Mapping[str, Any]
+S = TypeVar("S", Status, BatchStatus)
+
+_CHUNK_BYTES = 4 << 20
+#: With no wait given, input waits for an answer and then for a pause in it.
+_ANSWER_WAIT_S, _ANSWER_PAUSE_S = 2.0, 0.25
+_STREAM = _fields.Field("stream", "choice", "", choices=("stdout", "stderr"))
+
+
+class Ref(NamedTuple):
+    """A run, task or batch, by id or name. Without a target, the id finds its own."""
+
+    id: str
+    target: str | None = None
+
+    @classmethod
+    def of(cls, status: Status | BatchStatus) -> Ref:
+        return cls(status.id, status.target)
+
+
+def expect(kind: type[S], status: Status | BatchStatus) -> S:
+    if isinstance(status, kind):
+        return status
+    if isinstance(status, BatchStatus):
+        hint = f"Use the call for batches, or name one task, as in {status.id}/0."
+        raise InvalidArgumentError(f"{status.id} is a batch, not a run", hint)
+    raise InvalidArgumentError(f"{status.id} is a run, not a batch", "Use the call for runs.")
+
+
+class Service:
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None = None,
+        workspace: str = "default",
+        *,
+        allowed_targets: Collection[str] | None = None,
+    ) -> None:
+        self.scope: Json = {
+            "workspace": _fields.WORKSPACE.check(workspace),
+            "account": None,
+            "strict": False,
+        }
+        self.home = resolve_home(home)
+        self.registry = Registry(self.home, allowed_targets)
+
+    def within(self, workspace: str | None) -> Self:
+        """The same service for a caller that named a workspace, where other work is not found."""
+        if workspace is None:
+            return self
+        return self._rescoped(workspace=_fields.WORKSPACE.check(workspace), strict=True)
+
+    def for_account(self, account: str) -> Self:
+        """The same service for a caller who sees only its own work."""
+        return self._rescoped(account=account)
+
+    def _rescoped(self, **changes: object) -> Self:
+        other = copy.copy(self)
+        other.scope = self.scope | changes
+        return other
+
+    def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
+        """Every checked request passes through here, so a subclass can amend or refuse any."""
+        return target.call(operation, self.scope, request)
+
+    def _target(self, name: str | None) -> Target:
+        return self.registry.get("local" if name is None else _fields.TARGET.check(name))
+
+    def _on(self, ref: Ref, operation: Operation, request: Json) -> Op[tuple[Json, str]]:
+        """Sends a request about existing work. Returns the reply and the target's name."""
+        request = {"id": _fields.REFERENCE.check(ref.id), **request}
+        if ref.target is not None or "local" in self.registry.names():
+            try:
+                target = self._target(ref.target)
+                return (yield from self.dispatch(target, operation, request)), target.name
+            except NotFoundError:
+                if ref.target is not None or not (
+                    found := (yield from self.registry.locate(self.scope, ref.id))
+                ):
+                    raise
+        elif not (found := (yield from self.registry.locate(self.scope, ref.id))):
+            raise NotFoundError(f"no allowed target knows {ref.id!r}", "Name its target.")
+        return (yield from self.dispatch(found, operation, request)), found.name
+
+    def start(
+        self, fields: Given, *, run_id: str | None = None, foreground: Sequence[int] = ()
+    ) -> Op[Status]:
+        spec = _requests.check_run(fields)
+        service, target = (
+            self.within(spec.pop("workspace", None)),
+            self._target(spec.pop("target", None)),
+        )
+        request = {
+            "id": run_id or _requests.new_id("r"),
+            "key": spec.pop("idempotency_key", None),
+            "spec": spec,
+        }
+        if foreground:
+            request["foreground"] = list(foreground)
+        reply = yield from service.dispatch(target, "start", request)
+        return Status._from_wire(reply["status"], target=target.name)
+
+    def run(self, fields: Given, *, check: bool) -> Op[Completed]:
+        """Starts a run and sees it to its end. If the caller is interrupted, it is stopped."""
+        ref = Ref(_requests.new_id("r"), fields.get("target") or "local")
+        try:
+            status = yield from self.start(
+                {**fields, "lifetime": fields.get("lifetime") or "owner"}, run_id=ref.id
+            )
+            ref = Ref.of(status)
+            if status.state is not State.FINISHED:
+                status = expect(Status, (yield from self.wait(ref, {"wait_s": None})))
+        except (Exception, GeneratorExit):
+            raise
+        except BaseException:
+            with contextlib.suppress(Error):
+                yield from self.stop(ref, {})
+            raise
+        streams: list[bytes | Error] = []
+        for stream, size in (("stdout", status.stdout_bytes), ("stderr", status.stderr_bytes)):
+            try:
+                streams.append(
+                    (yield from self.output(ref, stream, partial=False)) if size else b""
+                )
+            except LimitExceededError as error:
+                streams.append(error)
+        done = Completed._from_wire({}, **vars(status), _streams=tuple(streams))
+        if check and not done.success:
+            failure = RunFailedError(
+                f"{done.run_id} {done.describe_ending()}", "Its status is in `.status`."
+            )
+            failure.status = done
+            raise failure
+        return done
+
+    def start_batch(
+        self, tasks: Iterable[_requests.Task], fields: Given, *, spool: bool = False
+    ) -> Op[BatchStatus]:
+        defaults = check_all(_fields.BATCH, fields)
+        service, target = (
+            self.within(defaults.pop("workspace", None)),
+            self._target(defaults.pop("target", None)),
+        )
+        key = defaults.pop("idempotency_key", None)
+        options = {name: defaults.pop(name) for name in _fields.BATCH_OPTIONS if name in defaults}
+        placement = {"workspace": service.scope["workspace"], "target": target.name}
+        request = {
+            "id": _requests.new_id("b"),
+            "key": key,
+            "options": {**options, "defaults": defaults},
+            "tasks": (yield from blocking(lambda: _requests.check_tasks(tasks, placement))),
+            "spool": spool,
+        }
+        reply = yield from service.dispatch(target, "start_batch", request)
+        return expect(BatchStatus, status_from_wire(reply["status"], target.name))
+
+    def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:
+        checked = check_all(_fields.table(_fields.KEY, _fields.PROGRAM["lifetime"]), given)
+        request = {"key": checked.pop("idempotency_key", None), "spool": spool, **checked}
+        reply, target = yield from self._on(ref, "retry", request)
+        return expect(BatchStatus, status_from_wire(reply["status"], target))
+
+    def status(self, ref: Ref) -> Op[Status | BatchStatus]:
+        return self.wait(ref, {"wait_s": 0})
+
+    def wait(self, ref: Ref, given: Given) -> Op[Status | BatchStatus]:
+        """`given` holds `WAITS` and `cursor`. A `wait_s` of None waits for as long as it takes."""
+        request = check_all(_fields.POLL, given)
+        status, woke_on = yield from self._wait(ref, request)
+        if any(name.startswith("until_") for name in request):
+            return dataclasses.replace(expect(Status, status), woke_on=woke_on)
+        return status
+
+    def _wait(self, ref: Ref, checked: Json) -> Op[tuple[Status | BatchStatus, str]]:
+        reply, target = yield from self._on(ref, "wait", {"wait_s": None, **checked})
+        return status_from_wire(reply["status"], target), reply["woke_on"]
+
+    def wait_for_progress(
+        self, ref: Ref, beyond: int, wait_s: float | None = None
+    ) -> Op[Status | BatchStatus]:
+        """Waits for the end, or until more than `beyond` bytes are printed or tasks finished."""
+        return (yield from self._wait(ref, {"wait_s": wait_s, "beyond": beyond}))[0]
+
+    def wait_many(
+        self, refs: Sequence[Ref], *, mode: str, wait_s: float | None
+    ) -> Op[list[Status | BatchStatus]]:
+        """The statuses in the order given, once "all" or "any" have finished or time is up."""
+        any_one = _fields.MODE.check(mode) == "any"
+        waits = [self.wait(ref, {"wait_s": wait_s}) for ref in refs]
+        ended = yield from together(
+            waits, lambda status: any_one and status.state is State.FINISHED
+        )
+        statuses = []
+        for position, ref in enumerate(refs):
+            statuses.append(ended.get(position) or (yield from self.status(ref)))
+        return statuses
+
+    def stop(self, ref: Ref, given: Given) -> Op[StopResult[Any]]:
+        request = {"grace_s": _fields.DEFAULT_GRACE_S, **check_all(_fields.STOP, given)}
+        request["key"] = request.pop("idempotency_key", None)
+        reply, target = yield from self._on(ref, "stop", request)
+        status = status_from_wire(reply["status"], target)
+        return StopResult(
+            status=status, acknowledged=reply["acknowledged"], was_running=reply["was_running"]
+        )
+
+    def read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:
+        reply, target = yield from self._on(
+            ref,
+            "read",
+            {
+                "view": "summary",
+                "max_bytes": _fields.DEFAULT_MAX_BYTES,
+                **_requests.check_poll(given, _fields.READ),
+            },
+        )
+        status = Status._from_wire(reply["status"], target=target)
+        return Output._from_wire(reply, status=status, woke_on=woke_on)
+
+    def poll(self, ref: Ref, given: Given) -> Op[Output]:
+        """Waits, by default not at all, and then reads."""
+        return self._poll(ref, {"wait_s": 0, **_requests.check_poll(given)})
+
+    def _poll(self, ref: Ref, checked: Json) -> Op[Output]:
+        status, woke_on = yield from self._wait(ref, checked)
+        reading = {name: checked[name] for name in _fields.READ if name in checked}
+        output = yield from self.read(Ref.of(expect(Status, status)), reading, woke_on)
+        if woke_on == "timeout" and output.status.state is State.FINISHED:
+            return dataclasses.replace(output, woke_on="finished")
+        return output
+
+    def screen(self, ref: Ref) -> Op[tuple[str, int]]:
+        """Escape codes that draw a terminal's screen, and the position in stdout that it shows."""
+        reply, _ = yield from self._on(ref, "read", {"view": "screen", "max_bytes": 1})
+        return reply["redraw"], reply["position"]
+
+    def send(self, ref: Ref, given: Given) -> Op[Output]:
+        """Sends input, waits for the response, and returns the output since the input."""
+        check_all(_fields.SEND, given)
+        polling = _requests.check_poll(
+            {name: given[name] for name in given if name not in _fields.INPUT}
+        )
+        ref, cursor = yield from self.deliver(
+            ref, {name: given.get(name) for name in _fields.INPUT}
+        )
+        if polling.keys().isdisjoint(_fields.WAITS):
+            printed = sum(map(int, cursor.split(".")[1:]))
+            polling |= {
+                "wait_s": _ANSWER_WAIT_S,
+                "until_quiet_s": _ANSWER_PAUSE_S,
+                "beyond": printed,
+            }
+        return (yield from self._poll(ref, {**polling, "cursor": cursor}))
+
+    def deliver(
+        self, ref: Ref, given: Given, *, pid: int | None = None, size: tuple[int, int] | None = None
+    ) -> Op[tuple[Ref, str]]:
+        """Sends `INPUT` without waiting. Returns the run, and its cursor from just before.
+
+        With `pid` the signal goes to that one process of the tree. `size` is rows and columns.
+        """
+        request = check_all(_fields.INPUT, given)
+        if "signal" in request:
+            request["signal"] = signal_name(request["signal"])
+        if pid is not None:
+            request["pid"] = _fields.Field("pid", "integer", "", 2, 2**31 - 1).check(pid)
+        if size is not None:
+            request["size"] = [
+                _fields.PROGRAM[name].check(cells)
+                for name, cells in zip(("rows", "cols"), size, strict=True)
+            ]
+        if not any(value or name == "text" for name, value in request.items()):
+            raise InvalidArgumentError(
+                "there is nothing to send", "Give text, keys, eof or signal."
+            )
+        reply, target = yield from self._on(ref, "send", request)
+        return Ref(reply["id"], target), reply["cursor"]
+
+    def read_bytes(
+        self,
+        ref: Ref,
+        stream: str,
+        position: int,
+        limit: int = _CHUNK_BYTES,
+        *,
+        spool: bool = False,
+    ) -> Op[tuple[int, bytes]]:
+        """Exact bytes and their position, which is past `position` where the cap dropped some."""
+        request = {
+            "stream": _STREAM.check(stream),
+            "position": position,
+            "limit": limit,
+            "spool": spool,
+        }
+        reply, _ = yield from self._on(ref, "read_bytes", request)
+        return reply["position"], reply["data"]
+
+    def output(self, ref: Ref, stream: str, *, partial: bool) -> Op[bytes]:
+        status = expect(Status, (yield from self.status(ref)))
+        # Only as far as it had got, or a program that floods would keep us reading for ever.
+        end = getattr(status, f"{_STREAM.check(stream)}_bytes")
+        chunks, position = [], 0
+        while position < end:
+            start, data = yield from self.read_bytes(
+                Ref.of(status), stream, position, min(end - position, _CHUNK_BYTES)
+            )
+            if (start > position or not data) and not partial:
+                cause = (
+                    "has been pruned"
+                    if status.output_pruned
+                    else "could not all be stored"
+                    if status.output_error
+                    else "outgrew max_output_bytes"
+                )
+                hint = "Pass partial=True for the part that is stored, or raise max_output_bytes."
+                raise LimitExceededError(
+                    f"the {stream} of {status.run_id} is incomplete: it {cause}", hint
+                )
+            if not data and start <= position:
+                break
+            chunks.append(data)
+            position = start + len(data)
+        return b"".join(chunks)
+
+    def listing(self, kind: type[S], given: Given, target: str | None = None) -> Op[Page[S]]:
+        """A page of the workspace's runs (`Status`) or batches on one target, newest first."""
+        checked = {"limit": 50, **check_all(_fields.LIST, given)}
+        state = checked.pop("state", None)
+        states = _fields.UNFINISHED if state == "unfinished" else [state] if state else []
+        chosen = self._target(target)
+        reply = yield from self.dispatch(
+            chosen, "list", {"batches": kind is BatchStatus, "states": states, **checked}
+        )
+        items = [expect(kind, status_from_wire(item, chosen.name)) for item in reply["items"]]
+        return Page(items, reply["cursor"])
+
+    def tasks(
+        self,
+        ref: Ref,
+        *,
+        start: int | None = None,
+        limit: int = 1000,
+        tallies: Sequence[str] = (),
+        as_finished: bool = False,
+    ) -> Op[TaskPage]:
+        """A page of a batch's tasks in input order, or of its finished ones `as_finished`.
+
+        In that order, tasks that succeeded before a retry come first; a `start` of None skips them.
+        """
+        tallies = [_fields.TASK_FILTER.check(tally) for tally in tallies]
+        request = {"start": start, "limit": limit, "tallies": tallies, "as_finished": as_finished}
+        reply, target = yield from self._on(ref, "tasks", request)
+        status = expect(BatchStatus, status_from_wire(reply["status"], target))
+        tasks = [Status._from_wire(task, target=target) for task in reply["tasks"]]
+        return TaskPage(status, tasks, reply["next"], reply["more"])
+
+    def next_finished(self, ref: Ref, start: int | None) -> Op[TaskPage]:
+        """Waits for tasks to finish after `start`. The page is empty once the batch is over."""
+        while True:
+            page = yield from self.tasks(ref, start=start, as_finished=True)
+            if page.tasks or page.status.state is State.FINISHED:
+                return page
+            start = page.next
+            yield from self.wait_for_progress(Ref.of(page.status), start)
+
+    def processes(self, ref: Ref) -> Op[list[Process]]:
+        status = expect(Status, (yield from self.status(ref)))
+        reply, _ = yield from self._on(Ref.of(status), "processes", {})
+        return [Process._from_wire(each, run_id=status.run_id) for each in reply["processes"]]
+
+    def max_running(self, target: str | None = None) -> Op[int | None]:
+        limit: int | None = (yield from self.dispatch(self._target(target), "limit", {}))[
+            "max_running"
+        ]
+        return limit
+
+    def set_max_running(self, limit: int | None, target: str | None = None) -> Op[None]:
+        checked = None if limit is None else _fields.MAX_RUNNING.check(limit)
+        yield from self.dispatch(self._target(target), "limit", {"max_running": checked})
+
+    def targets(self) -> Op[list[TargetInfo]]:
+        """Every allowed target, asked at the same time. One that does not answer says why."""
+        described = yield from together(
+            [self._describe(self.registry.get(name)) for name in self.registry.names()]
+        )
+        return [described[position] for position in sorted(described)]
+
+    def _describe(self, target: Target) -> Op[TargetInfo]:
+        try:
+            reply = yield from self.dispatch(target, "describe", {})
+        except Error as error:
+            return TargetInfo(name=target.name, kind=target.kind, reachable=False, error=str(error))
+        return TargetInfo._from_wire(reply, name=target.name, kind=target.kind, reachable=True)
+
+    def workspaces(self) -> list[str]:
+        """Those that this machine's store knows."""
+        return self.registry.local.client.workspaces()
+
+    def prune(self, given: Given) -> Op[Pruned]:
+        """Removes finished work from this machine's store."""
+        policy = json.dumps(check_all(_fields.PRUNE, given))
+        reply = yield from blocking(lambda: self.registry.local.client.prune(policy))
+        return Pruned._from_wire(json.loads(reply))
+
+    def close(self) -> None:
+        self.registry.close()

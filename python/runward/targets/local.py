@@ -1,0 +1,223 @@
+"""This machine, through the Rust core."""
+
+from __future__ import annotations
+
+import json
+import os
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
+
+from runward import _native
+from runward._errors import StorageError, UnsupportedError
+from runward._ops import Json, Op, Wait, blocking, deadline_after, has_passed, ready, run_blocking
+from runward._requests import resolve_directory
+from runward.targets import local_input, local_waits
+from runward.targets.base import Operation, Target
+
+RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runward-runner")
+_ATTEMPTS = 5
+#: How long a runner may leave a request unanswered before we take it for frozen.
+_PATIENCE_S = 3.0
+#: Reads beyond this size are worth a thread's hand-over, to keep an event loop free.
+_QUICK_READ_BYTES = 256 << 10
+_ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class LocalTarget(Target):
+    kind = "local"
+    name = "local"
+
+    def __init__(self, home: str) -> None:
+        self.home = home
+        self._force_fallback = os.environ.get("RUNWARD_FORCE_FALLBACK", "") not in ("", "0")
+        self._connect()
+        _open_targets.add(self)
+
+    def _connect(self) -> None:
+        self.client = _native.Client(self.home, RUNNER, self._force_fallback)
+
+    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+        op: Op[Json] = getattr(self, f"_{operation}")(_encode(scope), request)
+        return op
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _capabilities(self) -> dict[str, bool]:
+        always = ("runs", "batches", "cancel", "input", "pty", "lifetime_owner", "max_running")
+        found: dict[str, bool] = json.loads(self.client.capabilities())
+        return found | dict.fromkeys(always, True)
+
+    def _describe(self, scope: str, request: Json) -> Op[Json]:
+        """{} -> {version, capabilities}"""
+        return ready({"version": _native.VERSION, "capabilities": self._capabilities()})
+
+    def _require_support(self, spec: Json, owner: str = "") -> None:
+        for name in _ENFORCED:
+            if spec.get(name) and not self._capabilities()[name]:
+                hint = "Leave it out, or use a target whose capabilities include it."
+                raise UnsupportedError(f"{owner}{name} cannot be enforced on this machine", hint)
+
+    def _start(self, scope: str, request: Json) -> Op[Json]:
+        """{id, key, spec, env_defaults?, foreground?} -> {status}
+
+        Sending the same `id` again starts nothing. `env_defaults` are `NAME=value` entries that
+        replace inherited ones. `foreground` is standard input and two pipes, as descriptors.
+        """
+        spec = request["spec"]
+        self._require_support(spec)
+        spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
+        job = _encode({"id": request["id"], "key": request.get("key"), "spec": spec})
+        defaults, foreground = _env_block(request), request.get("foreground") or []
+        submit = partial(self.client.submit_run, scope, job, defaults, foreground)
+        return self._submit(scope, lambda: ready(submit()), _PATIENCE_S)
+
+    def _start_batch(self, scope: str, request: Json) -> Op[Json]:
+        """{id, key, options: {defaults, ...}, tasks, env_defaults?, spool?} -> {status}
+
+        With `spool`, output that outgrows its cap is also kept whole for `read_bytes`.
+        """
+
+        def encode() -> str:
+            defaults = request["options"]["defaults"]
+            self._require_support(defaults)
+            base = resolve_directory(defaults.get("cwd"))
+            resolve = cache(partial(resolve_directory, base=base))
+            tasks = list(request["tasks"])
+            for index, task in enumerate(tasks):
+                if len(task) > 1:
+                    self._require_support(task, f"task {task.get('name', index)!r}: ")
+                    if "cwd" in task:
+                        tasks[index] = {**task, "cwd": resolve(task["cwd"])}
+            options = {**request["options"], "defaults": {**defaults, "cwd": base}}
+            return _encode(
+                {**_pick(request, "id", "key", "spool"), "options": options, "tasks": tasks}
+            )
+
+        plan = yield from blocking(encode)
+        submit = partial(self.client.submit_batch, scope, plan, _env_block(request))
+        return (yield from self._submit(scope, partial(blocking, submit), None))
+
+    def _retry(self, scope: str, request: Json) -> Op[Json]:
+        """{id, key, lifetime?, env_defaults?, spool?} -> {status}"""
+        order = _pick(request, "id", "key", "lifetime", "spool")
+        # A key of our own makes it safe to send the request again if the keeper dies.
+        order["key"] = order.get("key") or os.urandom(16).hex()
+        submit = partial(self.client.submit_retry, scope, _encode(order), _env_block(request))
+        return self._submit(scope, partial(blocking, submit), None)
+
+    def _submit(
+        self, scope: str, submit: Callable[[], Op[_native.Pending]], patience_s: float | None
+    ) -> Op[Json]:
+        for attempt in range(_ATTEMPTS):
+            pending = yield from submit()
+            try:
+                # On a machine that is merely slow, ever more runners would not help.
+                deadline = deadline_after(patience_s and patience_s * 2**attempt)
+                answered = False
+                while not answered and not has_passed(deadline):
+                    answered = bool((yield Wait([pending.fileno()], deadline)))
+                if not answered:
+                    self.client.give_up_on(pending)
+                elif work_id := self.client.answer(pending):
+                    return {"status": json.loads(self.client.status(scope, work_id))}
+            except BaseException:
+                # An interrupted caller may want to stop the run, so let it become visible.
+                if pending.fileno() >= 0:
+                    run_blocking(_briefly_await(pending))
+                raise
+            finally:
+                pending.close()
+        hint = "Check RUNWARD_HOME and the process limits with `runward doctor`."
+        raise StorageError(f"no runner answered in {_ATTEMPTS} attempts", hint)
+
+    def _wait(self, scope: str, request: Json) -> Op[Json]:
+        """{id, wait_s, conditions...} -> {status, woke_on}. See `local_waits.wait`."""
+        return local_waits.wait(self.client, scope, request)
+
+    def _stop(self, scope: str, request: Json) -> Op[Json]:
+        """{id, grace_s, kill_after_s?, key?} -> {status, acknowledged, was_running}"""
+        return local_waits.stop(self.client, scope, request)
+
+    def _send(self, scope: str, request: Json) -> Op[Json]:
+        """{id, text?, keys?, eof?, signal?, pid?, size?} -> {id, cursor} from just before it"""
+        return local_input.send(self.client, scope, request)
+
+    def _read(self, scope: str, request: Json) -> Op[Json]:
+        """{id, view, max_bytes, cursor?, grep?} -> {status, stdout, stderr, cursor, ...}"""
+        if request["view"] == "screen":
+            return (yield from local_input.read_screen(self.client, scope, request))
+        query = {
+            **_pick(request, "cursor", "grep", "max_bytes"),
+            "paged": request["view"] == "page",
+        }
+        read = partial(self.client.read_text, scope, request["id"], _encode(query))
+        is_quick = "grep" not in query and query["max_bytes"] <= _QUICK_READ_BYTES
+        reply: Json = json.loads(read() if is_quick else (yield from blocking(read)))
+        return reply
+
+    def _read_bytes(self, scope: str, request: Json) -> Op[Json]:
+        """{id, stream, position, limit, spool?} -> {position, data}
+
+        The reply's position is the first stored one at or after that asked for. With no data,
+        it is the end. With `spool`, the uncapped copy is read if there is one, once.
+        """
+        position, limit = request["position"], request["limit"]
+        arguments = (scope, request["id"], request["stream"] == "stderr", position, limit)
+        data = self.client.read_spool(*arguments) if request.get("spool") else None
+        if data is None:
+            read = partial(self.client.read_bytes, *arguments)
+            position, data = read() if limit <= _QUICK_READ_BYTES else (yield from blocking(read))
+        return {"position": position, "data": data}
+
+    def _list(self, scope: str, request: Json) -> Op[Json]:
+        """{batches, states, limit, cursor?} -> {items, cursor}, newest first"""
+        return _decode(blocking(partial(self.client.list, scope, _encode(request))))
+
+    def _tasks(self, scope: str, request: Json) -> Op[Json]:
+        """{id, tallies, as_finished, start?, limit} -> {status, tasks, next, more}"""
+        return _decode(blocking(partial(self.client.tasks, scope, request["id"], _encode(request))))
+
+    def _processes(self, scope: str, request: Json) -> Op[Json]:
+        """{id} -> {processes}"""
+        found = yield from blocking(partial(self.client.processes, scope, request["id"]))
+        return {"processes": json.loads(found)}
+
+    def _limit(self, scope: str, request: Json) -> Op[Json]:
+        """{max_running?} -> {max_running}. Without the key it only reads; None lifts the limit."""
+        if "max_running" in request:
+            self.client.set_max_running(scope, request["max_running"])
+        return ready({"max_running": self.client.max_running(scope)})
+
+
+def _pick(request: Json, *names: str) -> Json:
+    return {name: request[name] for name in names if request.get(name) is not None}
+
+
+def _env_block(request: Json) -> bytes:
+    return os.fsencode("".join(f"{entry}\0" for entry in request.get("env_defaults") or ()))
+
+
+def _decode(op: Op[str]) -> Op[Json]:
+    reply: Json = json.loads((yield from op))
+    return reply
+
+
+def _briefly_await(pending: _native.Pending) -> Op[None]:
+    yield Wait([pending.fileno()], deadline_after(0.25))
+
+
+_open_targets: weakref.WeakSet[LocalTarget] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    # The child must neither share the parent's runners nor meet a lock that a thread held.
+    _native.after_fork()
+    for target in _open_targets:
+        target._connect()
+
+
+os.register_at_fork(after_in_child=_after_fork)
