@@ -104,17 +104,25 @@ class Service:
 
     def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
         """Every checked request passes through here, so a subclass can amend or refuse any."""
-        return target.call(operation, self.scope, request)
+        return self.registry.call(target, operation, self.scope, request)
 
     def _target(self, name: str | None) -> Target:
         return self.registry.get("local" if name is None else _fields.TARGET.check(name))
 
+    def foreground_lifetime(self, target: str | None) -> str:
+        """The default `lifetime` of work that its caller sees to the end: owner where it can be."""
+        return self._target(target).foreground_lifetime
+
     def _on(self, ref: Ref, operation: Operation, request: Json) -> Op[tuple[Json, str]]:
         """Sends a request about existing work. Returns the reply and the target's name."""
         request = {"id": _fields.REFERENCE.check(ref.id), **request}
-        if ref.target is not None or "local" in self.registry.names():
+        if ref.target is not None or self.registry.allows_local:
             try:
-                target = self._target(ref.target)
+                target = (
+                    self.registry.likeliest(self.scope, ref.id)
+                    if ref.target is None
+                    else self._target(ref.target)
+                )
                 return (yield from self.dispatch(target, operation, request)), target.name
             except NotFoundError:
                 if ref.target is not None or not (
@@ -147,9 +155,8 @@ class Service:
         """Starts a run and sees it to its end. If the caller is interrupted, it is stopped."""
         ref = Ref(_requests.new_id("r"), fields.get("target") or "local")
         try:
-            status = yield from self.start(
-                {**fields, "lifetime": fields.get("lifetime") or "owner"}, run_id=ref.id
-            )
+            lifetime = fields.get("lifetime") or self.foreground_lifetime(ref.target)
+            status = yield from self.start({**fields, "lifetime": lifetime}, run_id=ref.id)
             ref = Ref.of(status)
             if status.state is not State.FINISHED:
                 status = expect(Status, (yield from self.wait(ref, {"wait_s": None})))

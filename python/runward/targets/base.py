@@ -23,6 +23,8 @@ Operation: TypeAlias = Literal[
 
 class Target(ABC):
     kind: ClassVar[str]
+    #: What `lifetime` defaults to in the foreground. Only local work can follow its starter.
+    foreground_lifetime: ClassVar[str] = "detached"
     name: str
 
     @abstractmethod

@@ -29,6 +29,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class LocalTarget(Target):
     kind = "local"
     name = "local"
+    foreground_lifetime = "owner"
 
     def __init__(self, home: str) -> None:
         self.home = home

@@ -1,35 +1,195 @@
-"""The allowlist of targets."""
+"""The allowlist of targets, and the way from an id to its target."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import json
+import os
+import re
 from collections.abc import Collection
 
-from runward._errors import DeniedError
-from runward._ops import Json, Op, ready
-from runward.targets.base import Target
+from runward import _native
+from runward._errors import (
+    DeniedError,
+    Error,
+    NotFoundError,
+    StorageError,
+    TargetUnreachableError,
+    UnsupportedError,
+)
+from runward._ops import Json, Op, together
+from runward._settings import Section, load_settings
+from runward.targets.base import Operation, Target
 from runward.targets.local import LocalTarget
+from runward.targets.pointers import Pointer, Pointers
+
+#: Each is in the module named for its kind. It is made from its name, its table of the settings
+#: (which includes `kind`) and the state directory, and connects only when it is called.
+_CLASSES = {"ssh": "SshTarget", "ray": "RayTarget"}
+_TARGET_NAME = re.compile(rf"[a-z0-9_-]{{1,{_native.MAX_NAME_CHARS}}}")
+_ID = re.compile(r"([rb]-[0-9a-f]{12})(?:/|\Z)")
 
 
 class Registry:
+    """It holds no lock, so that it is safe in any thread and in the child of a fork."""
+
     def __init__(self, home: str, allowed: Collection[str] | None = None) -> None:
         """`allowed` narrows the allowlist, which is `local` and the targets in the settings."""
         self.home = home
         self.local = LocalTarget(home)
+        self.allows_local = allowed is None or "local" in allowed
         self._allowed = allowed
+        self._pointers = Pointers(home)
+        self._settings: tuple[object, dict[str, Section]] = (None, {})
+        self._made: dict[tuple[str, str], Target] = {}
+
+    def _sections(self) -> dict[str, Section]:
+        """The other allowed targets. An edit of the settings applies to the next call."""
+        version: object = None
+        with contextlib.suppress(OSError):
+            file = os.stat(os.path.join(self.home, "config.toml"))
+            version = (file.st_ino, file.st_size, file.st_ctime_ns)
+        known, sections = self._settings
+        if version is None or version != known:
+            sections = {
+                name: section
+                for name, section in _read_targets(self.home).items()
+                if self._allowed is None or name in self._allowed
+            }
+            self._settings = (version, sections)
+            current = {_identity(section) for section in sections.values()}
+            for stale in set(self._made) - current:
+                if target := self._made.pop(stale, None):
+                    target.close()
+        return sections
 
     def names(self) -> list[str]:
-        return [name for name in ("local",) if self._allowed is None or name in self._allowed]
+        return ["local", *self._sections()] if self.allows_local else list(self._sections())
 
     def get(self, name: str) -> Target:
         """The target, with no connection made yet. One that is not allowed is `denied`."""
-        if name not in self.names():
+        if name == "local" and self.allows_local:
+            return self.local
+        section = self._sections().get(name)
+        if section is None:
             hint = f"Allowed: {', '.join(self.names()) or 'none'}."
+            if self._allowed is None:
+                hint += " Its owner adds one as [targets.NAME] in config.toml."
             raise DeniedError(f"the target {name!r} is not on the allowlist", hint)
-        return self.local
+        identity = _identity(section)
+        if (target := self._made.get(identity)) is None:
+            kind = section.values["kind"]
+            make = getattr(importlib.import_module(f"runward.targets.{kind}"), _CLASSES[kind])
+            target = self._made.setdefault(identity, make(name, section, self.home))
+        return target
+
+    def call(self, target: Target, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+        """Calls a target, and records where work went that is started on another machine."""
+        if target is self.local or operation not in ("start", "start_batch"):
+            return target.call(operation, scope, request)
+        return self._start_elsewhere(target, operation, scope, request)
+
+    def _start_elsewhere(
+        self, target: Target, operation: Operation, scope: Json, request: Json
+    ) -> Op[Json]:
+        # Before sending: the work may start although no reply comes.
+        self._pointers.record(request["id"], target.name, scope["account"])
+        reply = yield from target.call(operation, scope, request)
+        status = reply["status"]
+        if (work_id := status.get("run_id") or status["batch_id"]) != request["id"]:
+            self._remember(scope, work_id, target)
+        if name := status.get("name"):
+            self._remember(scope, name, target)
+        return reply
+
+    def _remember(self, scope: Json, reference: str, target: Target) -> None:
+        # The call has succeeded, and must not be reported as failed for want of a shortcut.
+        with contextlib.suppress(StorageError):
+            self._pointers.record(_key(scope, reference), target.name, scope["account"])
+
+    def _pointer(self, scope: Json, reference: str) -> Pointer | None:
+        pointer = self._pointers.find(_key(scope, reference))
+        return pointer if pointer and scope["account"] in (None, pointer.account) else None
+
+    def likeliest(self, scope: Json, reference: str) -> Target:
+        """Whom to ask first: this machine, unless a name was last started on another."""
+        if _ID.match(reference) or not (pointer := self._pointer(scope, reference)):
+            return self.local
+        try:
+            here = json.loads(self.local.client.status(json.dumps(scope), reference))
+        except NotFoundError:
+            return self.local
+        return self.local if here["created_us"] > pointer.recorded_us else self.get(pointer.target)
 
     def locate(self, scope: Json, work_id: str) -> Op[Target | None]:
-        """The target of work that this machine's store does not have."""
-        return ready(None)
+        """The target of work that this machine's store does not have.
+
+        None means that no allowed target has it. If one that might cannot be asked, that is
+        `target_unreachable`.
+        """
+        if pointer := self._pointer(scope, work_id):
+            return self.get(pointer.target)
+        targets = [self.get(name) for name in self._sections()]
+        is_id = bool(_ID.match(work_id))
+        answers = yield from together(
+            [_ask(target, scope, work_id) for target in targets],
+            # Several targets may know a name, which then means the newest run.
+            lambda answer: is_id and isinstance(answer, int),
+        )
+        if ages := {at: answer for at, answer in answers.items() if isinstance(answer, int)}:
+            found = targets[max(ages, key=ages.__getitem__)]
+            if is_id:
+                self._remember(scope, work_id, found)
+            return found
+        for answer in answers.values():
+            if isinstance(answer, TargetUnreachableError):
+                message = f"{work_id!r} is not on any target that answered, and {answer.message}"
+                raise TargetUnreachableError(message, answer.hint)
+            if isinstance(answer, Error):
+                raise answer
+        return None
 
     def close(self) -> None:
         self.local.close()
+        for target in list(self._made.values()):
+            target.close()
+
+
+def _read_targets(home: str) -> dict[str, Section]:
+    table = load_settings(home).section("targets")
+    sections = {name: table.section(name) for name in table.values}
+    for name, section in sections.items():
+        if name == "local":
+            raise section.mistake(None, "local always means this machine", "Choose another name.")
+        if not _TARGET_NAME.fullmatch(name):
+            raise section.mistake(None, "this is not a target's name", "Use a-z, 0-9, _ and -.")
+        kind = section.values.get("kind")
+        if not isinstance(kind, str) or kind not in _CLASSES:
+            hint = f"Write {' or '.join(f'kind = {json.dumps(known)}' for known in _CLASSES)}."
+            if kind is None:
+                raise section.mistake(None, "kind is missing", hint)
+            raise section.mistake("kind", f"{kind!r:.80} is not a kind of target", hint)
+    return sections
+
+
+def _identity(section: Section) -> tuple[str, str]:
+    return section.keys[-1], repr(section.values)
+
+
+def _key(scope: Json, reference: str) -> str:
+    """An id is found from anywhere, a task through its batch, and a name where it was given."""
+    if known := _ID.match(reference):
+        return known[1]
+    return json.dumps([scope["workspace"], scope["account"], reference])
+
+
+def _ask(target: Target, scope: Json, reference: str) -> Op[int | Error | None]:
+    """When the work was made, None if the target does not have it, or why it could not say."""
+    try:
+        reply = yield from target.call("wait", scope, {"id": reference, "wait_s": 0})
+    except (NotFoundError, UnsupportedError):
+        return None
+    except Error as error:
+        return error
+    return int(reply["status"]["created_us"])
