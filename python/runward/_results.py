@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Generic, Self, TypeVar
 
 from runward._errors import Error
 from runward._ops import Json
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _TIMES = {f"{event}_us": f"{event}_at" for event in ("created", "started", "deadline", "ended")}
 
 
@@ -20,6 +19,9 @@ class State(StrEnum):
     RUNNING = "running"
     STOPPING = "stopping"
     FINISHED = "finished"
+
+
+_STATES = {state.value: state for state in State}
 
 
 class Outcome(StrEnum):
@@ -49,16 +51,14 @@ class _Record:
         # A frozen dataclass's own __init__ would cost more than all the rest of a status call.
         record = object.__new__(cls)
         values = vars(record)
-        known = cls.__dataclass_fields__
-        for name, value in wire.items():
-            if name in known:
-                values[name] = value
-            elif name in _TIMES and value is not None:
-                values[_TIMES[name]] = _EPOCH + timedelta(microseconds=value)
-        if "state" in values:
-            values["state"] = State(values["state"])
-        if values.get("outcome") is not None:
-            values["outcome"] = outcomes(values["outcome"])
+        values.update(wire)
+        if "state" in wire:
+            values["state"] = _STATES[wire["state"]]
+            if outcome := wire.get("outcome"):
+                values["outcome"] = outcomes(outcome)
+            for source, name in _TIMES.items():
+                if (microseconds := wire.get(source)) is not None:
+                    values[name] = datetime.fromtimestamp(microseconds / 1e6, UTC)
         values.update(more)
         return record
 
@@ -235,6 +235,8 @@ class Output(_Record):
     woke_on: str | None = None
     #: For the screen view: the cursor's row and column, from 0.
     screen_cursor: list[int] | None = None
+    #: The cursor that it was read from.
+    _since: str | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

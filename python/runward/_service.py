@@ -136,30 +136,30 @@ class Service:
     def start(
         self, fields: Given, *, run_id: str | None = None, foreground: Sequence[int] = ()
     ) -> Op[Status]:
+        extras = {"foreground": list(foreground)} if foreground else {}
+        wire, target = yield from self._start(fields, run_id, extras)
+        return Status._from_wire(wire, target=target)
+
+    def launch(self, fields: Given, run_id: str | None = None) -> Op[Ref]:
+        """`start` for a caller that has no use for the first status, which costs a read."""
+        wire, target = yield from self._start(fields, run_id, {"id_only": True})
+        return Ref(wire["run_id"], target)
+
+    def _start(self, fields: Given, run_id: str | None, extras: Json) -> Op[tuple[Json, str]]:
         spec = _requests.check_run(fields)
-        service, target = (
-            self.within(spec.pop("workspace", None)),
-            self._target(spec.pop("target", None)),
-        )
-        request = {
-            "id": run_id or _requests.new_id("r"),
-            "key": spec.pop("idempotency_key", None),
-            "spec": spec,
-        }
-        if foreground:
-            request["foreground"] = list(foreground)
-        reply = yield from service.dispatch(target, "start", request)
-        return Status._from_wire(reply["status"], target=target.name)
+        service = self.within(spec.pop("workspace", None))
+        target = self._target(spec.pop("target", None))
+        key = spec.pop("idempotency_key", None)
+        request = {"id": run_id or _requests.new_id("r"), "key": key, "spec": spec, **extras}
+        return (yield from service.dispatch(target, "start", request))["status"], target.name
 
     def run(self, fields: Given, *, check: bool) -> Op[Completed]:
         """Starts a run and sees it to its end. If the caller is interrupted, it is stopped."""
         ref = Ref(_requests.new_id("r"), fields.get("target") or "local")
         try:
             lifetime = fields.get("lifetime") or self.foreground_lifetime(ref.target)
-            status = yield from self.start({**fields, "lifetime": lifetime}, run_id=ref.id)
-            ref = Ref.of(status)
-            if status.state is not State.FINISHED:
-                status = expect(Status, (yield from self.wait(ref, {"wait_s": None})))
+            ref = yield from self.launch({**fields, "lifetime": lifetime}, ref.id)
+            status = expect(Status, (yield from self.wait(ref, {"wait_s": None})))
         except (Exception, GeneratorExit):
             raise
         except BaseException:
@@ -265,7 +265,7 @@ class Service:
             },
         )
         status = Status._from_wire(reply["status"], target=target)
-        return Output._from_wire(reply, status=status, woke_on=woke_on)
+        return Output._from_wire(reply, status=status, woke_on=woke_on, _since=given.get("cursor"))
 
     def poll(self, ref: Ref, given: Given) -> Op[Output]:
         """Waits, by default not at all, and then reads."""

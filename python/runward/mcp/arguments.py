@@ -1,0 +1,54 @@
+"""The arguments that tools share, as `runward._fields` defines them and as MCP limits them.
+
+A model reads each description in every conversation, so those that recur are cut to a few words.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from runward import _fields
+from runward._fields import Field, table
+from runward.mcp.tool import LONGEST_CALL_S
+
+
+def described(fields: Mapping[str, Field], **helps: str) -> dict[str, Field]:
+    return {**fields, **{name: fields[name]._replace(help=text) for name, text in helps.items()}}
+
+
+def renamed(field: Field, name: str, help: str | None = None) -> Field:
+    return field._replace(name=name, help=help or field.help)
+
+
+def wait_field(default_s: float, name: str = "wait_s") -> Field:
+    return renamed(_fields.WAITS["wait_s"], name, f"Longest wait (default {default_s:g}, max 50).")
+
+
+def waits(default_s: float) -> dict[str, Field]:
+    return _fields.WAITS | table(wait_field(default_s))
+
+
+def run_reference(name: str) -> Field:
+    return renamed(_fields.REFERENCE, name, "Id, name or BATCH_ID/TASK.")
+
+
+BATCH_ID = renamed(_fields.REFERENCE, "batch_id", "Its id.")
+#: For calls that name work, which is found without either.
+PLACE = described(
+    table(_fields.WORKSPACE, _fields.TARGET), workspace="Must match.", target="Rarely needed."
+)
+KEY = table(_fields.KEY._replace(help="A repeat acts once."))
+GRACE = _fields.STOP["grace_s"]._replace(
+    help=f"Wait for the end (default {_fields.DEFAULT_GRACE_S:g}, max 50).", maximum=LONGEST_CALL_S
+)
+STOP = _fields.STOP | table(GRACE) | KEY | PLACE
+#: How to show output, for calls that have no cursor to go on from.
+VIEWING = {name: _fields.READ[name] for name in ("view", "grep", "max_bytes")}
+PAGE_CURSOR = _fields.CURSOR._replace(help="For the next page.")
+LISTING = (
+    _fields.LIST
+    # It holds a position on each target, so it can outgrow a word.
+    | table(PAGE_CURSOR._replace(kind="text"))
+    | described(PLACE, workspace="Which to list.", target="Default: all.")
+)
+SEND = described(_fields.SEND, wait_s="Longest wait (default: until a pause).")

@@ -1,0 +1,141 @@
+"""One page of work from several targets, newest first."""
+
+from __future__ import annotations
+
+import contextvars
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from runward._errors import Error
+from runward._ops import Json, Op, deadline_after, run_blocking, wait_for_future
+from runward._results import BatchStatus, Page, Status
+from runward._service import Service
+from runward.mcp import replies
+from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of, take
+from runward.mcp.schemas import NUMBER, STRING, array_of, each, object_of
+from runward.mcp.tool import Call
+
+_DEFAULT_LIMIT = 20
+#: More rows than this cannot fit a result.
+_MOST_ROWS = 80
+#: How long a listing of everything waits for another machine.
+_PATIENCE_S = 2.0
+_KINDS: dict[str, type[Any]] = {"runs": Status, "batches": BatchStatus}
+
+_ROW = each(STRING, ("command", "cwd", "target")) | {"age_s": NUMBER}
+RUN_ROWS = array_of(object_of(replies.RUN_PROPERTIES | _ROW, "run_id", "state"))
+BATCH_ROWS = array_of(object_of(replies.BATCH_PROPERTIES | _ROW, "batch_id", "state"))
+PAGING = {"cursor": STRING, "unreachable": array_of(STRING)}
+
+
+class _Source(NamedTuple):
+    """The runs or the batches of one target, from a position on."""
+
+    target: str
+    kind: str
+    position: str = ""
+
+    def read(self, service: Service, state: str | None, limit: int) -> Op[Page[Any]]:
+        given = {"state": state, "limit": limit, "cursor": self.position or None}
+        return service.listing(_KINDS[self.kind], given, self.target)
+
+
+def _sources(call: Call, kinds: Sequence[str]) -> list[_Source]:
+    if cursor := call.arguments.get("cursor"):
+        parts = [part.split(":") for part in cursor.split(",")]
+        if any(len(part) != 3 or part[1] not in kinds for part in parts):
+            raise replies.bad_cursor(cursor)
+        return list(dict.fromkeys(_Source(*part) for part in parts))
+    named = call.arguments.get("target")
+    targets = [named] if named else call.service.registry.names()
+    return [_Source(target, kind) for target in targets for kind in kinds]
+
+
+def _in_background(op: Op[Page[Any]]) -> Future[Page[Any]]:
+    # The thread outlives our patience, so a slow connection is ready for the next call.
+    future: Future[Page[Any]] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(run_blocking(op))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return future
+
+
+def _read_all(call: Call, sources: list[_Source], limit: int) -> Op[dict[_Source, Page[Any]]]:
+    """Leaves out the sources on another machine that was not asked for and does not answer."""
+    service, state = call.service, call.arguments.get("state")
+    needed = ("local", call.arguments.get("target"))
+    optional = {
+        source: _in_background(source.read(service, state, limit))
+        for source in sources
+        if source.target not in needed
+    }
+    until = deadline_after(_PATIENCE_S)
+    pages = {}
+    for source in sources:
+        if source not in optional:
+            pages[source] = yield from source.read(service, state, limit)
+        elif (yield from wait_for_future(optional[source], until)) and not isinstance(
+            optional[source].exception(), Error
+        ):
+            pages[source] = optional[source].result()
+    return pages
+
+
+def _row(status: Status | BatchStatus, id_names: Sequence[str]) -> Json:
+    row = dict.fromkeys(id_names, status.id) | replies.brief_reply(status, *_ROW)
+    if "error" in row:
+        row["error"] = clip(row["error"], 120)
+    return row | {"age_s": round(max((datetime.now(UTC) - status.created_at).total_seconds(), 0))}
+
+
+def list_work(
+    call: Call,
+    kinds: Sequence[str],
+    *id_names: str,
+    keep: Callable[[Any], bool] = lambda status: True,
+) -> Op[Json]:
+    """Rows under each of `kinds` ("runs", "batches"), and a `cursor` if there are more."""
+    limit = min(int(call.arguments.get("limit", _DEFAULT_LIMIT)), _MOST_ROWS)
+    sources = _sources(call, kinds)
+    pages = yield from _read_all(call, sources, limit)
+    reply: Json = {kind: [] for kind in kinds}
+    if silent := sorted({source.target for source in sources if source not in pages}):
+        reply["unreachable"] = silent
+
+    newest_first = heapq.merge(
+        *([(source, status) for status in page.items] for source, page in pages.items()),
+        key=lambda found: found[1].created_at,
+        reverse=True,
+    )
+    found = list(itertools.islice(newest_first, limit))
+    room = RESULT_BYTES - size_of(reply) - PAGING_BYTES - sum(len(s.target) + 40 for s in pages)
+    rows = take((_row(status, id_names) for _, status in found), room)
+    shown = dict.fromkeys(pages, 0)
+    for (source, status), row in zip(found, rows, strict=False):
+        shown[source] += 1
+        if keep(status):
+            reply[source.kind].append(row)
+
+    rest = []
+    for source, page in pages.items():
+        if page.items and not shown[source]:
+            rest.append(source)
+            continue
+        if shown[source] < len(page.items):
+            # Only a target knows its positions, so ask it for a page that ends where ours did.
+            page = yield from source.read(call.service, call.arguments.get("state"), shown[source])
+        if page.cursor:
+            rest.append(source._replace(position=page.cursor))
+    if rest:
+        reply["cursor"] = ",".join(map(":".join, rest))
+    return reply

@@ -1,0 +1,129 @@
+"""Statuses and output as results show them, and the schemas of those results.
+
+Clients check every result against its schema, at a cost for each property. So a schema declares
+the fields that a caller branches on, and allows the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from runward import _fields
+from runward._errors import InvalidArgumentError
+from runward._ops import Json, Op
+from runward._results import BatchStatus, Output, State, Status, StopResult
+from runward._service import Ref, Service
+from runward.mcp.budget import RESULT_BYTES, clip, size_of
+from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, each, object_of
+
+RUN_PROPERTIES = {
+    **each(STRING, ("run_id", "state", "outcome")),
+    "success": BOOLEAN,
+    "exit_code": INTEGER,
+    **each(STRING, ("signal", "error")),
+}
+OUTPUT_PROPERTIES = {
+    **each(STRING, ("stdout", "stderr", "cursor", "woke_on")),
+    **each(INTEGER, ("omitted_bytes", "matches")),
+    "more": BOOLEAN,
+}
+STOP_PROPERTIES = each(BOOLEAN, ("acknowledged", "was_running"))
+BATCH_PROPERTIES = {
+    **each(STRING, ("batch_id", "state", "outcome")),
+    **each(INTEGER, ("total", *_fields.TALLIES)),
+}
+
+_INTERNAL = ("argv", "errno", "index", "account", "created_at")
+_LONGEST = {"command": 300, "cwd": 300, "error": 400, "output_error": 200}
+_BRIEF = (
+    "run_id", "batch_id", "name", "state", "outcome", "exit_code", "signal", "error",
+    "total", "succeeded", "failed",
+)  # fmt: skip
+
+
+def polled_schema(*id_names: str) -> Json:
+    """Of a status with output. `id_names` are a tool set's own names for `run_id`."""
+    properties = each(STRING, id_names) | RUN_PROPERTIES | OUTPUT_PROPERTIES
+    return object_of(properties, *id_names, "run_id", "state", "stdout", "stderr", "cursor")
+
+
+def stopped_schema(*id_names: str) -> Json:
+    properties = each(STRING, id_names) | RUN_PROPERTIES | STOP_PROPERTIES
+    return object_of(properties, *id_names, "run_id", "state", *STOP_PROPERTIES)
+
+
+def _trimmed(reply: Json, status: Status | BatchStatus, id_names: Iterable[str]) -> Json:
+    for name in _INTERNAL:
+        reply.pop(name, None)
+    if isinstance(status, Status):
+        reply["command"] = status.command_line
+    for name, size in _LONGEST.items():
+        if name in reply:
+            reply[name] = clip(reply[name], size)
+    return dict.fromkeys(id_names, status.id) | reply
+
+
+def status_reply(status: Status | BatchStatus, *id_names: str) -> Json:
+    return _trimmed(status.to_json(), status, id_names)
+
+
+def brief_reply(status: Status | BatchStatus, *more: str) -> Json:
+    """What it is and how it stands, for a row of a list."""
+    reply = status_reply(status)
+    return {name: reply[name] for name in (*_BRIEF, *more) if name in reply}
+
+
+def stop_reply(stop: StopResult[Status | BatchStatus], *id_names: str) -> Json:
+    return _trimmed(stop.to_json(), stop.status, id_names)
+
+
+def output_reply(service: Service, output: Output, reading: Json, *id_names: str) -> Op[Json]:
+    """A status with its output. Unless `reading` has a `max_bytes`, it is made to fit a result."""
+    reply = _trimmed(output.to_json(), output.status, id_names)
+    if "max_bytes" in reading or size_of(reply) <= RESULT_BYTES:
+        return reply
+    # The status may grow before the next read, as when the run finishes.
+    room = RESULT_BYTES - size_of(reply | {"stdout": "", "stderr": ""}) - 300
+    while True:
+        output = yield from _read_less(service, output, reading, room)
+        reply = _trimmed(output.to_json(), output.status, id_names)
+        if (excess := size_of(reply) - RESULT_BYTES) <= 0:
+            return reply
+        room -= excess
+
+
+def _read_less(service: Service, output: Output, reading: Json, room: int) -> Op[Output]:
+    """Reads the same stretch until its text fits. Cutting the text would falsify the cursor."""
+    again = {name: reading.get(name) for name in ("view", "grep")} | {"cursor": output._since}
+    while (size := size_of(text := output.stdout + output.stderr)) > room:
+        again["max_bytes"] = max(len(text.encode()) * room // size * 19 // 20, 1)
+        output = yield from service.read(Ref.of(output.status), again, output.woke_on)
+    return output
+
+
+def excerpts(service: Service, status: Status, room: int) -> Op[Json]:
+    """A task's output in `room` bytes, for a row of a list. Empty streams are left out."""
+    if not status.stdout_bytes and not status.stderr_bytes:
+        return {}
+    output = yield from service.read(Ref.of(status), {"max_bytes": room})
+    output = yield from _read_less(service, output, {}, room)
+    shown = {name: getattr(output, name) for name in ("stdout", "stderr", "omitted_bytes")}
+    return {name: value for name, value in shown.items() if value}
+
+
+def woke_on(statuses: Iterable[Status | BatchStatus], mode: str = "all") -> str:
+    finished = (status.state is State.FINISHED for status in statuses)
+    return "finished" if (any if mode == "any" else all)(finished) else "timeout"
+
+
+def bad_cursor(cursor: str) -> InvalidArgumentError:
+    hint = "Pass the cursor of this tool's last result, or none to start again."
+    return InvalidArgumentError(f"{cursor!r:.80} is not a cursor of this tool", hint)
+
+
+def position_in(arguments: Mapping[str, str]) -> int:
+    """Where a page begins, for tools whose cursor is a number."""
+    cursor = arguments.get("cursor", "0")
+    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 12):
+        raise bad_cursor(cursor)
+    return int(cursor)

@@ -1,0 +1,55 @@
+"""What every tool set does with a run. `id_names` are the set's own names for `run_id`."""
+
+from __future__ import annotations
+
+from runward import _fields, _requests
+from runward._ops import Json, Op
+from runward._results import BatchStatus, Status, StopResult
+from runward._service import Ref, expect
+from runward.mcp.replies import output_reply
+from runward.mcp.tool import Call
+
+#: For input that is sent with an `until_` condition and no `wait_s`.
+RESPONSE_WAIT_S = 10.0
+
+
+def start(call: Call, fields: Json, wait_s: float, *id_names: str) -> Op[Json]:
+    """Starts a run with `fields`, then polls it as the call's arguments ask."""
+    _requests.check_poll(call.pick(_fields.POLL))
+    status = yield from call.service.start(fields)
+    return (yield from poll(call, Ref.of(status), wait_s, *id_names))
+
+
+def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[Json]:
+    polling = call.pick(_fields.POLL) | {"wait_s": call.seconds("wait_s", wait_s)}
+    output = yield from call.service.poll(ref, polling)
+    return (yield from output_reply(call.service, output, polling, *id_names))
+
+
+def send(call: Call, ref: Ref, *id_names: str) -> Op[Json]:
+    sending = call.pick(_fields.SEND)
+    if call.pick(_fields.WAITS):
+        sending["wait_s"] = call.seconds("wait_s", RESPONSE_WAIT_S)
+    output = yield from call.service.send(ref, sending)
+    return (yield from output_reply(call.service, output, sending, *id_names))
+
+
+def find_batch(call: Call) -> Op[BatchStatus]:
+    return expect(BatchStatus, (yield from call.service.status(call.ref("batch_id"))))
+
+
+def find_run(call: Call, name: str) -> Op[Status]:
+    return expect(Status, (yield from call.service.status(call.ref(name))))
+
+
+def stop_run(call: Call, name: str) -> Op[StopResult[Status | BatchStatus]]:
+    """Stops what the argument `name` refers to, unless that is a whole batch."""
+    status = yield from find_run(call, name)
+    # A name stays a name, so that a repeat with the same key is the same request.
+    return (yield from stop(call, Ref(call.arguments[name], status.target)))
+
+
+def stop(call: Call, ref: Ref) -> Op[StopResult[Status | BatchStatus]]:
+    """Stops a run, a task or a batch."""
+    grace_s = call.seconds("grace_s", _fields.DEFAULT_GRACE_S)
+    return call.service.stop(ref, call.pick(_fields.STOP) | {"grace_s": grace_s})

@@ -1,0 +1,157 @@
+"""The `core` set's tools for batches."""
+
+from __future__ import annotations
+
+from runward import _fields
+from runward._fields import table
+from runward._ops import Json, Op
+from runward._results import BatchStatus, Outcome, State, Status
+from runward._service import Ref
+from runward.mcp import arguments, replies, runs
+from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, SUMMARY_BYTES, size_of
+from runward.mcp.schemas import STRING, array_of, object_of
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, TaskList, Tool
+
+_START_WAIT_S = 1.0
+_FIRST_FAILURES = 5
+#: More rows than this cannot fit a result.
+_MOST_ROWS = 100
+_EXCERPT_BYTES = 200
+_BATCH_ID = table(arguments.BATCH_ID)
+_TASK_ROWS = array_of(object_of(replies.RUN_PROPERTIES | {"name": STRING}, "run_id", "state"))
+_REQUIRED = ("batch_id", "state", "total", *_fields.TALLIES)
+_SUMMARY = object_of(replies.BATCH_PROPERTIES | {"failures": _TASK_ROWS}, *_REQUIRED)
+_PAGING = table(
+    _fields.TASK_FILTER._replace(help="Only these tasks."),
+    _fields.LIST["limit"],
+    arguments.PAGE_CURSOR,
+)
+
+
+def _has_failed(task: Status) -> bool:
+    return task.state is State.FINISHED and not task.success and task.outcome is not Outcome.STOPPED
+
+
+def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[Json]]:
+    """The first tasks that fit. One that failed comes with a little of its output."""
+    rows = []
+    for task in tasks:
+        row = replies.brief_reply(task, "duration_s")
+        if _has_failed(task):
+            row |= yield from replies.excerpts(call.service, task, _EXCERPT_BYTES)
+        if (room := room - size_of(row) - 2) < 0:
+            break
+        rows.append(row)
+    return rows
+
+
+def _summarize(call: Call, status: BatchStatus) -> Op[Json]:
+    ref = Ref.of(status)
+    yield from call.service.wait(ref, {"wait_s": call.seconds("wait_s", _START_WAIT_S)})
+    page = yield from call.service.tasks(ref, limit=_FIRST_FAILURES, tallies=("failed", "lost"))
+    reply = replies.status_reply(page.status)
+    room = SUMMARY_BYTES - size_of(reply) - PAGING_BYTES
+    return reply | {"failures": (yield from _rows(call, page.tasks, room))}
+
+
+def _start(call: Call) -> Op[Json]:
+    status = yield from call.service.start_batch(call.arguments["tasks"], call.pick(_fields.BATCH))
+    return (yield from _summarize(call, status))
+
+
+def _retry(call: Call) -> Op[Json]:
+    status = yield from call.service.retry(call.ref("batch_id"), call.pick(arguments.KEY))
+    return (yield from _summarize(call, status))
+
+
+def _poll(call: Call) -> Op[Json]:
+    start, status = replies.position_in(call.arguments), (yield from runs.find_batch(call))
+    if wait_s := call.seconds("wait_s", 0):
+        yield from call.service.wait(Ref.of(status), {"wait_s": wait_s})
+    page = yield from call.service.tasks(
+        Ref.of(status),
+        start=start,
+        limit=min(int(call.arguments.get("limit", _MOST_ROWS)), _MOST_ROWS),
+        tallies=list(call.pick(["filter"]).values()),
+    )
+    reply = replies.status_reply(page.status)
+    # Whoever only checks on a batch gets a summary; whoever looks through its tasks, full pages.
+    size = RESULT_BYTES if call.pick(_PAGING) else SUMMARY_BYTES
+    reply["tasks"] = rows = yield from _rows(call, page.tasks, size - size_of(reply) - PAGING_BYTES)
+    if len(rows) < len(page.tasks):
+        reply["cursor"] = str(page.tasks[len(rows)].index)
+    elif page.more:
+        reply["cursor"] = str(page.next)
+    return reply
+
+
+def _stop(call: Call) -> Op[Json]:
+    status = yield from runs.find_batch(call)
+    return replies.stop_reply((yield from runs.stop(call, Ref.of(status))))
+
+
+_TASKS = TaskList(
+    "Each takes any run_start field.",
+    arguments.described(
+        {name: _fields.TASK[name] for name in ("argv", "command", "name", "depends_on")},
+        argv="No shell.",
+        command="For bash.",
+        name="Default: its index.",
+    ),
+)
+_DEFAULTS = {
+    name: field._replace(help="Default.") for name, field in _fields.BATCH_DEFAULTS.items()
+}
+
+TOOLS = [
+    Tool(
+        name="batch_start",
+        description=(
+            "Run many commands in parallel, with dependencies and retries. run_start's fields are"
+            " defaults for each task. Returns counts and the first failures."
+        ),
+        fields={"tasks": _TASKS}
+        | _fields.BATCH
+        | _DEFAULTS
+        | arguments.KEY
+        | table(arguments.wait_field(_START_WAIT_S)),
+        required=("tasks",),
+        output=_SUMMARY,
+        annotations=RUNS_CODE,
+        handler=_start,
+    ),
+    Tool(
+        name="batch_poll",
+        description="Wait for a batch, ended or not, and page its tasks. run_poll reads a task.",
+        fields=_BATCH_ID | table(arguments.wait_field(0)) | _PAGING | arguments.PLACE,
+        required=("batch_id",),
+        output=object_of(
+            replies.BATCH_PROPERTIES | {"tasks": _TASK_ROWS, "cursor": STRING}, *_REQUIRED, "tasks"
+        ),
+        annotations=READS,
+        handler=_poll,
+    ),
+    Tool(
+        name="batch_stop",
+        description="End a batch's running tasks and start no more. Ended ones are unchanged.",
+        fields=_BATCH_ID | arguments.STOP,
+        required=("batch_id",),
+        output=object_of(
+            replies.BATCH_PROPERTIES | replies.STOP_PROPERTIES, *_REQUIRED, "acknowledged"
+        ),
+        annotations=STOPS,
+        handler=_stop,
+    ),
+    Tool(
+        name="batch_retry",
+        description="Run again the tasks of a finished batch that did not succeed.",
+        fields=_BATCH_ID
+        | table(arguments.wait_field(_START_WAIT_S))
+        | arguments.KEY
+        | arguments.PLACE,
+        required=("batch_id",),
+        output=_SUMMARY,
+        annotations=RUNS_CODE,
+        handler=_retry,
+    ),
+]

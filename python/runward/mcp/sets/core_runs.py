@@ -1,0 +1,162 @@
+"""The `core` set's tools for targets and runs."""
+
+from __future__ import annotations
+
+from runward import _fields
+from runward._errors import InvalidArgumentError, LimitExceededError
+from runward._fields import Field, table
+from runward._ops import Json, Op
+from runward._results import State, TargetInfo
+from runward._service import Ref
+from runward.mcp import arguments, listing, replies, runs
+from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of, take
+from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, Tool
+
+_START_WAIT_S = 1.0
+_WAIT_S = 30.0
+#: Each holds descriptors while it is awaited.
+_MOST_IDS = 256
+_RUN_ID = table(arguments.run_reference("run_id"))
+
+TARGET_ROWS = array_of(
+    object_of(
+        each(STRING, ("name", "kind", "error"))
+        | {"reachable": BOOLEAN, "capabilities": {"type": "object"}},
+        "name",
+        "kind",
+        "capabilities",
+    )
+)
+
+
+def target_page(call: Call, key: str, more: Json) -> Op[Json]:
+    """The allowed targets under `key`, as many as fit beside `more`."""
+
+    def row(info: TargetInfo) -> Json:
+        return info.to_json() | ({"error": clip(info.error, 300)} if info.error else {})
+
+    start = replies.position_in(call.arguments)
+    targets = (yield from call.service.targets())[start:]
+    rows = take(map(row, targets), RESULT_BYTES - size_of(more) - PAGING_BYTES)
+    cursor = {"cursor": str(start + len(rows))} if len(rows) < len(targets) else {}
+    return {key: rows} | more | cursor
+
+
+def _wait(call: Call) -> Op[Json]:
+    ids, mode = call.arguments["ids"], call.arguments.get("mode", "all")
+    if not ids:
+        raise InvalidArgumentError("ids is empty", "Name at least one run or batch.")
+    if len(ids) > _MOST_IDS:
+        hint = "Wait for them in parts, or start them as a batch."
+        raise LimitExceededError(f"at most {_MOST_IDS} ids can be awaited at once", hint)
+    start = replies.position_in(call.arguments)
+    refs = [Ref(work_id, call.arguments.get("target")) for work_id in ids]
+    wait_s = call.seconds("wait_s", _WAIT_S)
+    statuses = yield from call.service.wait_many(refs, mode=mode, wait_s=wait_s)
+    finished = sum(status.state is State.FINISHED for status in statuses)
+    reply: Json = {
+        "woke_on": replies.woke_on(statuses, mode),
+        "finished": finished,
+        "unfinished": len(statuses) - finished,
+    }
+    room, rest = RESULT_BYTES - size_of(reply) - PAGING_BYTES, statuses[start:]
+    rows = take(map(replies.status_reply, rest), room)
+    if len(rows) < len(rest):
+        rows = take(map(replies.brief_reply, rest), room)
+    if len(rows) < len(rest):
+        reply["cursor"] = str(start + len(rows))
+    return reply | {"statuses": rows}
+
+
+def _stop(call: Call) -> Op[Json]:
+    return replies.stop_reply((yield from runs.stop_run(call, "run_id")))
+
+
+TOOLS = [
+    Tool(
+        name="target_list",
+        description="List where work may run and what each place can enforce.",
+        fields=table(arguments.PAGE_CURSOR),
+        output=object_of({"targets": TARGET_ROWS, "cursor": STRING}, "targets"),
+        annotations=READS,
+        handler=lambda call: target_page(call, "targets", {}),
+    ),
+    Tool(
+        name="run_start",
+        description=(
+            "Run a program with the user's rights: a build, test, server or REPL. Returns status"
+            " and output when it ends or the wait does; it then goes on until run_stop."
+        ),
+        fields=_fields.RUN | arguments.waits(_START_WAIT_S) | arguments.VIEWING,
+        output=replies.polled_schema(),
+        annotations=RUNS_CODE,
+        handler=lambda call: runs.start(call, call.pick(_fields.RUN), _START_WAIT_S),
+    ),
+    Tool(
+        name="run_poll",
+        description="Wait for a run and read its status and output. Works after it has ended.",
+        fields=_RUN_ID | arguments.waits(0) | _fields.READ | arguments.PLACE,
+        required=("run_id",),
+        output=replies.polled_schema(),
+        annotations=READS,
+        handler=lambda call: runs.poll(call, call.ref("run_id"), 0),
+    ),
+    Tool(
+        name="run_wait",
+        description="Wait for several runs or batches. Those that have ended count at once.",
+        fields=table(
+            Field("ids", "words", "Runs or batches."),
+            _fields.MODE,
+            arguments.wait_field(_WAIT_S),
+            arguments.PAGE_CURSOR,
+        )
+        | arguments.PLACE,
+        required=("ids",),
+        output=object_of(
+            each(STRING, ("woke_on", "cursor"))
+            | each(INTEGER, ("finished", "unfinished"))
+            | {"statuses": array_of(object_of(replies.RUN_PROPERTIES | replies.BATCH_PROPERTIES))},
+            "woke_on",
+            "statuses",
+        ),
+        annotations=READS,
+        handler=_wait,
+    ),
+    Tool(
+        name="run_input",
+        description=(
+            "Type into a run started with stdin pipe or pty, or signal any run. Returns its"
+            " response. An error if it has ended."
+        ),
+        fields=_RUN_ID | arguments.SEND | arguments.PLACE,
+        required=("run_id",),
+        output=replies.polled_schema(),
+        annotations=RUNS_CODE,
+        handler=lambda call: runs.send(call, call.ref("run_id")),
+    ),
+    Tool(
+        name="run_stop",
+        description=(
+            "End a run's whole process tree: TERM, then KILL. If not acknowledged, the stop goes"
+            " on. A run that has ended is unchanged."
+        ),
+        fields=_RUN_ID | arguments.STOP,
+        required=("run_id",),
+        output=replies.stopped_schema(),
+        annotations=STOPS,
+        handler=_stop,
+    ),
+    Tool(
+        name="run_list",
+        description="Find runs and batches, ended ones too, newest first.",
+        fields=arguments.LISTING,
+        output=object_of(
+            {"runs": listing.RUN_ROWS, "batches": listing.BATCH_ROWS} | listing.PAGING,
+            "runs",
+            "batches",
+        ),
+        annotations=READS,
+        handler=lambda call: listing.list_work(call, ("runs", "batches")),
+    ),
+]

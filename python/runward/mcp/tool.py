@@ -1,0 +1,110 @@
+"""What a tool is, and what its handler is given."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from runward import _fields
+from runward._errors import InvalidArgumentError
+from runward._fields import Field
+from runward._ops import Json, Op
+from runward._service import Ref, Service
+
+#: No call lasts longer, since some clients give up at 60 s.
+LONGEST_CALL_S = 50.0
+#: Waits end this soon after a call began, which leaves time to read and to reply.
+LONGEST_WAIT_S = LONGEST_CALL_S - 1
+
+
+class Annotations(NamedTuple):
+    read_only: bool = False
+    destructive: bool = False
+    idempotent: bool = False
+    open_world: bool = False
+
+
+READS = Annotations(read_only=True, idempotent=True)
+#: A program, or input to one, can do whatever its user can.
+RUNS_CODE = Annotations(destructive=True, open_world=True)
+STOPS = Annotations(destructive=True, idempotent=True)
+
+
+class TaskList(NamedTuple):
+    """The one argument that is a list of objects. Its handler checks each of them."""
+
+    help: str
+    #: The fields that the schema shows.
+    item_fields: Mapping[str, Field]
+    name: str = "tasks"
+
+    def check(self, value: object) -> None:
+        if not isinstance(value, list):
+            hint = 'For example: [{"command": "make"}].'
+            raise InvalidArgumentError(f"{self.name} must be a list of objects", hint)
+
+
+class Call(NamedTuple):
+    """One call of a tool. `arguments` are known to be valid, and none of them is null."""
+
+    service: Service
+    arguments: Json
+    #: The `time.monotonic()` by which waiting must end.
+    deadline: float
+
+    def pick(self, names: Iterable[str]) -> Json:
+        return {name: self.arguments[name] for name in names if name in self.arguments}
+
+    def ref(self, name: str) -> Ref:
+        """The work that the argument `name` refers to."""
+        return Ref(self.arguments[name], self.arguments.get("target"))
+
+    def seconds(self, name: str, default: float) -> float:
+        """How long the argument `name` asks to wait, cut to what is left of the call."""
+        asked: float = self.arguments.get(name, default)
+        return max(min(asked, self.deadline - time.monotonic()), 0)
+
+
+Handler: TypeAlias = Callable[[Call], Op[Json]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    name: str
+    description: str
+    fields: Mapping[str, Field | TaskList]
+    required: tuple[str, ...] = ()
+    #: The JSON Schema of a result.
+    output: Json
+    annotations: Annotations
+    handler: Handler
+    prefix: str = ""
+
+    @property
+    def served_name(self) -> str:
+        return self.prefix + self.name
+
+    @property
+    def read_only(self) -> bool:
+        return self.annotations.read_only
+
+    def check(self, arguments: Mapping[str, object]) -> Json:
+        """The arguments as given, less nulls, which some hosts send for what they leave out."""
+        given = {}
+        for name, value in arguments.items():
+            if name not in self.fields:
+                raise _fields.unknown_argument(name, self.fields)
+            if value is not None:
+                self.fields[name].check(value)
+                given[name] = value
+        for name in self.required:
+            if name not in given:
+                raise InvalidArgumentError(f"{name} is required", self.fields[name].help)
+        return given
+
+    def run(self, service: Service, arguments: Mapping[str, object]) -> Op[Json]:
+        given = self.check(arguments)
+        deadline = time.monotonic() + LONGEST_WAIT_S
+        return self.handler(Call(service.within(given.get("workspace")), given, deadline))
