@@ -182,7 +182,7 @@ class Supervisor:
     ) -> Run:
         """Returns once the run has started, is queued, or has failed to execute."""
         return Run(
-            self._service, run_blocking(self._service.start(with_program(args, shell, fields)))
+            self._service, run_blocking(self._service.launch(with_program(args, shell, fields)))
         )
 
     def run(

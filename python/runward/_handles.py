@@ -8,9 +8,9 @@ from runward._service import Ref, Service
 
 
 class Handle:
-    def __init__(self, service: Service, status: Status | BatchStatus) -> None:
+    def __init__(self, service: Service, work: Ref | Status | BatchStatus) -> None:
         self._service = service
-        self._ref = Ref.of(status)
+        self._ref = work if isinstance(work, Ref) else Ref.of(work)
 
     @property
     def id(self) -> str:

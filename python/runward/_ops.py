@@ -94,13 +94,25 @@ def wait_for_future(future: Future[Any], until: float | None = None) -> Op[bool]
     if future.done():
         return True
     reader, writer = os.pipe()
-    # Closing is the signal, so that nothing is written to a pipe that has lost its reader.
-    future.add_done_callback(lambda _: os.close(writer))
+    # Closing would be no signal if the host had forked meanwhile, so a byte is written. The last
+    # of the two sides closes the pipe, which therefore never lacks a reader.
+    last = [True, False]
+
+    def leave() -> None:
+        if last.pop():
+            os.close(reader)
+            os.close(writer)
+
+    def wake(_: object) -> None:
+        os.write(writer, b"\0")
+        leave()
+
+    future.add_done_callback(wake)
     try:
         while not future.done() and not has_passed(until):
             yield Wait([reader], until)
     finally:
-        os.close(reader)
+        leave()
     return future.done()
 
 

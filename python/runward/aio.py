@@ -164,7 +164,7 @@ class Supervisor:
         self, args: Args | None = None, /, *, shell: bool = False, **fields: Unpack[RunFields]
     ) -> Run:
         return Run(
-            self._service, await run_async(self._service.start(with_program(args, shell, fields)))
+            self._service, await run_async(self._service.launch(with_program(args, shell, fields)))
         )
 
     async def run(

@@ -17,7 +17,14 @@ fn main() {
     let build = |flags: &[&str]| {
         Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
             .args(["rustc", "--release", "--locked", "--manifest-path", "../core/Cargo.toml"])
-            .args(["--bin", "runward-runner", "--target", &target, "--target-dir"])
+            .args([
+                "--no-default-features",
+                "--bin",
+                "runward-runner",
+                "--target",
+                &target,
+                "--target-dir",
+            ])
             // Sharing the outer build's directory would wait for its lock for ever.
             .arg(out.join("runner"))
             .arg("--")

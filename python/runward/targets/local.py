@@ -6,7 +6,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from runward import _native
 from runward._errors import StorageError, UnsupportedError
@@ -26,6 +26,11 @@ _ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+@lru_cache(maxsize=64)
+def _encode_scope(*items: tuple[str, object]) -> str:
+    return _encode(dict(items))
+
+
 class LocalTarget(Target):
     kind = "local"
     name = "local"
@@ -41,7 +46,7 @@ class LocalTarget(Target):
         self.client = _native.Client(self.home, RUNNER, self._force_fallback)
 
     def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
-        op: Op[Json] = getattr(self, f"_{operation}")(_encode(scope), request)
+        op: Op[Json] = getattr(self, f"_{operation}")(_encode_scope(*scope.items()), request)
         return op
 
     def close(self) -> None:
@@ -63,10 +68,11 @@ class LocalTarget(Target):
                 raise UnsupportedError(f"{owner}{name} cannot be enforced on this machine", hint)
 
     def _start(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, spec, env_defaults?, foreground?} -> {status}
+        """{id, key, spec, env_defaults?, foreground?, id_only?} -> {status}
 
         Sending the same `id` again starts nothing. `env_defaults` are `NAME=value` entries that
         replace inherited ones. `foreground` is standard input and two pipes, as descriptors.
+        With `id_only`, the status need hold nothing but `run_id`.
         """
         spec = request["spec"]
         self._require_support(spec)
@@ -74,7 +80,10 @@ class LocalTarget(Target):
         job = _encode({"id": request["id"], "key": request.get("key"), "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
         submit = partial(self.client.submit_run, scope, job, defaults, foreground)
-        return self._submit(scope, lambda: ready(submit()), _PATIENCE_S)
+        run_id = yield from self._submit(lambda: ready(submit()), _PATIENCE_S)
+        return (
+            {"status": {"run_id": run_id}} if request.get("id_only") else self._reply(scope, run_id)
+        )
 
     def _start_batch(self, scope: str, request: Json) -> Op[Json]:
         """{id, key, options: {defaults, ...}, tasks, env_defaults?, spool?} -> {status}
@@ -100,7 +109,7 @@ class LocalTarget(Target):
 
         plan = yield from blocking(encode)
         submit = partial(self.client.submit_batch, scope, plan, _env_block(request))
-        return (yield from self._submit(scope, partial(blocking, submit), None))
+        return self._reply(scope, (yield from self._submit(partial(blocking, submit), None)))
 
     def _retry(self, scope: str, request: Json) -> Op[Json]:
         """{id, key, lifetime?, env_defaults?, spool?} -> {status}"""
@@ -108,11 +117,14 @@ class LocalTarget(Target):
         # A key of our own makes it safe to send the request again if the keeper dies.
         order["key"] = order.get("key") or os.urandom(16).hex()
         submit = partial(self.client.submit_retry, scope, _encode(order), _env_block(request))
-        return self._submit(scope, partial(blocking, submit), None)
+        return self._reply(scope, (yield from self._submit(partial(blocking, submit), None)))
+
+    def _reply(self, scope: str, work_id: str) -> Json:
+        return {"status": json.loads(self.client.status(scope, work_id))}
 
     def _submit(
-        self, scope: str, submit: Callable[[], Op[_native.Pending]], patience_s: float | None
-    ) -> Op[Json]:
+        self, submit: Callable[[], Op[_native.Pending]], patience_s: float | None
+    ) -> Op[str]:
         for attempt in range(_ATTEMPTS):
             pending = yield from submit()
             try:
@@ -124,7 +136,7 @@ class LocalTarget(Target):
                 if not answered:
                     self.client.give_up_on(pending)
                 elif work_id := self.client.answer(pending):
-                    return {"status": json.loads(self.client.status(scope, work_id))}
+                    return work_id
             except BaseException:
                 # An interrupted caller may want to stop the run, so let it become visible.
                 if pending.fileno() >= 0:

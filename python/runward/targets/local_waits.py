@@ -86,6 +86,11 @@ def wait(client: _native.Client, scope: str, request: Json) -> Op[Json]:
             "woke_on": "finished" if status["state"] == "finished" else "timeout",
         }
     deadline = deadline_after(wait_s)
+    if conditions is None and (link := client.follow(scope, work_id)):
+        try:
+            yield Wait([link.fileno()], deadline)
+        finally:
+            client.release(link)
     while True:
         watch = client.watch(
             scope, work_id, conditions is not None and conditions.need_progress, None
@@ -115,6 +120,12 @@ def stop(client: _native.Client, scope: str, request: Json) -> Op[Json]:
             return {"status": status, "acknowledged": True, "was_running": False}
     deadline = deadline_after(request["grace_s"])
     was_running = False
+    if link := client.follow(scope, work_id):
+        try:
+            if was_running := client.send_stop(scope, work_id, order["kill_after_s"]):
+                yield Wait([link.fileno()], deadline)
+        finally:
+            client.release(link)
     while True:
         watch = client.watch(scope, work_id, False, json.dumps(order))
         try:

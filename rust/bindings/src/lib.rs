@@ -151,6 +151,29 @@ impl Client {
         detached(py, || pending.map_or(Ok(None), |pending| self.0.answer(pending)))
     }
 
+    fn follow(&self, py: Python, scope: &str, run_id: &str) -> PyResult<Option<Pending>> {
+        self.call(py, scope, |client, scope| Ok(client.follow(scope, run_id).map(Pending::new)))
+    }
+
+    fn release(&self, py: Python, mut pending: PyRefMut<Pending>) {
+        let pending = pending.0.take();
+        py.detach(|| pending.into_iter().for_each(|pending| self.0.release(pending)));
+    }
+
+    fn send_stop(
+        &self,
+        py: Python,
+        scope: &str,
+        run_id: &str,
+        kill_after_s: Option<f64>,
+    ) -> PyResult<bool> {
+        self.call(py, scope, |client, scope| client.send_stop(scope, run_id, kill_after_s))
+    }
+
+    fn drain(&self, py: Python, scope: &str, batch_id: &str) -> PyResult<()> {
+        self.call(py, scope, |client, scope| client.drain(scope, batch_id))
+    }
+
     fn give_up_on(&self, py: Python, mut pending: PyRefMut<Pending>) {
         let pending = pending.0.take();
         py.detach(|| pending.into_iter().for_each(|pending| self.0.give_up_on(pending)));

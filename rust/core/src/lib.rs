@@ -3,8 +3,13 @@
 //! The [`client`] runs inside the host. The [`keeper`] and the [`runner`] are modes of the
 //! `runward-runner` executable. All three meet in the [`store`].
 
+#![cfg_attr(not(feature = "client"), allow(dead_code))]
+
+#[cfg(feature = "client")]
 pub mod client;
 pub mod error;
+#[cfg(test)]
+mod fuzz;
 pub mod ids;
 pub mod keeper;
 pub mod os_text;
@@ -15,6 +20,7 @@ pub mod status;
 pub mod store;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(feature = "client")]
 pub mod text;
 
 pub use error::{Error, Result};

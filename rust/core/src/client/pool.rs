@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::{Client, lock};
 use crate::error::{Code, Context, is_exhaustion};
+use crate::ids::{Place, Scope};
 use crate::protocol::{Report, ToKeeper};
 use crate::store::prune;
 use crate::sys::channel::Channel;
@@ -22,13 +23,15 @@ const LINKS: usize = 4;
 /// that drops its copy must leave the parent's alone.
 pub struct Link {
     pub channel: Channel,
+    /// The run that the runner at the other end has, until it reports that it is idle.
+    pub run: Option<(String, Place)>,
     pid: u32,
 }
 
 impl Link {
     fn pair() -> Result<(Self, OwnedFd)> {
         let (channel, far_end) = Channel::pair().doing("create a socket")?;
-        Ok((Self { channel, pid: std::process::id() }, far_end))
+        Ok((Self { channel, run: None, pid: std::process::id() }, far_end))
     }
 }
 
@@ -64,6 +67,13 @@ impl Pool {
                 self.runners.pop_front();
             }
         }
+    }
+
+    pub fn take_running(&mut self, scope: &Scope, run_id: &str) -> Option<Link> {
+        let has_it = |runner: &Link| {
+            runner.run.as_ref().is_some_and(|(id, place)| id == run_id && scope.admits(place))
+        };
+        self.runners.remove(self.runners.iter().rposition(has_it)?)
     }
 
     fn take_idle(&mut self) -> Option<Link> {

@@ -78,9 +78,12 @@ impl Client {
     ) -> Result<Pending> {
         let RunRequest { id, key, spec } = request;
         check_id('r', &id)?;
+        // A foreground run's runner is idle only once its caller has read all the output.
+        let run = foreground.is_empty().then(|| (id.clone(), scope.place.clone()));
         let order =
             ToRunner::Run(Box::new(Job { run_id: id, place: scope.place.clone(), key, spec }));
-        let (link, generation) = self.lease()?;
+        let (mut link, generation) = self.lease()?;
+        link.run = run;
         if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
             // A runner that is gone has left its reason, or silence, for `answer` to read.
             use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
@@ -153,7 +156,7 @@ impl Client {
     }
 
     /// The id of the work. None if the other side died without saying: send the request again.
-    pub fn answer(&self, pending: Pending) -> Result<Option<String>> {
+    pub fn answer(&self, mut pending: Pending) -> Result<Option<String>> {
         let report = pending.link.channel.receive().map(|frame| frame.message);
         let answer = match report {
             Some(Report::Accepted(id)) => Ok(Some(id)),
@@ -163,10 +166,26 @@ impl Client {
                 return Ok(None);
             }
         };
+        pending
+            .link
+            .run
+            .take_if(|(id, _)| !matches!(&answer, Ok(Some(accepted)) if accepted == id));
+        self.release(pending);
+        answer
+    }
+
+    /// A short cut for a run that this client has just started: the result turns readable when
+    /// the run is over or its runner has died, with no look at the store. [`Client::release`] it.
+    pub fn follow(&self, scope: &Scope, run_id: &str) -> Option<Pending> {
+        let mut pool = lock(&self.pool);
+        let link = pool.take_running(scope, run_id)?;
+        Some(Pending { link, generation: Some(pool.generation) })
+    }
+
+    pub fn release(&self, pending: Pending) {
         if let Some(generation) = pending.generation {
             lock(&self.pool).keep(pending.link, generation);
         }
-        answer
     }
 
     /// For a runner that is dead or frozen. The next request goes to a new keeper.

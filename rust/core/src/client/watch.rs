@@ -81,6 +81,28 @@ impl Client {
         }
     }
 
+    /// Sends a stop and subscribes to nothing, for a caller that [`Client::follow`]s the run.
+    /// Returns whether the run was unfinished and its runner has the message.
+    pub fn send_stop(
+        &self,
+        scope: &Scope,
+        run_id: &str,
+        kill_after_s: Option<f64>,
+    ) -> Result<bool> {
+        match self.observe(scope, run_id)?.supervisors().first() {
+            Some((seat, address)) => self.tell(seat, address, Action::Stop { kill_after_s }),
+            None => Ok(false),
+        }
+    }
+
+    /// Has a batch skip every task that has not started, so that they can be run elsewhere.
+    pub fn drain(&self, scope: &Scope, batch_id: &str) -> Result<()> {
+        let supervisors = self.observe(scope, batch_id)?.supervisors();
+        supervisors
+            .iter()
+            .try_for_each(|(seat, address)| self.tell(seat, address, Action::Skip).map(drop))
+    }
+
     /// Returns whether the message is in the FIFO.
     pub(super) fn tell(&self, seat: &Seat, address: &Address, action: Action) -> Result<bool> {
         check_reachable(seat, address)?;

@@ -331,9 +331,14 @@ impl Keeper {
         let limit = self.round.plan.header.options.max_failures;
         if !self.halted && limit.is_some_and(|limit| counts.failed + counts.lost >= limit) {
             let reason = format!("the batch reached max_failures ({})", limit.unwrap_or_default());
-            self.halt(Tally::Skipped, Some(reason));
-            self.tell(|errand| errand.counted_as == Tally::Queued, &Action::Skip);
+            self.skip_the_rest(Some(reason));
         }
+    }
+
+    /// Running tasks go on, and no other starts.
+    fn skip_the_rest(&mut self, reason: Option<String>) {
+        self.halt(Tally::Skipped, reason);
+        self.tell(|errand| errand.counted_as == Tally::Queued, &Action::Skip);
     }
 
     fn record_skips(&self, skipped: &[(u32, u32)]) {
@@ -368,10 +373,15 @@ impl Keeper {
     }
 
     fn obey(&mut self, Message { to, action, .. }: Message) {
+        let is_this_round =
+            to.id == self.batch_id && to.task.is_none() && to.attempt == self.round.summary.round;
+        if action == Action::Skip && is_this_round && !self.halted {
+            self.skip_the_rest(None);
+        }
         let Action::Stop { kill_after_s } = action else { return };
         match to.task {
             _ if to.id != self.batch_id => {}
-            None if to.attempt == self.round.summary.round => self.stop(kill_after_s),
+            None if is_this_round => self.stop(kill_after_s),
             None => {}
             Some(task)
                 if self

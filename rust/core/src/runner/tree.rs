@@ -112,6 +112,9 @@ impl Tree {
                     }
                     // Its children are ours now, and may not have been signalled.
                     if self.ending.is_some() {
+                        self.sweep_interval = FIRST_SWEEP;
+                        self.sweep_at =
+                            self.sweep_at.map(|at| at.min(Instant::now() + FIRST_SWEEP));
                         self.sweep_soon();
                     }
                 }
@@ -157,23 +160,29 @@ impl Tree {
     }
 
     fn terminate_each(&mut self) {
+        if std::mem::replace(&mut self.swept, true) {
+            // Only orphans now: a new process that still has a parent may be its clean-up.
+            return visit_descendants(|process, parent| {
+                if parent.is_none() {
+                    self.terminate_once(process, None);
+                }
+            });
+        }
         // Listed in full before any is signalled, so that what a handler starts is left alone.
         let mut found = Vec::new();
         visit_descendants(|process, parent| found.push((*process, parent.copied())));
-        let first_sweep = !std::mem::replace(&mut self.swept, true);
-        for (process, parent) in found {
-            let identity = (process.pid, process.started);
-            let had_it = self.group_terminated && process.group == self.leader.pid()
-                || self.signalled.contains(&identity);
-            // Later, only orphans: a process that still has a parent may be its clean-up.
-            if process.alive
-                && !had_it
-                && (first_sweep || parent.is_none())
-                && signal::send_to_descendant(&process, parent.as_ref(), &TERM_AND_CONT)
-                    == Delivery::Sent
-            {
-                self.signalled.insert(identity);
-            }
+        found.iter().for_each(|(process, parent)| self.terminate_once(process, parent.as_ref()));
+    }
+
+    fn terminate_once(&mut self, process: &Process, parent: Option<&Process>) {
+        let identity = (process.pid, process.started);
+        let had_it = self.group_terminated && process.group == self.leader.pid()
+            || self.signalled.contains(&identity);
+        if process.alive
+            && !had_it
+            && signal::send_to_descendant(process, parent, &TERM_AND_CONT) == Delivery::Sent
+        {
+            self.signalled.insert(identity);
         }
     }
 

@@ -37,7 +37,7 @@ pub enum Action {
     Stop {
         kill_after_s: Option<f64>,
     },
-    /// Gives up a task that has not started.
+    /// Gives up a task that has not started, or sent to a batch, all such tasks.
     Skip,
     /// To one process of the tree, or without a pid, to the program's group.
     Signal {

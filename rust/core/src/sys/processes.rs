@@ -34,9 +34,13 @@ pub fn look_up(pid: i32) -> Option<Process> {
     let stat = read_small(&format!("/proc/{pid}/stat"), &mut buffer)?;
     // The name before it may hold anything, parentheses included.
     let after_name = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
-    let fields: Vec<&str> = after_name.split_ascii_whitespace().take(22).collect();
+    let fields: Vec<&str> = after_name.split_ascii_whitespace().take(36).collect();
     // Numbered as in proc_pid_stat(5).
     let field = |number: usize| fields.get(number - 3)?.parse::<i64>().ok();
+    // A thread has an entry too, though no listing shows it. It has no exit signal.
+    if field(38)? == -1 {
+        return None;
+    }
     let ticks = field(14)? + field(15)? + field(16)? + field(17)?;
     Some(Process {
         pid,
@@ -51,8 +55,28 @@ pub fn look_up(pid: i32) -> Option<Process> {
 
 #[cfg(target_os = "linux")]
 fn pids() -> impl Iterator<Item = i32> {
+    let mut seen = last_pid();
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    let listed = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    // A listing is out of date by the time it has been gone through, so follow it with the pids
+    // that have been given out since, until we have caught up.
+    let newest = std::iter::from_fn(move || {
+        let (from, to) = (seen?, last_pid()?);
+        seen = Some(to);
+        (from < to).then_some(from + 1..=to)
+    });
+    listed.chain(newest.take(16).flatten())
+}
+
+#[cfg(target_os = "linux")]
+fn last_pid() -> Option<i32> {
+    let mut buffer = [0; 128];
+    str::from_utf8(read_small("/proc/loadavg", &mut buffer)?)
+        .ok()?
+        .split_ascii_whitespace()
+        .last()?
+        .parse()
+        .ok()
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -86,10 +110,6 @@ fn pids() -> impl Iterator<Item = i32> {
     pids.into_iter()
 }
 
-pub fn all() -> impl Iterator<Item = Process> {
-    pids().filter_map(look_up)
-}
-
 /// Visits the descendants of `root`, leaving out the subtrees of the children that are `spared`.
 /// `visit` gets each with its parent, or with None for a child of `root`.
 ///
@@ -104,6 +124,9 @@ pub fn visit_descendants(
     // Once pids have wrapped, a child can be listed before its parent.
     let mut awaiting_parent: HashMap<i32, Vec<Process>> = HashMap::new();
     for process in pids().filter(|&pid| !spared(pid)).filter_map(look_up) {
+        if members.contains_key(&process.pid) {
+            continue;
+        }
         if process.parent != root && !members.contains_key(&process.parent) {
             awaiting_parent.entry(process.parent).or_default().push(process);
             continue;
@@ -112,7 +135,8 @@ pub fn visit_descendants(
         while let Some(member) = recognised.pop() {
             let parent = members.get(&member.parent);
             // A "parent" younger than its child is a stranger that has reused the pid.
-            if parent.is_none_or(|parent| parent.started <= member.started) {
+            let is_genuine = parent.is_none_or(|parent| parent.started <= member.started);
+            if is_genuine && !members.contains_key(&member.pid) {
                 visit(&member, parent);
                 recognised.extend(awaiting_parent.remove(&member.pid).unwrap_or_default());
                 members.insert(member.pid, member);
@@ -127,7 +151,9 @@ pub fn of_run(runner: i32, leader: i32, whole_tree: bool) -> Vec<Process> {
     if whole_tree {
         visit_descendants(runner, |_| false, |process, _| found.push(*process));
     } else {
-        found.extend(all().filter(|process| process.group == leader));
+        found.extend(pids().filter_map(look_up).filter(|process| process.group == leader));
+        found.sort_by_key(|process| process.pid);
+        found.dedup_by_key(|process| process.pid);
     }
     found.retain(|process| process.alive);
     found
