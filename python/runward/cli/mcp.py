@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
 import click
+
+from runward._settings import load_settings
+from runward.cli import common
 
 
 @click.command()
@@ -27,15 +31,50 @@ import click
     metavar="NAME",
     help="Allow only this target. May be repeated.",
 )
-def mcp(sets: str, tool_prefix: str, workspace: str, allowed: tuple[str, ...]) -> None:
-    """Serve the tools to an MCP host, over standard input and output."""
+@click.option(
+    "--http", "address", metavar="HOST:PORT", help="Serve /mcp there, to callers with a token."
+)
+@click.option("--read-only", is_flag=True, help="Let callers list, poll and wait, and no more.")
+def mcp(
+    sets: str,
+    tool_prefix: str,
+    workspace: str,
+    allowed: tuple[str, ...],
+    address: str | None,
+    read_only: bool,
+) -> None:
+    """Serve the tools to MCP hosts, over standard input and output or HTTP."""
+    # Runs inherit this process's environment.
+    token = os.environ.pop("RUNWARD_TOKEN", None)
+
     # The SDK takes a second to import, which `runward --help` should not pay.
-    from runward.mcp.server import build_server
-    from runward.mcp.service import AgentService
+    from runward.guard.policy import read_policy
+    from runward.guard.service import Guard
+    from runward.mcp.hosting import HostedService, build_hosted_server
+    from runward.mcp.http.serve import serve_http
+    from runward.mcp.http.settings import read_http_settings
     from runward.mcp.sets import select_tools
     from runward.mcp.stdio import serve_stdio
 
-    service = AgentService(workspace=workspace, allowed_targets=allowed or None)
+    service = HostedService(workspace=workspace, allowed_targets=allowed or None)
     with contextlib.closing(service):
+        # All of the settings are read now, so that any mistake stops the server.
+        settings = load_settings(service.home)
+        http = read_http_settings(settings)
+        service.guard = Guard(service.home, read_policy(settings), read_only=read_only)
+        for name in service.registry.names():
+            service.registry.get(name)
         tools = select_tools(sets.split(","), service.mcp_settings, tool_prefix)
-        serve_stdio(build_server(tools, lambda ctx: service))
+        server = build_hosted_server(service, tools)
+        if address is None:
+            serve_stdio(server)
+        else:
+            serve_http(
+                server,
+                tools,
+                address,
+                home=service.home,
+                settings=http,
+                token=token,
+                say=common.note,
+            )

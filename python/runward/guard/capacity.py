@@ -1,0 +1,82 @@
+"""The cap on an account's unfinished work, which holds across calls and across servers."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable
+
+from runward._fields import UNFINISHED
+from runward._ops import Json, Op, Wait, deadline_after
+from runward.guard.files import Records, digest, open_private, storing
+from runward.targets.base import Target
+from runward.targets.local import LocalTarget
+
+#: For an OAuth account, unless the settings say otherwise. The owner has no cap by default.
+DEFAULT_MAX_UNFINISHED = 1000
+_PAGE = 10_000
+_A_YEAR_S = 365 * 86_400
+
+
+class Capacity:
+    def __init__(self, home: str) -> None:
+        self._locks = os.path.join(home, "guard", "locks")
+        self._workspaces = Records(home, "workspaces")
+
+    def take_turn(self, account: str | None, target: Target) -> Op[int]:
+        """A descriptor. Until it is closed, nobody else counts or starts this account's work."""
+        # Accounts share 256 files, so that there is nothing to clean up.
+        path = os.path.join(self._locks, digest(account, target.name)[:2])
+        with storing(path):
+            descriptor = open_private(path, os.O_RDWR)
+        try:
+            pause_s = 0.001
+            # A lock has no event to sleep on, and threads that blocked on it could use up the
+            # pool that its holder needs.
+            while not _try_lock(descriptor, path):
+                yield Wait((), deadline_after(pause_s))
+                pause_s = min(pause_s * 2, 0.05)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def unfinished(self, target: Target, scope: Json) -> Op[list[Json]]:
+        """The account's unfinished runs and batches on a target, in every workspace."""
+        if isinstance(target, LocalTarget):
+            return (yield from _list(target, scope, target.client.workspaces()))
+        # A remote host does not say which workspaces it has, so we note those that are in use.
+        name = digest(scope["account"], target.name)
+        known = (self._workspaces.get(name) or {}).get("workspaces", [])
+        found = yield from _list(target, scope, {scope["workspace"], *known})
+        in_use = sorted({scope["workspace"], *(status["workspace"] for status in found)})
+        self._workspaces.put(name, {"workspaces": in_use}, time.time() + _A_YEAR_S)
+        return found
+
+
+def _try_lock(descriptor: int, path: str) -> bool:
+    with storing(path):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def _list(target: Target, scope: Json, workspaces: Iterable[str]) -> Op[list[Json]]:
+    found: list[Json] = []
+    for workspace in workspaces:
+        for batches in (False, True):
+            query: Json = {"batches": batches, "states": UNFINISHED, "limit": _PAGE}
+            while True:
+                page = yield from target.call("list", scope | {"workspace": workspace}, query)
+                found += [item for item in page["items"] if item.get("account") == scope["account"]]
+                if not page["cursor"]:
+                    break
+                query = {**query, "cursor": page["cursor"]}
+    return found
+
+
+def size_of(status: Json) -> int:
+    return int(status["queued"] + status["running"]) if "batch_id" in status else 1

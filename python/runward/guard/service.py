@@ -1,0 +1,207 @@
+"""The one place where a request is allowed, held for the owner or refused, and logged."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import time
+from functools import partial
+from typing import NamedTuple, Self
+
+from runward._errors import DeniedError, Error, LimitExceededError, NotFoundError, StorageError
+from runward._ops import Json, Op
+from runward._service import Service
+from runward.guard.actions import Action, Examiner, id_of
+from runward.guard.approvals import Approvals, AwaitingApprovalError
+from runward.guard.audit import AuditLog
+from runward.guard.capacity import DEFAULT_MAX_UNFINISHED, Capacity, size_of
+from runward.guard.files import Records, digest
+from runward.guard.policy import Policy
+from runward.targets.base import Operation, Target
+
+#: An operation that is not listed here is taken to change something.
+_READS = frozenset(("describe", "wait", "read", "read_bytes", "list", "tasks", "processes"))
+#: The core honours a key for at least this long.
+_KEY_S = 86_400
+
+
+class Caller(NamedTuple):
+    #: None for the owner, who sees all work.
+    account: str | None = None
+    #: `stdio`, `token`, or the OAuth client's id.
+    client: str | None = None
+    tool: str | None = None
+    may_write: bool = True
+
+
+class Guard:
+    """What all the calls to one server share."""
+
+    def __init__(self, home: str, policy: Policy, *, read_only: bool = False) -> None:
+        self.policy = policy
+        self.read_only = read_only
+        self.examiner = Examiner(home, policy)
+        self.approvals = Approvals(home)
+        self.audit = AuditLog(home)
+        self.capacity = Capacity(home)
+        self.keys = Records(home, "keys")
+
+
+class GuardedService(Service):
+    guard: Guard
+    caller = Caller()
+
+    def for_caller(self, caller: Caller) -> Self:
+        other = copy.copy(self) if caller.account is None else self.for_account(caller.account)
+        other.caller = caller
+        return other
+
+    def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
+        if operation in _READS or (operation == "limit" and not request):
+            return super().dispatch(target, operation, request)
+        passage = _Passage(self, target, operation)
+        return passage.carry_out(request, partial(super().dispatch, target, operation))
+
+
+class _Passage:
+    """One request's way through the guard."""
+
+    def __init__(self, service: GuardedService, target: Target, operation: Operation) -> None:
+        self._guard, self._caller, self._scope = service.guard, service.caller, service.scope
+        self._target, self._operation = target, operation
+        self._place = {
+            "operation": operation,
+            "target": target.name,
+            "workspace": service.scope["workspace"],
+        }
+        self._cap = self._guard.policy.max_unfinished
+        if self._cap is None and self._caller.account is not None:
+            self._cap = DEFAULT_MAX_UNFINISHED
+
+    def carry_out(self, request: Json, dispatch: partial[Op[Json]]) -> Op[Json]:
+        if self._guard.read_only or not self._caller.may_write:
+            reason = (
+                "this server is read-only" if self._guard.read_only else "this token only reads"
+            )
+            self._log("deny", reason)
+            raise DeniedError(reason, "Work can be listed, polled and awaited.")
+        action = yield from self._guard.examiner.examine(
+            self._target, self._operation, self._scope, request
+        )
+        if action.verdict.decision == "deny":
+            self._log("deny", action.verdict.reason, action)
+            hint = "Nothing was done. Only the owner can change [policy] in config.toml."
+            raise DeniedError(f"the policy denies this: {action.verdict.reason}", hint)
+        if not action.adds or (self._cap is None and action.verdict.decision == "allow"):
+            self._admit(action)
+            return (yield from self._act(action, dispatch))
+        turn = yield from self._guard.capacity.take_turn(self._caller.account, self._target)
+        try:
+            return (yield from self._add_work(action, dispatch))
+        finally:
+            os.close(turn)
+
+    def _add_work(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
+        key = action.request.get("key")
+        name = key and digest(self._caller.account, self._place, key)
+        if name and (earlier := (yield from self._work_of_key(name))):
+            # The core answers with that work or with a conflict, so nothing new can start.
+            self._log("allow", "it repeats an idempotency key", action, id=earlier)
+            return (yield from dispatch(action.request))
+        # The cap comes first, so that an approval is not spent on a start that it refuses.
+        yield from self._require_room(action)
+        self._admit(action)
+        if name and self._operation != "retry":
+            # Noted beforehand too, for a caller that goes away before the answer.
+            self._guard.keys.put(name, {"id": action.request["id"]}, time.time() + _KEY_S)
+        reply = yield from self._act(action, dispatch)
+        if name:
+            with contextlib.suppress(StorageError):
+                self._guard.keys.put(name, {"id": id_of(reply["status"])}, time.time() + _KEY_S)
+        return reply
+
+    def _work_of_key(self, name: str) -> Op[str | None]:
+        if record := self._guard.keys.get(name):
+            with contextlib.suppress(NotFoundError):
+                query = {"id": record["id"], "wait_s": 0}
+                return id_of((yield from self._target.call("wait", self._scope, query))["status"])
+        return None
+
+    def _require_room(self, action: Action) -> Op[None]:
+        if self._cap is None:
+            return
+        unfinished = yield from self._guard.capacity.unfinished(self._target, self._scope)
+        # To repeat the name of an unfinished run, or retry an unfinished batch, adds nothing.
+        name = action.request.get("spec", {}).get("name")
+        is_repeat = any(
+            id_of(each) == action.request["id"]
+            or (name and (each.get("name"), each["workspace"]) == (name, self._scope["workspace"]))
+            for each in unfinished
+        )
+        used = sum(map(size_of, unfinished))
+        if used + action.adds > self._cap and not is_repeat:
+            reason = (
+                f"this account has {used} unfinished runs and tasks on {self._target.name}, "
+                f"and {action.adds} more would pass its cap of {self._cap}"
+            )
+            self._log("deny", reason, action)
+            hint = "Wait for some or stop them. The cap is max_unfinished under [policy]."
+            raise LimitExceededError(reason, hint)
+
+    def _admit(self, action: Action) -> None:
+        reason = action.verdict.reason
+        if action.verdict.decision == "allow":
+            try:
+                self._log("allow", reason, action)
+            except StorageError:
+                # What fills the disk may be the very run that is being stopped.
+                if self._operation != "stop":
+                    raise
+            return
+        exact, expiry_s = self._place | action.exact, self._guard.policy.approval_expiry_s
+        try:
+            approval = self._guard.approvals.claim(self._caller.account, exact, reason, expiry_s)
+        except LimitExceededError as error:
+            self._log("deny", error.message, action)
+            raise
+        if approval.state == "waiting":
+            self._log("ask", reason, action, approval_id=approval.id)
+            raise AwaitingApprovalError(approval)
+        if approval.state == "refused":
+            self._log("deny", "it was refused", action, approval_id=approval.id)
+            raise DeniedError(f"this request, {approval.id}, was refused", "Do not repeat it.")
+        self._log("allow", "it was approved", action, approval_id=approval.id)
+
+    def _act(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
+        """The log has the request already. It gets another line only if things go otherwise."""
+        if self._operation in ("start", "start_batch"):
+            self._guard.examiner.mark_if_plain(self._target, action.request)
+        expected = action.summary.get("id")
+        try:
+            reply = yield from dispatch(action.request)
+        except Error as error:
+            with contextlib.suppress(StorageError):
+                self._log("failed", error.code, id=expected)
+            raise
+        if "status" in reply and (actual := id_of(reply["status"])) != expected:
+            with contextlib.suppress(StorageError):
+                self._log("repeated", f"it stands for {expected}", id=actual)
+        return reply
+
+    def _log(
+        self, decision: str, reason: str, action: Action | None = None, **more: object
+    ) -> None:
+        summary = {**(action.summary if action else {}), **more}
+        if decision in ("deny", "ask") and self._operation in ("start", "start_batch"):
+            # No work will ever have this id.
+            summary.pop("id", None)
+        self._guard.audit.write(
+            account=self._caller.account,
+            client=self._caller.client,
+            tool=self._caller.tool,
+            **self._place,
+            decision=decision,
+            reason=reason,
+            **summary,
+        )

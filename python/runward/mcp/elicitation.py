@@ -1,0 +1,69 @@
+"""Asking the client's user in place of the owner, where the settings allow it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import mcp_types as types
+from mcp import MCPError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from runward.guard.approvals import Approval, Approvals, AwaitingApprovalError
+from runward.mcp.server import Context, Proceed, Request, Result
+
+_QUESTION = "approval"
+_FORM: Any = {
+    "type": "object",
+    "properties": {"approve": {"type": "boolean", "title": "Allow this once", "default": False}},
+    "required": ["approve"],
+}
+#: A request is shown whole or not at all. A longer one is left to `runward approve`.
+_LONGEST_MESSAGE = 8000
+#: Clients of the older revisions are asked during the call, which they give up at 60 s.
+_PATIENCE_S = 45
+
+
+def _can_be_asked(ctx: Context) -> bool:
+    declared = ctx.session.client_capabilities and ctx.session.client_capabilities.elicitation
+    # A capability that names no mode means forms.
+    return declared is not None and (declared.form is not None or declared.url is None)
+
+
+def _message(approval: Approval) -> str:
+    return f"Allow this request?\n\n{approval.describe(with_env_values=False)}"
+
+
+async def _ask_now(ctx: Context, message: str) -> object:
+    try:
+        async with asyncio.timeout(_PATIENCE_S):
+            return await ctx.session.elicit_form(message, _FORM, ctx.request_id)
+    except (TimeoutError, MCPError, ValueError):
+        return None
+
+
+async def elicit_approval(approvals: Approvals, request: Request, proceed: Proceed) -> Result:
+    """A wrapper of calls. Without an answer, the call stays `approval_required`."""
+    ctx, params = request.ctx, request.params
+    while True:
+        try:
+            return await proceed(request)
+        except AwaitingApprovalError as held:
+            approval, message = held.approval, _message(held.approval)
+            if not _can_be_asked(ctx) or len(message) > _LONGEST_MESSAGE:
+                raise
+            if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+                answer = await _ask_now(ctx, message)
+            elif params.request_state == approval.id:
+                # An id stands for one request and is used up with it, so no answer works twice.
+                answer = (params.input_responses or {}).get(_QUESTION)
+            else:
+                form = types.ElicitRequestFormParams(message=message, requested_schema=_FORM)
+                return types.InputRequiredResult(
+                    input_requests={_QUESTION: types.ElicitRequest(params=form)},
+                    request_state=approval.id,
+                )
+            if not isinstance(answer, types.ElicitResult) or answer.action == "cancel":
+                raise
+            yes = answer.action == "accept" and (answer.content or {}).get("approve") is True
+            approvals.answer(approval, yes=yes, by="elicitation")

@@ -1,0 +1,38 @@
+"""The server as it is hosted: the tools behind the guard, with elicitation and tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from mcp.server import Server
+
+from runward.guard.service import Caller, GuardedService
+from runward.mcp.elicitation import elicit_approval
+from runward.mcp.http.gate import caller_of
+from runward.mcp.server import Context, Wrapper, build_server
+from runward.mcp.service import AgentService
+from runward.mcp.tasks import Tasks
+from runward.mcp.tool import Tool
+
+
+class HostedService(AgentService, GuardedService):
+    """In this order, the guard judges a request as it will be carried out, defaults and all."""
+
+
+def build_hosted_server(service: HostedService, tools: Sequence[Tool]) -> Server[Any]:
+    def service_for(ctx: Context) -> HostedService:
+        caller = Caller(client="stdio") if ctx.request is None else caller_of(ctx.request)
+        return service.for_caller(caller._replace(tool=(ctx.params or {}).get("name")))
+
+    guard = service.guard
+    wait = next((tool for tool in tools if tool.name == "run_wait"), None)
+    tasks = wait and Tasks(service.home, wait, service_for)
+    wrappers: list[Wrapper] = [tasks.wrap_call] if tasks else []
+    if guard.policy.elicitation:
+        wrappers.append(partial(elicit_approval, guard.approvals))
+    server = build_server(tools, service_for, wrappers=wrappers, list_only_reads=guard.read_only)
+    if tasks:
+        tasks.add_to(server)
+    return server

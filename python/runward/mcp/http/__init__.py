@@ -1,0 +1,1 @@
+"""Streamable HTTP: a request passes `gate`, whose `tokens` say who it is, and reaches the SDK."""

@@ -1,0 +1,97 @@
+"""`[http]` in the settings, and the address to serve on."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from runward._errors import InvalidArgumentError
+from runward._fields import Field, table
+from runward._settings import Section
+
+_OAUTH = table(
+    Field("issuer", "word", "The authorization server, exactly as in its tokens' iss claim."),
+    Field("jwks_url", "word", "It is the jwks_uri in the issuer's metadata."),
+    Field("audience", "word", "What a token's aud claim must hold."),
+    Field("read_scope", "word", "The scope that lists, polls and waits."),
+    Field("write_scope", "word", "The scope that starts, sends input and stops."),
+    Field("jwks_cache_s", "number", "How long the issuer's keys are kept.", 1, 86_400),
+)
+_ALWAYS = table(
+    Field("url", "word", "The endpoint as clients reach it, behind a proxy."),
+    Field("allowed_hosts", "words", 'Further Host headers, as in "box:8080" or "box:*".'),
+    Field("allowed_origins", "words", 'Web pages that may call, as in "https://app.example.com".'),
+)
+_HOST = r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])"
+#: What RFC 6749 allows in a scope, and what can be quoted in a challenge as it is.
+_QUOTABLE = r"[!#-\[\]-~]+"
+_FORMS = {
+    "allowed_hosts": rf"{_HOST}(:(\d+|\*))?",
+    "allowed_origins": rf"[a-z][a-z0-9+.-]*://{_HOST}(:\d+)?",
+}
+
+
+class HttpSettings(NamedTuple):
+    issuer: str | None = None
+    jwks_url: str = ""
+    audience: str | None = None
+    read_scope: str = "runs:read"
+    write_scope: str = "runs:write"
+    jwks_cache_s: float = 300
+    url: str | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+
+    @property
+    def public_url(self) -> str | None:
+        is_url = self.audience is not None and _host_of(self.audience) is not None
+        return self.url or (self.audience if is_url else None)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _host_of(url: str) -> str | None:
+    """None for anything but a plain http or https URL."""
+    try:
+        parts = urlsplit(url)
+        is_plain = re.fullmatch(_QUOTABLE, url) and parts.port != 0 and "@" not in parts.netloc
+    except ValueError:
+        return None
+    return parts.hostname if is_plain and parts.scheme in ("http", "https") else None
+
+
+def read_http_settings(settings: Section) -> HttpSettings:
+    section = settings.section("http")
+    # With a part of OAuth's settings, the owner does not mean a shared token to be accepted.
+    wants_oauth = not _OAUTH.keys().isdisjoint(section.values)
+    values = section.read(_OAUTH | _ALWAYS, required=["issuer", "jwks_url"] if wants_oauth else [])
+    for key, value in values.items():
+        if key in ("issuer", "jwks_url", "url"):
+            if (host := _host_of(value)) is None:
+                raise section.mistake(key, f"{key} must be an https URL, not {value!r}")
+            if key != "url" and urlsplit(value).scheme == "http" and not is_loopback(host):
+                problem = f"{key} may use plain http only on loopback"
+                raise section.mistake(key, problem, "Use https, or anyone on the way could sign.")
+        elif key.endswith("_scope") and not re.fullmatch(_QUOTABLE, value):
+            raise section.mistake(key, f"{key} must be one scope, not {value!r}")
+        elif key in _FORMS:
+            for item in value:
+                if not re.fullmatch(_FORMS[key], item):
+                    raise section.mistake(key, f"{key} cannot hold {item!r}", _ALWAYS[key].help)
+    return HttpSettings(**values)
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(rf"{_HOST}:([0-9]{{1,5}})", address)
+    if not found or int(found[2]) > 65_535:
+        hint = "For example 127.0.0.1:8080 or [::1]:8080. Port 0 takes a free one."
+        raise InvalidArgumentError(f"--http takes HOST:PORT, not {address!r:.80}", hint)
+    return found[1].strip("[]"), int(found[2])
