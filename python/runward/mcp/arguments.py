@@ -25,7 +25,12 @@ def wait_field(default_s: float, name: str = "wait_s") -> Field:
 
 
 def waits(default_s: float) -> dict[str, Field]:
-    return _fields.WAITS | table(wait_field(default_s))
+    return described(
+        _fields.WAITS | table(wait_field(default_s)),
+        until_output="Regex that ends wait_s early.",
+        until_port="Or it listens on this port.",
+        until_quiet_s="Or it is silent this long.",
+    )
 
 
 def run_reference(name: str) -> Field:
@@ -42,8 +47,18 @@ GRACE = _fields.STOP["grace_s"]._replace(
     help=f"Wait for the end (default {_fields.DEFAULT_GRACE_S:g}, max 50).", maximum=LONGEST_CALL_S
 )
 STOP = _fields.STOP | table(GRACE) | KEY | PLACE
-#: How to show output, for calls that have no cursor to go on from.
-VIEWING = {name: _fields.READ[name] for name in ("view", "grep", "max_bytes")}
+_READ = described(
+    _fields.READ,
+    view="summary (default): head, tail. page: all, in order. screen: of a pty.",
+    grep="Regex: only matching lines, with context.",
+)
+#: For calls that read as a second job, and leave the explaining to those that poll.
+_VIEWING = described(
+    {name: _READ[name] for name in ("view", "max_bytes")},
+    view="Default summary.",
+    max_bytes="Output budget.",
+)
+POLL = waits(0) | _READ | PLACE
 PAGE_CURSOR = _fields.CURSOR._replace(help="For the next page.")
 LISTING = (
     _fields.LIST
@@ -51,4 +66,13 @@ LISTING = (
     | table(PAGE_CURSOR._replace(kind="text"))
     | described(PLACE, workspace="Which to list.", target="Default: all.")
 )
-SEND = described(_fields.SEND, wait_s="Longest wait (default: until a pause).")
+SEND = (
+    _fields.INPUT
+    | described(waits(0), wait_s="Longest wait (default: until a pause).")
+    | _VIEWING
+    | PLACE
+)
+
+
+def start_fields(wait_s: float) -> dict[str, Field]:
+    return _fields.RUN | waits(wait_s) | _VIEWING

@@ -28,9 +28,14 @@ _PATIENCE_S = 2.0
 _KINDS: dict[str, type[Any]] = {"runs": Status, "batches": BatchStatus}
 
 _ROW = each(STRING, ("command", "cwd", "target")) | {"age_s": NUMBER}
-RUN_ROWS = array_of(object_of(replies.RUN_PROPERTIES | _ROW, "run_id", "state"))
-BATCH_ROWS = array_of(object_of(replies.BATCH_PROPERTIES | _ROW, "batch_id", "state"))
-PAGING = {"cursor": STRING, "unreachable": array_of(STRING)}
+_RUN_ROWS = array_of(object_of(replies.RUN_PROPERTIES | _ROW, "run_id", "state"))
+_BATCH_ROWS = array_of(object_of(replies.BATCH_PROPERTIES | _ROW, "batch_id", "state"))
+
+
+def schema(*keys: str) -> Json:
+    """Of a page with rows under each of `keys`."""
+    rows = {key: _BATCH_ROWS if key == "batches" else _RUN_ROWS for key in keys}
+    return object_of(rows | {"cursor": STRING, "unreachable": array_of(STRING)}, *keys)
 
 
 class _Source(NamedTuple):

@@ -131,10 +131,13 @@ def build_server(
     service_for: Callable[[Context], Service],
     *,
     wrappers: Sequence[Wrapper] = (),
+    list_only_reads: bool = False,
 ) -> Server[Any]:
     """`service_for` gives each call its service. The first of `wrappers` is the outermost."""
     by_name = {tool.served_name: tool for tool in tools}
-    listed = {tool.served_name: _listed(tool) for tool in tools}
+    listed = {
+        tool.served_name: _listed(tool) for tool in tools if tool.read_only or not list_only_reads
+    }
     proceed: Proceed = carry_out
     for wrapper in reversed(wrappers):
         proceed = partial(_wrapped, wrapper, proceed)

@@ -64,7 +64,11 @@ class Call(NamedTuple):
     def seconds(self, name: str, default: float) -> float:
         """How long the argument `name` asks to wait, cut to what is left of the call."""
         asked: float = self.arguments.get(name, default)
-        return max(min(asked, self.deadline - time.monotonic()), 0)
+        return min(asked, self.time_left_s)
+
+    @property
+    def time_left_s(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
 
 
 Handler: TypeAlias = Callable[[Call], Op[Json]]

@@ -88,7 +88,7 @@ TOOLS = [
             "Run a program with the user's rights: a build, test, server or REPL. Returns status"
             " and output when it ends or the wait does; it then goes on until run_stop."
         ),
-        fields=_fields.RUN | arguments.waits(_START_WAIT_S) | arguments.VIEWING,
+        fields=arguments.start_fields(_START_WAIT_S),
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
         handler=lambda call: runs.start(call, call.pick(_fields.RUN), _START_WAIT_S),
@@ -96,7 +96,7 @@ TOOLS = [
     Tool(
         name="run_poll",
         description="Wait for a run and read its status and output. Works after it has ended.",
-        fields=_RUN_ID | arguments.waits(0) | _fields.READ | arguments.PLACE,
+        fields=_RUN_ID | arguments.POLL,
         required=("run_id",),
         output=replies.polled_schema(),
         annotations=READS,
@@ -129,7 +129,7 @@ TOOLS = [
             "Type into a run started with stdin pipe or pty, or signal any run. Returns its"
             " response. An error if it has ended."
         ),
-        fields=_RUN_ID | arguments.SEND | arguments.PLACE,
+        fields=_RUN_ID | arguments.SEND,
         required=("run_id",),
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
@@ -151,11 +151,7 @@ TOOLS = [
         name="run_list",
         description="Find runs and batches, ended ones too, newest first.",
         fields=arguments.LISTING,
-        output=object_of(
-            {"runs": listing.RUN_ROWS, "batches": listing.BATCH_ROWS} | listing.PAGING,
-            "runs",
-            "batches",
-        ),
+        output=listing.schema("runs", "batches"),
         annotations=READS,
         handler=lambda call: listing.list_work(call, ("runs", "batches")),
     ),

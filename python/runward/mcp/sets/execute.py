@@ -1,0 +1,192 @@
+"""The `execute` set. All its work is batches, so a single command can be found and cancelled."""
+
+from __future__ import annotations
+
+from runward import _fields
+from runward._errors import Error, InvalidArgumentError
+from runward._fields import Field, check_all, table
+from runward._ops import Json, Op
+from runward._results import BatchStatus, Outcome, State, Status
+from runward._service import Ref, expect
+from runward.mcp import arguments, replies, runs
+from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of
+from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, TaskList, Tool
+
+_DEFAULT_TIMEOUT_S = 30
+#: More results than this cannot fit a reply.
+_MOST_RESULTS = 70
+#: Roughly what a result takes besides its output, and the least output that is of any use.
+_RESULT_BYTES, _LEAST_OUTPUT_BYTES = 220, 200
+
+_COMMAND = table(
+    _fields.PROGRAM["command"]._replace(help="A line for bash -c."),
+    Field("task_type", "choice", "The only type.", choices=("shell",)),
+    _fields.PROGRAM["name"]._replace(help="Reported as task (default: its index)."),
+    _fields.PROGRAM["cwd"],
+    _fields.PROGRAM["env"],
+    arguments.renamed(
+        _fields.PROGRAM["timeout_s"],
+        "timeout",
+        f"Seconds until it is ended (default {_DEFAULT_TIMEOUT_S}); 0 for never.",
+    ),
+    _fields.PROGRAM["max_output_bytes"],
+)
+_TASK = _COMMAND | table(_fields.TASK["depends_on"])
+
+_UNFINISHED = {State.QUEUED: "queued", State.RUNNING: "running", State.STOPPING: "cancelling"}
+_STATUS = STRING | {"enum": [*_UNFINISHED.values(), "completed", "failed", "cancelled"]}
+_RESULT = each(STRING, ("task", "stdout", "stderr", "error")) | {
+    "status": _STATUS,
+    "exit_code": INTEGER,
+}
+_BATCH = each(STRING, ("batch_id", "cursor", "error")) | {
+    "status": _STATUS,
+    "results": array_of(object_of(_RESULT, "task", "status")),
+}
+_BATCH_SCHEMA = object_of(_BATCH, "batch_id", "status", "results")
+
+
+def _status_of(status: Status | BatchStatus) -> str:
+    if status.state is not State.FINISHED:
+        return _UNFINISHED[status.state]
+    if status.success:
+        return "completed"
+    return "cancelled" if status.outcome == Outcome.STOPPED.value else "failed"
+
+
+def _as_run_fields(position: int, task: object) -> Json:
+    if not isinstance(task, dict):
+        hint = 'For example: {"command": "make"}.'
+        raise InvalidArgumentError(f"task {position} must be an object", hint)
+    try:
+        if "command" not in check_all(_TASK, task):
+            raise InvalidArgumentError("command is required", _TASK["command"].help)
+    except Error as error:
+        name = task.get("name", position)
+        raise type(error)(f"task {name!r:.140}: {error.message}", error.hint) from None
+    shared = {name: value for name, value in task.items() if name in _fields.TASK}
+    return shared | {"timeout_s": task.get("timeout")}
+
+
+def _result(call: Call, task: Status, output_bytes: int) -> Op[Json]:
+    result: Json = {"task": task.name, "status": _status_of(task)}
+    if task.outcome is not None:
+        result["outcome"] = task.outcome.value
+    if task.exit_code is not None:
+        result["exit_code"] = task.exit_code
+    if result["status"] == "failed":
+        result["error"] = clip(task.describe_ending(), 300)
+    if task.started_at is not None:
+        result |= {"stdout": "", "stderr": ""}
+    return result | (yield from replies.excerpts(call.service, task, output_bytes))
+
+
+def _report(call: Call, ref: Ref, start: int = 0) -> Op[Json]:
+    """The batch with a page of results, which share the room for output between them."""
+    page = yield from call.service.tasks(ref, start=start, limit=_MOST_RESULTS)
+    status, tasks, more = page.status, page.tasks, page.more
+    if "task" in call.arguments:
+        task = Ref(f"{status.id}/{call.arguments['task']}", status.target)
+        tasks, more = [expect(Status, (yield from call.service.status(task)))], False
+    reply: Json = {"batch_id": status.id, "status": _status_of(status), "total": status.total}
+    reply |= {tally: getattr(status, tally) for tally in _fields.TALLIES}
+    if status.error:
+        reply["error"] = clip(status.error, 300)
+    room = RESULT_BYTES - size_of(reply) - 2 * PAGING_BYTES
+    reply["results"] = results = []
+    for shown, each_task in enumerate(tasks):
+        share = min(room // (len(tasks) - shown) - _RESULT_BYTES, _fields.DEFAULT_MAX_BYTES)
+        result = yield from _result(call, each_task, max(share, _LEAST_OUTPUT_BYTES))
+        if (room := room - size_of(result) - 2) < 0:
+            return reply | {"cursor": str(each_task.index)}
+        results.append(result)
+    return reply | {"cursor": str(page.next)} if more else reply
+
+
+def _run_tasks(call: Call, tasks: list[object]) -> Op[Json]:
+    options = call.pick(("concurrency", *_fields.PLACEMENT)) | {"timeout_s": _DEFAULT_TIMEOUT_S}
+    as_runs = (_as_run_fields(position, task) for position, task in enumerate(tasks))
+    ref = Ref.of((yield from call.service.start_batch(as_runs, options)))
+    if call.arguments.get("wait", True):
+        yield from call.service.wait(ref, {"wait_s": call.time_left_s})
+    return (yield from _report(call, ref))
+
+
+def _execute(call: Call) -> Op[Json]:
+    reply = yield from _run_tasks(call, [call.pick(_COMMAND)])
+    return {"batch_id": reply["batch_id"], **reply["results"][0]}
+
+
+def _get(call: Call) -> Op[Json]:
+    start, ref = replies.position_in(call.arguments), Ref.of((yield from runs.find_batch(call)))
+    if wait_s := call.seconds("wait_seconds", 0):
+        yield from call.service.wait(ref, {"wait_s": wait_s})
+    return (yield from _report(call, ref, start))
+
+
+def _cancel(call: Call) -> Op[Json]:
+    ref = Ref.of((yield from runs.find_batch(call)))
+    stop = yield from runs.stop(call, ref)
+    reply = yield from _report(call, ref)
+    return reply | {"acknowledged": stop.acknowledged, "was_running": stop.was_running}
+
+
+TOOLS = [
+    Tool(
+        name="execute",
+        description=(
+            "Run one shell command with the user's rights, and return its exit code and output."
+            " If it is still running after 50 s it goes on: follow it with get_batch."
+        ),
+        fields=_COMMAND | _fields.PLACEMENT,
+        required=("command",),
+        output=object_of({"batch_id": STRING} | _RESULT, "batch_id", "task", "status"),
+        annotations=RUNS_CODE,
+        handler=_execute,
+    ),
+    Tool(
+        name="execute_batch",
+        description=(
+            "Run shell commands in parallel, with the user's rights. A batch that outlasts the"
+            " wait goes on: follow it with get_batch, or end it with cancel_batch."
+        ),
+        fields={"tasks": TaskList("What to run. Each needs a command.", _TASK)}
+        | table(
+            _fields.BATCH_OPTIONS["concurrency"],
+            Field("wait", "boolean", "Wait up to 50 s for the end (default true)."),
+        )
+        | _fields.PLACEMENT,
+        required=("tasks",),
+        output=_BATCH_SCHEMA,
+        annotations=RUNS_CODE,
+        handler=lambda call: _run_tasks(call, call.arguments["tasks"]),
+    ),
+    Tool(
+        name="get_batch",
+        description="Read a batch's status and results, and wait if asked. Works after it ends.",
+        fields=table(
+            arguments.BATCH_ID,
+            arguments.wait_field(0, "wait_seconds"),
+            Field("task", "name", "Only this task, with more of its output."),
+            arguments.PAGE_CURSOR,
+        )
+        | arguments.PLACE,
+        required=("batch_id",),
+        output=_BATCH_SCHEMA,
+        annotations=READS,
+        handler=_get,
+    ),
+    Tool(
+        name="cancel_batch",
+        description=(
+            "Cancel a batch: queued tasks never start, and running ones are ended with all their"
+            " processes. Finished results stay, and a finished batch is unchanged."
+        ),
+        fields=table(arguments.BATCH_ID) | arguments.STOP,
+        required=("batch_id",),
+        output=object_of(_BATCH | {"acknowledged": BOOLEAN}, "batch_id", "status", "results"),
+        annotations=STOPS,
+        handler=_cancel,
+    ),
+]

@@ -1,0 +1,170 @@
+"""The `processes` set. It sees and reaches only what is inside the tree of some run."""
+
+from __future__ import annotations
+
+import time
+from typing import TypeVar
+
+from runward import _fields
+from runward._errors import ConflictError, NotFoundError
+from runward._fields import Field, table
+from runward._keys import signal_name
+from runward._ops import Json, Op, Wait, deadline_after, earliest, has_passed
+from runward._results import BatchStatus, Process, State, Status
+from runward._service import Ref
+from runward.mcp import arguments, replies, runs
+from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, take
+from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
+from runward.mcp.tool import READS, STOPS, Annotations, Call, Tool
+
+S = TypeVar("S", Status, BatchStatus)
+
+#: Nothing announces the end of one process inside a tree.
+_LOOK_AGAIN_S = 0.05
+_EVERYTHING = 1_000_000
+_SCOPE = table(
+    arguments.run_reference("run_id")._replace(help="Only in this run or task."),
+    _fields.WORKSPACE._replace(help="Whose runs."),
+    _fields.TARGET,
+)
+
+
+def _unfinished(call: Call, kind: type[S]) -> Op[list[S]]:
+    given = {"state": "unfinished", "limit": _EVERYTHING}
+    return (yield from call.service.listing(kind, given, call.arguments.get("target"))).items
+
+
+def _processes(call: Call) -> Op[list[Process]]:
+    if "run_id" in call.arguments:
+        active = [(yield from runs.find_run(call, "run_id"))]
+    else:
+        active = yield from _unfinished(call, Status)
+        for batch in (yield from _unfinished(call, BatchStatus)):
+            page = yield from call.service.tasks(
+                Ref.of(batch), limit=batch.concurrency, tallies=("running",)
+            )
+            active += page.tasks
+    found: list[Process] = []
+    for status in active:
+        if status.state is not State.QUEUED:
+            found += yield from call.service.processes(Ref.of(status))
+    return sorted(found, key=lambda process: process.pid)
+
+
+def _row(process: Process) -> Json:
+    return process.to_json() | {"command": clip(process.command, 200)}
+
+
+def _list(call: Call) -> Op[Json]:
+    first_pid = replies.position_in(call.arguments)
+    rest = [process for process in (yield from _processes(call)) if process.pid >= first_pid]
+    rows = take(map(_row, rest), RESULT_BYTES - PAGING_BYTES)
+    cursor = {"cursor": str(rest[len(rows)].pid)} if len(rows) < len(rest) else {}
+    return {"processes": rows, **cursor}
+
+
+def _stop_process(call: Call) -> Op[Json]:
+    pid, name = int(call.arguments["pid"]), signal_name(call.arguments.get("signal", "SIGTERM"))
+    process = next((found for found in (yield from _processes(call)) if found.pid == pid), None)
+    if process is None:
+        hint = "It has ended, or was not started here. List the processes for those that were."
+        raise NotFoundError(f"process {pid} is in none of this workspace's runs", hint)
+    ref = Ref(process.run_id, call.arguments.get("target"))
+    try:
+        yield from call.service.deliver(ref, {"signal": name}, pid=pid)
+    except (ConflictError, NotFoundError):
+        if (yield from _is_alive(call, ref, pid)):
+            raise
+    deadline = deadline_after(call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
+    while (alive := (yield from _is_alive(call, ref, pid))) and not has_passed(deadline):
+        yield Wait((), earliest(deadline, deadline_after(_LOOK_AGAIN_S)))
+    return _row(process) | {"signal": name, "acknowledged": not alive}
+
+
+def _is_alive(call: Call, ref: Ref, pid: int) -> Op[bool]:
+    return any(process.pid == pid for process in (yield from call.service.processes(ref)))
+
+
+def _stop_target(call: Call) -> Op[Json]:
+    batches = yield from _unfinished(call, BatchStatus)
+    singles = yield from _unfinished(call, Status)
+    # What is queued goes first, or it would start in the slots that the other stops free.
+    queued = [status for status in singles if status.state is State.QUEUED]
+    started = [status for status in singles if status.state is not State.QUEUED]
+    work: list[Status | BatchStatus] = [*queued, *batches, *started]
+    order = call.pick(["kill_after_s"]) | {"grace_s": 0}
+    for status in work:
+        yield from call.service.stop(Ref.of(status), order)
+    patience = call._replace(
+        deadline=time.monotonic() + call.seconds("grace_s", _fields.DEFAULT_GRACE_S)
+    )
+    unfinished = 0
+    for status in work:
+        ended = yield from call.service.wait(Ref.of(status), {"wait_s": patience.time_left_s})
+        unfinished += ended.state is not State.FINISHED
+    return {
+        "target": call.arguments["target"],
+        "workspace": call.service.scope["workspace"],
+        "runs_stopped": len(singles),
+        "batches_stopped": len(batches),
+        "unfinished": unfinished,
+        "acknowledged": not unfinished,
+    }
+
+
+_PROCESS = each(INTEGER, ("pid", "parent_pid")) | each(STRING, ("run_id", "command"))
+
+TOOLS = [
+    Tool(
+        name="process_list",
+        description=(
+            "List the live processes of the workspace's runs and tasks, with their CPU time and"
+            " memory. The machine's other processes are not shown."
+        ),
+        fields=_SCOPE | table(arguments.PAGE_CURSOR),
+        output=object_of(
+            {"processes": array_of(object_of(_PROCESS, *_PROCESS)), "cursor": STRING}, "processes"
+        ),
+        annotations=READS,
+        handler=_list,
+    ),
+    Tool(
+        name="process_stop",
+        description=(
+            "Signal one process from process_list and wait for it to end; no KILL follows. Any"
+            " other pid, or one that has ended, is not_found. Ending a run's program ends the run."
+        ),
+        fields=table(
+            Field("pid", "integer", "From the list of processes.", 1, 2**31 - 1),
+            _fields.INPUT["signal"]._replace(help="Default SIGTERM."),
+            arguments.GRACE,
+        )
+        | _SCOPE,
+        required=("pid",),
+        output=object_of(_PROCESS | {"acknowledged": BOOLEAN}, "pid", "run_id", "acknowledged"),
+        annotations=Annotations(destructive=True),
+        handler=_stop_process,
+    ),
+    Tool(
+        name="target_stop",
+        description=(
+            "Stop every queued and running run and batch of the workspace on a target, with all"
+            " their processes. Finished work is unchanged, and the machine stays up."
+        ),
+        fields=table(
+            _fields.TARGET._replace(help="Where to stop them, e.g. local."),
+            _SCOPE["workspace"],
+            arguments.GRACE,
+            _fields.STOP["kill_after_s"],
+        ),
+        required=("target",),
+        output=object_of(
+            each(INTEGER, ("runs_stopped", "batches_stopped", "unfinished"))
+            | {"target": STRING, "acknowledged": BOOLEAN},
+            "target",
+            "acknowledged",
+        ),
+        annotations=STOPS,
+        handler=_stop_target,
+    ),
+]
