@@ -44,14 +44,12 @@ def mcp(
     read_only: bool,
 ) -> None:
     """Serve the tools to MCP hosts, over standard input and output or HTTP."""
-    # Runs inherit this process's environment.
-    token = os.environ.pop("RUNWARD_TOKEN", None)
+    token = _take_token()
 
     # The SDK takes a second to import, which `runward --help` should not pay.
     from runward.guard.policy import read_policy
-    from runward.guard.service import Guard
+    from runward.guard.service import Caller, Guard
     from runward.mcp.hosting import HostedService, build_hosted_server
-    from runward.mcp.http.serve import serve_http
     from runward.mcp.http.settings import read_http_settings
     from runward.mcp.sets import select_tools
     from runward.mcp.stdio import serve_stdio
@@ -60,21 +58,30 @@ def mcp(
     with contextlib.closing(service):
         # All of the settings are read now, so that any mistake stops the server.
         settings = load_settings(service.home)
-        http = read_http_settings(settings)
-        service.guard = Guard(service.home, read_policy(settings), read_only=read_only)
-        for name in service.registry.names():
+        http, policy = read_http_settings(settings), read_policy(settings)
+        service.guard = Guard(service.home, policy, read_only=read_only)
+        for name in (*allowed, *service.registry.names()):
             service.registry.get(name)
         tools = select_tools(sets.split(","), service.mcp_settings, tool_prefix)
-        server = build_hosted_server(service, tools)
+        for warning in policy.warnings():
+            common.note(warning)
         if address is None:
-            serve_stdio(server)
-        else:
-            serve_http(
-                server,
-                tools,
-                address,
-                home=service.home,
-                settings=http,
-                token=token,
-                say=common.note,
-            )
+            serve_stdio(build_hosted_server(service, tools, lambda _: Caller(client="stdio")))
+            return
+
+        from runward.mcp.http.gate import caller_of
+        from runward.mcp.http.serve import serve_http
+
+        server = build_hosted_server(service, tools, caller_of)
+        serve_http(
+            server, tools, address, home=service.home, settings=http, token=token, say=common.note
+        )
+
+
+def _take_token() -> str | None:
+    """Out of the environment, which runs inherit, along with any copy under another name."""
+    token = os.environ.pop("RUNWARD_TOKEN", None)
+    if token:
+        for name in [name for name, value in os.environ.items() if token.strip() in value.split()]:
+            del os.environ[name]
+    return token

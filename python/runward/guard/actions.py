@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from runward._fields import TALLIES
+from runward._keys import SIGNAL_KEYS, encode_key
 from runward._ops import Json, Op, blocking
 from runward._results import BatchStatus, Status, status_from_wire
 from runward._service import expect
@@ -35,6 +36,8 @@ class Action:
     summary: Json
     #: How many runs and tasks it would add to the unfinished ones.
     adds: int = 0
+    #: That of the existing work, which need not be the caller's.
+    workspace: str | None = None
 
 
 def id_of(status: Json) -> str:
@@ -75,10 +78,14 @@ class Examiner:
         query = {"id": request["id"], "wait_s": 0}
         status = (yield from target.call("wait", scope, query))["status"]
         if operation == "retry":
-            return (yield from self._retry(target, scope, request, status))
-        if operation == "send":
-            return (yield from self._send(target, request, status))
-        return self._stop(request, status)
+            action = yield from self._retry(target, scope, request, status)
+        elif operation == "send":
+            action = yield from self._send(target, request, status)
+        elif operation == "stop":
+            action = self._stop(request, status)
+        else:
+            action = Action(Verdict("deny", f"it has no rules for {operation}"), request, {}, {})
+        return dataclasses.replace(action, workspace=status["workspace"])
 
     def _judge(
         self, target: Target, specs: list[Json], defaults: Json, doubt: str | None = None
@@ -118,11 +125,11 @@ class Examiner:
             len(specs),
         )
 
-    def mark_if_plain(self, target: Target, request: Json) -> None:
+    def mark_if_plain(self, request: Json) -> None:
         """For a start that is about to be made."""
         specs = [request["spec"]] if "spec" in request else request["tasks"]
         is_judged_again = "tasks" in request or specs[0].get("stdin") in ("pipe", "pty")
-        if self._policy.allows_by_program and is_judged_again and isinstance(target, LocalTarget):
+        if self._policy.allows_by_program and is_judged_again:
             specs = [request.get("options", {}).get("defaults", {}), *specs]
             if not any(s.get("clear_env") or steering_variable(s.get("env", ())) for s in specs):
                 self._plain.put(request["id"], {}, time.time() + _MARK_S)
@@ -161,16 +168,22 @@ class Examiner:
     def _send(self, target: Target, request: Json, status: Json) -> Op[Action]:
         run_id = expect(Status, status_from_wire(status, target.name)).id
         program, sent = _program_of(status), _without(request, "id")
-        verdicts = [self._stopping(status)] if "signal" in sent else []
+        keys = sent.get("keys", ())
+        pressed = "".join(encode_key(key, terminal=False, application_cursor=False) for key in keys)
+        text = sent.get("text", "") + pressed
+        interrupts = any(
+            key in (text if status["stdin"] == "pty" else pressed) for key in SIGNAL_KEYS
+        )
+        verdicts = [self._stopping(status)] if "signal" in sent or interrupts else []
         if not sent.keys() <= {"signal", "pid"}:
-            typed = {**program, "input": sent.get("text", "") + "".join(sent.get("keys", ()))}
+            typed = {**program, "input": text}
             verdict, _, _ = yield from self._judge(target, [typed], {}, self._doubt_about(run_id))
             verdicts.append(verdict)
         summary = {
             "id": run_id,
             **summary_of({**program, **sent}),
             # Keys can spell a password as well as text can.
-            "keys": len(sent.get("keys", ())) or None,
+            "keys": len(keys) or None,
             **{name: sent.get(name) for name in ("eof", "signal", "pid")},
         }
         exact = {"id": run_id, **program, **sent}

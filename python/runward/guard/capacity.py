@@ -16,6 +16,8 @@ from runward.targets.local import LocalTarget
 #: For an OAuth account, unless the settings say otherwise. The owner has no cap by default.
 DEFAULT_MAX_UNFINISHED = 1000
 _PAGE = 10_000
+#: A start whose caller has gone may take this long to show in a list.
+_IN_FLIGHT_S = 60
 _A_YEAR_S = 365 * 86_400
 
 
@@ -26,8 +28,7 @@ class Capacity:
 
     def take_turn(self, account: str | None, target: Target) -> Op[int]:
         """A descriptor. Until it is closed, nobody else counts or starts this account's work."""
-        # Accounts share 256 files, so that there is nothing to clean up.
-        path = os.path.join(self._locks, digest(account, target.name)[:2])
+        path = os.path.join(self._locks, digest(account, target.name))
         with storing(path):
             descriptor = open_private(path, os.O_RDWR)
         try:
@@ -42,16 +43,18 @@ class Capacity:
             raise
         return descriptor
 
-    def unfinished(self, target: Target, scope: Json) -> Op[list[Json]]:
-        """The account's unfinished runs and batches on a target, in every workspace."""
-        if isinstance(target, LocalTarget):
+    def unfinished(self, target: Target, scope: Json, workspace: str) -> Op[list[Json]]:
+        """The account's unfinished work on a target, before it adds some to `workspace`."""
+        if scope["account"] is None and isinstance(target, LocalTarget):
+            # The owner also starts work that never passes through here.
             return (yield from _list(target, scope, target.client.workspaces()))
-        # A remote host does not say which workspaces it has, so we note those that are in use.
-        name = digest(scope["account"], target.name)
-        known = (self._workspaces.get(name) or {}).get("workspaces", [])
-        found = yield from _list(target, scope, {scope["workspace"], *known})
-        in_use = sorted({scope["workspace"], *(status["workspace"] for status in found)})
-        self._workspaces.put(name, {"workspaces": in_use}, time.time() + _A_YEAR_S)
+        # A remote host does not say which workspaces it has, and here they are everybody's.
+        name, now = digest(scope["account"], target.name), time.time()
+        used = (self._workspaces.get(name) or {}).get("used", {}) | {workspace: now}
+        found = yield from _list(target, scope, used)
+        busy = {status["workspace"] for status in found}
+        kept = {each: at for each, at in used.items() if each in busy or at > now - _IN_FLIGHT_S}
+        self._workspaces.put(name, {"used": kept}, now + _A_YEAR_S)
         return found
 
 

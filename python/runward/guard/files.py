@@ -17,6 +17,7 @@ from runward._ops import Json
 #: Stored in every record. One of another format is taken to be absent.
 FORMAT = 1
 _SWEEP_EVERY = 64
+_ABANDONED_DRAFT_S = 3600
 
 
 def digest(*values: object) -> str:
@@ -120,15 +121,14 @@ class Records:
     def sweep(self) -> list[str]:
         """Removes what has expired or does not fit, and returns the names of the rest."""
         now, found = time.time(), []
-        with storing(self.directory):
-            with contextlib.suppress(FileNotFoundError), os.scandir(self.directory) as entries:
-                for entry in entries:
-                    with contextlib.suppress(FileNotFoundError):
-                        expires = entry.stat().st_mtime
-                        if entry.name.endswith(".json"):
-                            found.append((expires, entry.name.removesuffix(".json")))
-                        elif expires < now - 3600:
-                            os.unlink(entry.path)
+        with storing(self.directory), contextlib.suppress(FileNotFoundError):
+            for entry in list(os.scandir(self.directory)):
+                with contextlib.suppress(FileNotFoundError):
+                    expires = entry.stat().st_mtime
+                    if entry.name.endswith(".json"):
+                        found.append((expires, entry.name.removesuffix(".json")))
+                    elif expires < now - _ABANDONED_DRAFT_S:
+                        os.unlink(entry.path)
         found.sort(reverse=True)
         kept = [name for expires, name in found[: self._capacity] if expires > now]
         for _, name in found[len(kept) :]:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import cache, partial
+from pathlib import PurePath
 from typing import NamedTuple
 
 from runward._ops import Json
@@ -16,19 +17,26 @@ _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 #: Variables that make a program's name stand for other code.
 _STEERING = re.compile(r"(PATH|LD_[^=]*|DYLD_[^=]*|GCONV_PATH|BASH_ENV|BASH_FUNC_[^=]*)=")
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"))
+#: Programs whose job is to execute their arguments.
+_WRAPPERS = frozenset((
+    "busybox", "chrt", "doas", "env", "flock", "ionice", "nice", "nohup", "setsid", "stdbuf",
+    "sudo", "taskset", "time", "timeout", "watch", "xargs",
+))  # fmt: skip
 _WORD = re.compile(r"[^\s;&|<>(){}`$=/]+")
 
 
 class Launch(NamedTuple):
     #: `argv[0]`, or None for a shell `command`.
     word: str | None
-    #: The file that `word` leads to, links followed. None if there is none, or it is remote.
+    #: Where `word` is found, with no link followed. None if it is not, or it is remote.
+    path: str | None
+    #: The file that `path` leads to.
     program: str | None
     #: Links followed. None on a remote target, where it cannot be known.
     directory: str | None
     #: Why the program's name does not say what will run, if it does not.
     doubt: str | None
-    #: The shell code that it was given, if any.
+    #: What a shell or a wrapper such as `env` was given to execute.
     script: str = ""
 
     @property
@@ -37,22 +45,28 @@ class Launch(NamedTuple):
 
     @property
     def is_shell(self) -> bool:
-        return self.word is None or not _SHELLS.isdisjoint(self.names)
+        return self.word is None or not _SHELLS.isdisjoint(self.names | self.mentions)
 
-    def mentions(self, name: str) -> bool:
-        """Whether the shell code has this word. It catches plain use, and no disguise."""
-        return name in _WORD.findall(re.sub(r"""['"\\]""", "", self.script))
+    @property
+    def mentions(self) -> set[str]:
+        """The words of the script. They show the plain use of a program, and no disguise."""
+        return set(_WORD.findall(re.sub(r"""['"\\]""", "", self.script)))
 
 
-def find_program(word: str, search_path: str | None, directory: str) -> str | None:
-    folders = (
-        [""] if "/" in word else (_DEFAULT_PATH if search_path is None else search_path).split(":")
-    )
-    for folder in folders:
-        path = os.path.join(directory, folder, word)
+def folders_of(search_path: str | None) -> list[str]:
+    return (_DEFAULT_PATH if search_path is None else search_path).split(":")
+
+
+def find_program(
+    word: str, search_path: str | None, directory: str
+) -> tuple[str, str] | tuple[None, None]:
+    """Where it is found, and the file that this leads to."""
+    for folder in [""] if "/" in word else folders_of(search_path):
+        # Unlike normpath this keeps `..`, which a link before it gives another meaning.
+        path = str(PurePath(directory, folder, word))
         if os.path.isfile(path) and os.access(path, os.X_OK):
-            return os.path.realpath(path)
-    return None
+            return path, os.path.realpath(path)
+    return None, None
 
 
 def steering_variable(env: Iterable[str]) -> str | None:
@@ -71,15 +85,16 @@ def launches_of(
         env = [*defaults.get("env", ()), *spec.get("env", ())]
         word = spec["argv"][0] if spec.get("argv") else None
         directory = resolve(spec.get("cwd")) if is_local else None
-        program = None
+        path = program = None
         if word is not None and directory is not None:
             cleared = spec.get("clear_env", defaults.get("clear_env"))
             paths = [entry[5:] for entry in env if entry.startswith("PATH=")]
             search_path = paths[-1] if paths else None if cleared else inherited_path
-            program = find(word, search_path, directory)
+            path, program = find(word, search_path, directory)
         steering = steering_variable(env)
-        launch = Launch(word, program, directory, f"it sets {steering}" if steering else doubt)
-        if launch.is_shell:
+        why = f"it sets {steering}" if steering else doubt
+        launch = Launch(word, path, program, directory, why)
+        if launch.is_shell or os.path.basename(word or "") in _WRAPPERS:
             words = spec["argv"][1:] if word else [spec.get("command") or ""]
             fed = spec.get("input", defaults.get("input")) or ""
             launch = launch._replace(script="\n".join([*words, fed]))

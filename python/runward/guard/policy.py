@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal, NamedTuple, TypeAlias
 
 from runward._fields import MAX_U32, TARGET, Field, table
 from runward._settings import Section
-from runward.guard.launch import Launch, find_program
+from runward.guard.launch import Launch, find_program, folders_of
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 
@@ -27,8 +30,8 @@ _SETTINGS = table(
 )
 _RULE = table(
     Field("decision", "choice", 'Add decision = "allow", "ask" or "deny".', choices=_DECISIONS),
-    Field("program", "text", "A name on the server's PATH, or an absolute path."),
-    Field("directory", "text", "An absolute directory, with all that is beneath it."),
+    Field("program", "text", "A name on the server's PATH, or an absolute path, or a list."),
+    Field("directory", "text", "An absolute directory with all beneath it, or a list."),
     TARGET,
 )
 
@@ -55,22 +58,28 @@ class Rule:
 
     def resolved(self) -> _ResolvedRule:
         """Links are followed for each request, as they may have changed since the last."""
-        file = self.program and find_program(self.program, _absolute_search_path(), "/")
-        return _ResolvedRule(self, file, self.directory and os.path.realpath(self.directory))
-
-
-def _absolute_search_path() -> str | None:
-    path = os.environ.get("PATH")
-    return path and ":".join(filter(os.path.isabs, path.split(":")))
+        folders = [str(PurePath(each)) for each in folders_of(os.environ.get("PATH"))]
+        folders = list(filter(os.path.isabs, folders))
+        file = self.program and find_program(self.program, ":".join(folders), "/")[1]
+        directory = self.directory and os.path.realpath(self.directory)
+        return _ResolvedRule(self, file, directory, folders)
 
 
 class _ResolvedRule(NamedTuple):
     rule: Rule
     file: str | None
     directory: str | None
+    #: Of the server's own PATH.
+    folders: list[str]
 
-    def applies(self, launch: Launch) -> bool:
-        return self._covers_directory(launch) and self._covers_program(launch)
+    def verdict_on(self, launch: Launch) -> Verdict | None:
+        rule = self.rule
+        if not (self._covers_directory(launch) and self._covers_program(launch)):
+            return None
+        reason = f"rule {rule.number} says {rule.decision}"
+        if rule.directory and launch.directory is None:
+            reason += ", and on another machine any directory might be the one that it names"
+        return Verdict(rule.decision, reason)
 
     def _covers_directory(self, launch: Launch) -> bool:
         if self.directory is None:
@@ -80,14 +89,23 @@ class _ResolvedRule(NamedTuple):
         return os.path.commonpath([self.directory, launch.directory]) == self.directory
 
     def _covers_program(self, launch: Launch) -> bool:
-        if self.rule.program is None:
+        program = self.rule.program
+        if program is None:
             return True
-        name = os.path.basename(self.rule.program)
+        name = os.path.basename(program)
         if self.rule.decision != "allow":
-            return name in launch.names or launch.mentions(name) or self._is_file_of(launch)
-        # One file can be many programs, chosen by the name that it is called by.
-        is_called_so = os.path.basename(launch.word or "") == name
-        return is_called_so and launch.doubt is None and self._is_file_of(launch)
+            return name in launch.names | launch.mentions or self._is_file_of(launch)
+        if launch.doubt is not None:
+            return False
+        if launch.directory is None:
+            # Another machine's files cannot be seen, so the owner must have meant that machine.
+            return self.rule.target is not None and launch.word == program
+        if launch.path is None or not self._is_file_of(launch):
+            return False
+        # One file can be many programs, chosen by the name that it is called by. And a link of
+        # the caller's own could be made to lead elsewhere while the run is queued.
+        folder, called = os.path.split(launch.path)
+        return called == name and (launch.path in (program, self.file) or folder in self.folders)
 
     def _is_file_of(self, launch: Launch) -> bool:
         try:
@@ -116,6 +134,19 @@ class Policy:
     def allows_by_program(self) -> bool:
         return any(rule.program and rule.decision == "allow" for rule in self.rules)
 
+    def warnings(self) -> list[str]:
+        """About paths that do not exist. They may be made later, or be misspelled."""
+        missing = (
+            f"warning: rule {rule.number} names {path}, which does not exist"
+            for rule in self.rules
+            for path in (rule.program, rule.directory)
+            if rule.target in (None, "local")
+            and path is not None
+            and os.path.isabs(path)
+            and not os.path.exists(path)
+        )
+        return list(dict.fromkeys(missing))
+
     def judge(self, launches: Sequence[Launch], target: str) -> tuple[Verdict, int]:
         """The strictest verdict among the launches, and the position of the first that gets it."""
         rules = [rule.resolved() for rule in self.rules if rule.target in (None, target)]
@@ -128,12 +159,7 @@ class Policy:
     def _judge(self, launch: Launch, rules: Sequence[_ResolvedRule]) -> Verdict:
         if launch.is_shell and not self.allow_shell:
             return Verdict("deny", "shell commands are forbidden; give a program as argv")
-        verdicts = [
-            Verdict(each.rule.decision, f"rule {each.rule.number} says {each.rule.decision}")
-            for each in rules
-            if each.applies(launch)
-        ]
-        if verdicts:
+        if verdicts := [verdict for rule in rules if (verdict := rule.verdict_on(launch))]:
             return strictest(verdicts)
         reason = f"the default is {self.default}"
         doubt = "it is a shell command" if launch.word is None else launch.doubt
@@ -146,27 +172,54 @@ def read_policy(settings: Section) -> Policy:
     section = settings.section("policy")
     values = section.read(_SETTINGS, tables=["rules"])
     targets = ["local", *settings.section("targets").values]
-    rules = enumerate(section.sections("rules"), 1)
-    return Policy(**values, rules=tuple(_read_rule(*each, targets) for each in rules))
+    tables = enumerate(section.sections("rules"), 1)
+    rules = (rule for number, each in tables for rule in _read_rules(number, each, targets))
+    return Policy(**values, rules=tuple(rules))
 
 
-def _read_rule(number: int, section: Section, targets: Sequence[str]) -> Rule:
-    values = section.read(_RULE, required=["decision"])
+def _read_rules(number: int, section: Section, targets: Sequence[str]) -> list[Rule]:
+    """One for each pair of the programs and directories that the table lists."""
+    lists = {
+        key: _RULE[key]._replace(kind="words")
+        for key in ("program", "directory")
+        if isinstance(section.values.get(key), list)
+    }
+    values = section.read(_RULE | lists, required=["decision"])
     if len(values) == 1:
         hint = "Give program, directory or target, or set the default instead."
         raise section.mistake(None, "this rule has no condition", hint)
-    if values.get("target", "local") not in targets:
-        problem = f"there is no target {values['target']!r}"
+    decision, target = values["decision"], values.get("target")
+    if target not in (None, *targets):
+        problem = f"there is no target {target!r}"
         raise section.mistake("target", problem, f"Known ones: {', '.join(targets)}.")
-    for key in values.keys() & {"program", "directory"}:
-        path = values[key] = os.path.expanduser(values[key])
-        is_name = key == "program" and "/" not in path and len(path.split()) == 1
-        # Such a rule would match nothing, and one that denies would then fall open.
-        is_pattern = not set("*?$").isdisjoint(path) or path != path.strip()
-        has_arguments = key == "program" and " " in os.path.basename(path)
-        if not (is_name or os.path.isabs(path)) or (
-            (is_pattern or has_arguments) and not os.path.exists(path)
-        ):
-            hint = f"{_RULE[key].help} Wildcards, variables and arguments are not understood."
-            raise section.mistake(key, f"{key} cannot be {path!r}", hint)
-    return Rule(number, **values)
+    is_remote = target not in (None, "local")
+    if is_remote and "directory" in values:
+        problem = f"a directory on {target} cannot be resolved from here"
+        raise section.mistake("directory", problem, "Decide by target and program alone.")
+
+    def paths(key: str) -> Sequence[str | None]:
+        if key not in values:
+            return [None]
+        if values[key] == []:
+            raise section.mistake(key, f"{key} is an empty list", _RULE[key].help)
+        written = values[key] if key in lists else [values[key]]
+        return [_checked_path(section, key, each, is_remote) for each in written]
+
+    pairs = itertools.product(paths("program"), paths("directory"))
+    return [Rule(number, decision, program, directory, target) for program, directory in pairs]
+
+
+def _checked_path(section: Section, key: str, written: str, is_remote: bool) -> str:
+    """Refuses what would match nothing, since a rule that denies would then fall open."""
+    path = written if is_remote else os.path.expanduser(written)
+    if key == "program" and "/" not in path:
+        is_right = bool(path) and not re.search(r"[\s*?$,;|\\\0]", path)
+    elif os.path.exists(path) and not is_remote:
+        is_right = os.path.isabs(path) and os.path.isdir(path) == (key == "directory")
+    else:
+        has_arguments = key == "program" and re.search(r"\s[^/]*\Z|\s[-/]|/\Z", path)
+        is_right = os.path.isabs(path) and not (has_arguments or re.search(r"[*?$\0]|\s\Z", path))
+    if not is_right:
+        hint = f"{_RULE[key].help} Wildcards, variables and arguments are not understood."
+        raise section.mistake(key, f"{key} cannot be {written!r}", hint)
+    return str(PurePath(path))

@@ -33,6 +33,8 @@ class Caller(NamedTuple):
     client: str | None = None
     tool: str | None = None
     may_write: bool = True
+    #: The call stops all of a workspace's work, which is one question for the owner.
+    stops_everything: bool = False
 
 
 class Guard:
@@ -51,11 +53,24 @@ class Guard:
 class GuardedService(Service):
     guard: Guard
     caller = Caller()
+    #: What the owner has approved for the present call, which may take several requests.
+    approved: list[Json]
 
     def for_caller(self, caller: Caller) -> Self:
         other = copy.copy(self) if caller.account is None else self.for_account(caller.account)
-        other.caller = caller
+        other.caller, other.approved = caller, []
         return other
+
+    def log(self, **fields: object) -> None:
+        account, client, tool, *_ = self.caller
+        self.guard.audit.write(account=account, client=client, tool=tool, **fields)
+
+    def _target(self, name: str | None) -> Target:
+        try:
+            return super()._target(name)
+        except DeniedError as error:
+            self.log(target=name or "local", decision="deny", reason=error.message)
+            raise
 
     def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
         if operation in _READS or (operation == "limit" and not request):
@@ -68,6 +83,7 @@ class _Passage:
     """One request's way through the guard."""
 
     def __init__(self, service: GuardedService, target: Target, operation: Operation) -> None:
+        self._service = service
         self._guard, self._caller, self._scope = service.guard, service.caller, service.scope
         self._target, self._operation = target, operation
         self._place = {
@@ -89,6 +105,7 @@ class _Passage:
         action = yield from self._guard.examiner.examine(
             self._target, self._operation, self._scope, request
         )
+        self._place["workspace"] = action.workspace or self._place["workspace"]
         if action.verdict.decision == "deny":
             self._log("deny", action.verdict.reason, action)
             hint = "Nothing was done. Only the owner can change [policy] in config.toml."
@@ -104,7 +121,9 @@ class _Passage:
 
     def _add_work(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
         key = action.request.get("key")
-        name = key and digest(self._caller.account, self._place, key)
+        # The core keeps a retry's key where its batch is, so it says nothing of another batch.
+        about = action.summary["id"] if self._operation == "retry" else None
+        name = key and digest(self._caller.account, self._place, about, key)
         if name and (earlier := (yield from self._work_of_key(name))):
             # The core answers with that work or with a conflict, so nothing new can start.
             self._log("allow", "it repeats an idempotency key", action, id=earlier)
@@ -131,12 +150,15 @@ class _Passage:
     def _require_room(self, action: Action) -> Op[None]:
         if self._cap is None:
             return
-        unfinished = yield from self._guard.capacity.unfinished(self._target, self._scope)
+        workspace = self._place["workspace"]
+        unfinished = yield from self._guard.capacity.unfinished(
+            self._target, self._scope, workspace
+        )
         # To repeat the name of an unfinished run, or retry an unfinished batch, adds nothing.
         name = action.request.get("spec", {}).get("name")
         is_repeat = any(
             id_of(each) == action.request["id"]
-            or (name and (each.get("name"), each["workspace"]) == (name, self._scope["workspace"]))
+            or (name and (each.get("name"), each["workspace"]) == (name, workspace))
             for each in unfinished
         )
         used = sum(map(size_of, unfinished))
@@ -160,6 +182,12 @@ class _Passage:
                     raise
             return
         exact, expiry_s = self._place | action.exact, self._guard.policy.approval_expiry_s
+        if self._operation == "stop" and self._caller.stops_everything:
+            everything = {"id": "all unfinished work", "kill_after_s": exact.get("kill_after_s")}
+            exact = self._place | everything
+            if exact in self._service.approved:
+                self._log("allow", "it was approved with the rest", action)
+                return
         try:
             approval = self._guard.approvals.claim(self._caller.account, exact, reason, expiry_s)
         except LimitExceededError as error:
@@ -172,11 +200,12 @@ class _Passage:
             self._log("deny", "it was refused", action, approval_id=approval.id)
             raise DeniedError(f"this request, {approval.id}, was refused", "Do not repeat it.")
         self._log("allow", "it was approved", action, approval_id=approval.id)
+        self._service.approved.append(exact)
 
     def _act(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
         """The log has the request already. It gets another line only if things go otherwise."""
         if self._operation in ("start", "start_batch"):
-            self._guard.examiner.mark_if_plain(self._target, action.request)
+            self._guard.examiner.mark_if_plain(action.request)
         expected = action.summary.get("id")
         try:
             reply = yield from dispatch(action.request)
@@ -196,12 +225,4 @@ class _Passage:
         if decision in ("deny", "ask") and self._operation in ("start", "start_batch"):
             # No work will ever have this id.
             summary.pop("id", None)
-        self._guard.audit.write(
-            account=self._caller.account,
-            client=self._caller.client,
-            tool=self._caller.tool,
-            **self._place,
-            decision=decision,
-            reason=reason,
-            **summary,
-        )
+        self._service.log(**self._place, decision=decision, reason=reason, **summary)

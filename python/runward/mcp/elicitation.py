@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import time
 from typing import Any
 
 import mcp_types as types
 from mcp import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from runward._errors import NotFoundError
 from runward.guard.approvals import Approval, Approvals, AwaitingApprovalError
 from runward.mcp.server import Context, Proceed, Request, Result
 
@@ -25,7 +28,8 @@ _PATIENCE_S = 45
 
 
 def _can_be_asked(ctx: Context) -> bool:
-    declared = ctx.session.client_capabilities and ctx.session.client_capabilities.elicitation
+    capabilities = ctx.session.client_capabilities
+    declared = None if capabilities is None else capabilities.elicitation
     # A capability that names no mode means forms.
     return declared is not None and (declared.form is not None or declared.url is None)
 
@@ -34,9 +38,9 @@ def _message(approval: Approval) -> str:
     return f"Allow this request?\n\n{approval.describe(with_env_values=False)}"
 
 
-async def _ask_now(ctx: Context, message: str) -> object:
+async def _ask_now(ctx: Context, message: str, began: float) -> object:
     try:
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(began + _PATIENCE_S - time.monotonic()):
             return await ctx.session.elicit_form(message, _FORM, ctx.request_id)
     except (TimeoutError, MCPError, ValueError):
         return None
@@ -44,7 +48,7 @@ async def _ask_now(ctx: Context, message: str) -> object:
 
 async def elicit_approval(approvals: Approvals, request: Request, proceed: Proceed) -> Result:
     """A wrapper of calls. Without an answer, the call stays `approval_required`."""
-    ctx, params = request.ctx, request.params
+    ctx, params, began = request.ctx, request.params, time.monotonic()
     while True:
         try:
             return await proceed(request)
@@ -53,7 +57,7 @@ async def elicit_approval(approvals: Approvals, request: Request, proceed: Proce
             if not _can_be_asked(ctx) or len(message) > _LONGEST_MESSAGE:
                 raise
             if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
-                answer = await _ask_now(ctx, message)
+                answer = await _ask_now(ctx, message, began)
             elif params.request_state == approval.id:
                 # An id stands for one request and is used up with it, so no answer works twice.
                 answer = (params.input_responses or {}).get(_QUESTION)
@@ -66,4 +70,6 @@ async def elicit_approval(approvals: Approvals, request: Request, proceed: Proce
             if not isinstance(answer, types.ElicitResult) or answer.action == "cancel":
                 raise
             yes = answer.action == "accept" and (answer.content or {}).get("approve") is True
-            approvals.answer(approval, yes=yes, by="elicitation")
+            # It may have expired, or the owner may have answered first. The next try finds out.
+            with contextlib.suppress(NotFoundError):
+                approvals.answer(approval, yes=yes, by="elicitation")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ from mcp.server import Server
 
 from runward.guard.service import Caller, GuardedService
 from runward.mcp.elicitation import elicit_approval
-from runward.mcp.http.gate import caller_of
 from runward.mcp.server import Context, Wrapper, build_server
 from runward.mcp.service import AgentService
 from runward.mcp.tasks import Tasks
@@ -21,10 +20,16 @@ class HostedService(AgentService, GuardedService):
     """In this order, the guard judges a request as it will be carried out, defaults and all."""
 
 
-def build_hosted_server(service: HostedService, tools: Sequence[Tool]) -> Server[Any]:
+def build_hosted_server(
+    service: HostedService, tools: Sequence[Tool], caller_of: Callable[[Context], Caller]
+) -> Server[Any]:
+    """`caller_of` is the transport's knowledge of who sent a request."""
+    stop_everything = [tool.served_name for tool in tools if tool.name == "target_stop"]
+
     def service_for(ctx: Context) -> HostedService:
-        caller = Caller(client="stdio") if ctx.request is None else caller_of(ctx.request)
-        return service.for_caller(caller._replace(tool=(ctx.params or {}).get("name")))
+        tool = (ctx.params or {}).get("name") if ctx.method == "tools/call" else None
+        caller = caller_of(ctx)._replace(tool=tool, stops_everything=tool in stop_everything)
+        return service.for_caller(caller)
 
     guard = service.guard
     wait = next((tool for tool in tools if tool.name == "run_wait"), None)

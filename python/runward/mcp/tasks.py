@@ -8,6 +8,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import mcp_types as types
@@ -20,7 +21,7 @@ from runward._async_driver import run_async
 from runward._errors import Error, StorageError, TargetUnreachableError
 from runward._ops import Json
 from runward._service import Ref, Service
-from runward.guard.files import Records, timestamp
+from runward.guard.files import Records, digest, timestamp
 from runward.mcp.server import Context, Proceed, Request, Result, carry_out, failure, success
 from runward.mcp.tool import LONGEST_WAIT_S, Tool
 
@@ -77,7 +78,10 @@ class Tasks:
     """A task is only the stored arguments of a wait. Whoever asks about it looks at the work."""
 
     def __init__(self, home: str, tool: Tool, service_for: Callable[[Context], Service]) -> None:
-        self._records = Records(home, "tasks")
+        # Each account has its own, so that it can neither see nor crowd out another's.
+        self._records_of = lru_cache(1024)(
+            lambda account: Records(home, f"tasks/{digest(account)}")
+        )
         self._tool, self._service_for = tool, service_for
         self._endings: weakref.WeakValueDictionary[str, asyncio.Event]
         self._endings = weakref.WeakValueDictionary()
@@ -113,14 +117,19 @@ class Tasks:
             "created": created,
             "updated": created,
         }
-        self._records.put(task["id"], task, created + _TTL_S)
+        self._store(task)
         return {"resultType": "task", **_on_the_wire(task)}
+
+    def _store(self, task: Json) -> None:
+        self._records_of(task["account"]).put(task["id"], task, task["created"] + _TTL_S)
+
+    def _reread(self, task: Json) -> Json | None:
+        return self._records_of(task["account"]).get(task["id"])
 
     def _find(self, service: Service, task_id: object) -> Json | None:
         if not isinstance(task_id, str) or not re.fullmatch("t-[0-9a-f]{32}", task_id):
             return None
-        task = self._records.get(task_id)
-        return task if task and task["account"] == service.scope["account"] else None
+        return self._records_of(service.scope["account"]).get(task_id)
 
     def _require(self, ctx: Context, params: _TaskParams) -> Json:
         _require_declared(ctx)
@@ -130,10 +139,10 @@ class Tasks:
 
     def _end(self, task: Json, **ending: object) -> Json:
         """The first ending stays."""
-        task = self._records.get(task["id"]) or task
+        task = self._reread(task) or task
         if task["status"] == "working":
             task = {**task, **ending, "updated": time.time()}
-            self._records.put(task["id"], task, task["created"] + _TTL_S)
+            self._store(task)
         if event := self._endings.get(task["id"]):
             event.set()
         return task
@@ -201,7 +210,7 @@ class Tasks:
 
     async def _until_ended(self, service: Service, task: Json) -> Json:
         ended = self._endings.setdefault(task["id"], asyncio.Event())
-        while (task := self._records.get(task["id"]) or task)["status"] == "working":
+        while (task := self._reread(task) or task)["status"] == "working":
             look = asyncio.create_task(self._look(service, task, LONGEST_WAIT_S))
             told = asyncio.create_task(ended.wait())
             try:
@@ -211,6 +220,6 @@ class Tasks:
                 told.cancel()
             if look.done():
                 task = look.result()
-            elif self._records.get(task["id"]) is None:
+            elif self._reread(task) is None:
                 return {**task, "status": "cancelled"}
         return task

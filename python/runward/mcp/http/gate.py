@@ -17,12 +17,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from runward._errors import StorageError
+from runward._errors import DeniedError, StorageError
 from runward.guard.audit import AuditLog
 from runward.guard.service import Caller
 from runward.mcp.http.settings import HttpSettings
 from runward.mcp.http.tokens import BadTokenError, Identity, IssuerDownError, Verifier
-from runward.mcp.server import MAX_REQUEST_BYTES
+from runward.mcp.server import MAX_REQUEST_BYTES, Context
 from runward.mcp.tool import Tool
 
 ENDPOINT = "/mcp"
@@ -38,9 +38,11 @@ class _AnsweredError(Exception):
         self.response = response
 
 
-def caller_of(request: Request) -> Caller:
-    """Of a request that has passed the gate."""
-    caller: Caller = request.scope["runward.caller"]
+def caller_of(ctx: Context) -> Caller:
+    """Of a request that has passed the gate. Any other has none, and is an error."""
+    if ctx.request is None:
+        raise DeniedError("this request did not come with a token")
+    caller: Caller = ctx.request.scope["runward.caller"]
     return caller
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hmac
-import http.client
 import logging
 import math
 import os
@@ -13,13 +12,15 @@ import re
 import secrets
 import time
 from typing import NamedTuple, Protocol
+from urllib.parse import urlsplit
 
+import httpx2
 import jwt
 
 from runward._errors import InvalidArgumentError, StorageError
 from runward._ops import Json
 from runward.guard.files import locked, publish, storing
-from runward.mcp.http.settings import HttpSettings
+from runward.mcp.http.settings import HttpSettings, is_loopback
 
 #: No HMAC: its key would be the issuer's public one, which anybody can read.
 _ALGORITHMS = (
@@ -32,6 +33,7 @@ _BETWEEN_FETCHES_S = 1.0
 #: While the issuer is down, its keys are trusted for this long past their time.
 _OUTAGE_S = 3600
 _OUTAGE_RETRY_S = 30
+_FETCH_S = 5
 _MAX_SUBJECT_CHARS = 255
 
 _log = logging.getLogger("runward")
@@ -91,16 +93,21 @@ def stored_token(home: str) -> tuple[str, str]:
 
 class _IssuerKeys:
     def __init__(self, settings: HttpSettings) -> None:
-        self._client = jwt.PyJWKClient(settings.jwks_url, cache_jwk_set=False, timeout=5)
-        self._cache_s = settings.jwks_cache_s
+        self._url, self._cache_s = settings.jwks_url, settings.jwks_cache_s
         self._keys: list[tuple[str | None, jwt.PyJWK]] = []
         self._fetched = self._began = self._ended = -math.inf
         self._turn = asyncio.Lock()
 
-    def _download(self) -> list[tuple[str | None, jwt.PyJWK]]:
+    async def _download(self) -> list[tuple[str | None, jwt.PyJWK]]:
+        # PyJWT's client would send a loopback URL to $http_proxy, which could then answer with
+        # keys of its own. No redirect is followed, for the same reason.
+        uses_proxies = not is_loopback(urlsplit(self._url).hostname or "")
+        async with asyncio.timeout(_FETCH_S), httpx2.AsyncClient(trust_env=uses_proxies) as client:
+            response = (await client.get(self._url)).raise_for_status()
         keys = []
-        for entry in self._client.fetch_data()["keys"]:
-            with contextlib.suppress(jwt.PyJWTError):
+        for entry in response.json()["keys"]:
+            # One key of a kind that we cannot read must not spoil the others.
+            with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError):
                 if entry.get("use", "sig") == "sig":
                     keys.append((entry.get("alg"), jwt.PyJWK(entry)))
         return keys
@@ -113,12 +120,12 @@ class _IssuerKeys:
             await asyncio.sleep(max(self._began + _BETWEEN_FETCHES_S - time.monotonic(), 0))
             began = time.monotonic()
             try:
-                self._keys, self._fetched = await asyncio.to_thread(self._download), began
+                self._keys, self._fetched = await self._download(), began
             except (
-                *(jwt.PyJWTError, OSError, http.client.HTTPException),
+                *(httpx2.HTTPError, httpx2.InvalidURL, OSError),
                 *(ValueError, LookupError, TypeError, AttributeError),
             ) as error:
-                _log.warning("cannot read the keys at %s: %r", self._client.uri, error)
+                _log.warning("cannot read the keys at %s: %r", self._url, error)
             finally:
                 self._began, self._ended = began, time.monotonic()
 
