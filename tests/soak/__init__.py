@@ -1,0 +1,1 @@
+"""A seeded campaign of crashes, and a checker of what they left. See docs/testing.md."""
