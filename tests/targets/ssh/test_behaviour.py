@@ -1,0 +1,9 @@
+from targets.behaviour import BatchBehaviour, RunBehaviour
+
+
+class TestRuns(RunBehaviour):
+    pass
+
+
+class TestBatches(BatchBehaviour):
+    pass
