@@ -80,6 +80,11 @@ class Sshd:
             f'"PATH={os.path.dirname(RUNWARD)}:/usr/bin:/bin"\n'
         )
 
+    def configure_client(self, *lines):
+        """Adds settings for `HOST` to the client's file."""
+        with self.client_config.open("a") as file:
+            print("", f"Host {self.HOST}", *lines, sep="\n", file=file)
+
     def change_host_key(self):
         return make_key(self.directory / "host_key")
 
@@ -107,9 +112,13 @@ class Sshd:
         """How many there have been since it last started."""
         return self.log.read_text().count("Accepted publickey")
 
-    def sessions(self):
-        """The pids of its session processes and of what they run."""
-        return processes.descendants(self.process.pid)
+    def servers(self):
+        """The pids of the `runward serve-target` processes in its sessions."""
+        return [
+            pid
+            for pid in processes.descendants(self.process.pid)
+            if processes.command_line(pid).endswith(f"{RUNWARD} serve-target")
+        ]
 
     def clients(self):
         """The pids of the `ssh` processes that were started from here for this server."""
@@ -136,11 +145,17 @@ class Sshd:
 
     def settings(self, name, **changes):
         """The text of `config.toml` for a target on this server."""
-        values = {"kind": "ssh", "host": self.HOST, "ssh_config": str(self.client_config)} | changes
+        values = {
+            "kind": "ssh",
+            "host": self.HOST,
+            "ssh_config": str(self.client_config),
+            # A busy test machine must not be taken for a dead link.
+            "connect_timeout_s": 60,
+        } | changes
         lines = [f"{key} = {json.dumps(value)}\n" for key, value in values.items()]
         return f"[targets.{name}]\n{''.join(lines)}"
 
-    def allow(self, home, name="tb", **changes):
+    def allow(self, home, /, name="tb", **changes):
         """Makes this the only target in the settings under `home`, and returns its name."""
         home.mkdir(exist_ok=True)
         (home / "config.toml").write_text(self.settings(name, **changes))

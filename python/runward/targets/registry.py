@@ -99,7 +99,7 @@ class Registry:
         status = reply["status"]
         if (work_id := status.get("run_id") or status["batch_id"]) != request["id"]:
             self._remember(scope, work_id, target)
-        if name := status.get("name"):
+        if name := request.get("spec", {}).get("name"):
             self._remember(scope, name, target)
         return reply
 

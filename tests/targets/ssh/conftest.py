@@ -1,6 +1,7 @@
 import pytest
 
 from support.sshd import Sshd
+from targets.ssh.relay import Relay
 
 
 @pytest.fixture
@@ -11,5 +12,12 @@ def sshd(tmp_path):
 
 @pytest.fixture
 def target(sshd, home):
-    # A busy test machine must not be taken for a dead link.
-    return sshd.allow(home, connect_timeout_s=60)
+    return sshd.allow(home)
+
+
+@pytest.fixture
+def relay(sshd, home):
+    """The network between here and the target `tb`."""
+    with Relay(sshd.port) as network:
+        sshd.allow(home, host=network.host)
+        yield network

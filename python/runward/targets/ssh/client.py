@@ -54,7 +54,9 @@ class Settings(NamedTuple):
     def read(cls, name: str, section: Section) -> Settings:
         values = section.read(_SETTINGS, required=["host"], tables=["kind"])
         host = values["host"]
-        if host.startswith("-") or " " in host or not host.isprintable():
+        # ssh would look up HOST:PORT as a name. An IPv6 address has more colons than one.
+        has_port = host.count(":") == 1 and not host.startswith("ssh://")
+        if host.startswith("-") or " " in host or has_port or not host.isprintable():
             hint = "Write HOST, USER@HOST or ssh://USER@HOST:PORT; options go in ssh_config."
             raise section.mistake("host", f"{host!r} is not a host", hint)
         for key in ("ssh_config", "command", "home"):
