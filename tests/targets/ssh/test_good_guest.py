@@ -14,13 +14,6 @@ import runward
 from support import eventually, processes, python
 
 
-def printed_by(code):
-    with python(code) as host:
-        printed = host.stdout.read()
-    assert host.returncode == 0
-    return printed.split()
-
-
 def test_many_threads_share_the_session(sup, sshd, target):
     def echo(number):
         return int(sup.run(["echo", str(number)], target=target).stdout)
@@ -63,7 +56,8 @@ assert os.wait()[1] == 0
 run.stop(30)
 waiter.join()
 """
-    assert printed_by(code) == ["child", "stopped"]
+    with python(code) as host:
+        assert host.stdout.read().split() == ["child", "stopped"]
     assert sshd.logins() == 2
 
 
@@ -106,13 +100,16 @@ def test_a_host_may_ignore_sigchld_and_die_of_sigpipe(sshd, target):
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 print(sup.run("exit 7", shell=True, target="tb").exit_code)
-for task in os.listdir("/proc/self/task"):
-    for pid in open(f"/proc/self/task/{task}/children").read().split():
-        os.kill(int(pid), signal.SIGKILL)
+sys.stdin.readline()
 print(len(sup.run(["cat"], input="x" * 1_000_000, target="tb").stdout))
 sup.close()
 """
-    assert printed_by(code) == ["7", "1000000"]
+    with python(code, stdin=subprocess.PIPE) as host:
+        assert host.stdout.readline() == "7\n"
+        (client,) = sshd.clients()
+        os.kill(client, signal.SIGKILL)
+        assert host.communicate("\n")[0] == "1000000\n"
+    assert host.returncode == 0
     assert sshd.logins() == 2
 
 
