@@ -36,7 +36,7 @@ BATCH_PROPERTIES = {
 _INTERNAL = ("argv", "errno", "index", "account", "created_at")
 _LONGEST = {"command": 300, "cwd": 300, "error": 400, "output_error": 200}
 _BRIEF = (
-    "run_id", "batch_id", "name", "state", "outcome", "exit_code", "signal", "error",
+    "run_id", "batch_id", "name", "state", "outcome", "success", "exit_code", "signal", "error",
     "total", "succeeded", "failed",
 )  # fmt: skip
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from runward import _fields, _requests
+from runward._errors import Error, InvalidArgumentError
 from runward._ops import Json, Op
 from runward._results import BatchStatus, Status, StopResult
 from runward._service import Ref, expect
@@ -13,11 +14,28 @@ from runward.mcp.tool import Call
 RESPONSE_WAIT_S = 10.0
 
 
+def once_started(ref: Ref, report: Op[Json]) -> Op[Json]:
+    """An error would otherwise read as "nothing started", and be answered with a second start."""
+    try:
+        return (yield from report)
+    except Error as error:
+        raise type(error)(f"{ref.id} was started, but {error.message}", error.hint) from None
+
+
+def _require_terminal(stdin: str | None) -> None:
+    # The read would refuse too, but only after the start or the input had been carried out.
+    if stdin != "pty":
+        hint = "Leave out view, or start the program with stdin set to pty."
+        raise InvalidArgumentError("only a run on a terminal has a screen", hint)
+
+
 def start(call: Call, fields: Json, wait_s: float, *id_names: str) -> Op[Json]:
     """Starts a run with `fields`, then polls it as the call's arguments ask."""
     _requests.check_poll(call.pick(_fields.POLL))
-    status = yield from call.service.start(fields)
-    return (yield from poll(call, Ref.of(status), wait_s, *id_names))
+    if call.arguments.get("view") == "screen":
+        _require_terminal(fields.get("stdin"))
+    ref = yield from call.service.launch(fields)
+    return (yield from once_started(ref, poll(call, ref, wait_s, *id_names)))
 
 
 def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[Json]:
@@ -28,6 +46,8 @@ def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[Json]:
 
 def send(call: Call, ref: Ref, *id_names: str) -> Op[Json]:
     sending = call.pick(_fields.SEND)
+    if sending.get("view") == "screen":
+        _require_terminal(expect(Status, (yield from call.service.status(ref))).stdin)
     if call.pick(_fields.WAITS):
         sending["wait_s"] = call.seconds("wait_s", RESPONSE_WAIT_S)
     output = yield from call.service.send(ref, sending)

@@ -15,8 +15,12 @@ _ALWAYS = [
     "PYTHONUNBUFFERED=1",
 ]
 _NO_PROMPTS = ["GIT_TERMINAL_PROMPT=0", "GCM_INTERACTIVE=never", "SSH_ASKPASS_REQUIRE=never"]
-#: The host's own TERM describes another terminal, if it has one at all.
-_TERMINAL = ["TERM=xterm-256color"]
+_TERMINAL = [
+    # The host's own describes another terminal, if it has one at all.
+    "TERM=xterm-256color",
+    # The REPL of Python 3.13 indents again what is sent to it, and redraws its line at each key.
+    "PYTHON_BASIC_REPL=1",
+]
 #: Tasks of both kinds share one environment, and a retry must give them the same again.
 _FOR_TASKS = _ALWAYS + _NO_PROMPTS + _TERMINAL
 

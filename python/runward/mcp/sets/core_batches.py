@@ -56,12 +56,12 @@ def _summarize(call: Call, status: BatchStatus) -> Op[Json]:
 
 def _start(call: Call) -> Op[Json]:
     status = yield from call.service.start_batch(call.arguments["tasks"], call.pick(_fields.BATCH))
-    return (yield from _summarize(call, status))
+    return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
 
 
 def _retry(call: Call) -> Op[Json]:
     status = yield from call.service.retry(call.ref("batch_id"), call.pick(arguments.KEY))
-    return (yield from _summarize(call, status))
+    return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
 
 
 def _poll(call: Call) -> Op[Json]:
@@ -100,7 +100,10 @@ _TASKS = TaskList(
     ),
 )
 _DEFAULTS = {
-    name: field._replace(help="Default.") for name, field in _fields.BATCH_DEFAULTS.items()
+    name: field._replace(help="Per task.")
+    for name, field in _fields.BATCH_DEFAULTS.items()
+    # Not worth their room in every prompt. A task that needs them gives its own.
+    if name not in ("rows", "cols")
 }
 
 TOOLS = [
@@ -111,8 +114,9 @@ TOOLS = [
             " defaults for each task. Returns counts and the first failures."
         ),
         fields={"tasks": _TASKS}
-        | _fields.BATCH
+        | _fields.BATCH_OPTIONS
         | _DEFAULTS
+        | _fields.PLACEMENT
         | arguments.KEY
         | table(arguments.wait_field(_START_WAIT_S)),
         required=("tasks",),

@@ -108,6 +108,10 @@ def _run_tasks(call: Call, tasks: list[object]) -> Op[Json]:
     options = call.pick(("concurrency", *_fields.PLACEMENT)) | {"timeout_s": _DEFAULT_TIMEOUT_S}
     as_runs = (_as_run_fields(position, task) for position, task in enumerate(tasks))
     ref = Ref.of((yield from call.service.start_batch(as_runs, options)))
+    return (yield from runs.once_started(ref, _await_and_report(call, ref)))
+
+
+def _await_and_report(call: Call, ref: Ref) -> Op[Json]:
     if call.arguments.get("wait", True):
         yield from call.service.wait(ref, {"wait_s": call.time_left_s})
     return (yield from _report(call, ref))

@@ -6,7 +6,7 @@ import time
 from typing import TypeVar
 
 from runward import _fields
-from runward._errors import ConflictError, NotFoundError
+from runward._errors import ConflictError, Error, NotFoundError, TargetUnreachableError
 from runward._fields import Field, table
 from runward._keys import signal_name
 from runward._ops import Json, Op, Wait, deadline_after, earliest, has_passed
@@ -14,6 +14,7 @@ from runward._results import BatchStatus, Process, State, Status
 from runward._service import Ref
 from runward.mcp import arguments, replies, runs
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, take
+from runward.mcp.keys import Key
 from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
 from runward.mcp.tool import READS, STOPS, Annotations, Call, Tool
 
@@ -63,50 +64,81 @@ def _list(call: Call) -> Op[Json]:
     return {"processes": rows, **cursor}
 
 
+def _find_process(call: Call) -> Op[Json]:
+    pid = int(call.arguments["pid"])
+    for process in (yield from _processes(call)):
+        if process.pid == pid:
+            return _row(process)
+    hint = "It has ended, or was not started here. List the processes for those that were."
+    raise NotFoundError(f"process {pid} is in none of this workspace's runs", hint)
+
+
 def _stop_process(call: Call) -> Op[Json]:
-    pid, name = int(call.arguments["pid"]), signal_name(call.arguments.get("signal", "SIGTERM"))
-    process = next((found for found in (yield from _processes(call)) if found.pid == pid), None)
-    if process is None:
-        hint = "It has ended, or was not started here. List the processes for those that were."
-        raise NotFoundError(f"process {pid} is in none of this workspace's runs", hint)
-    ref = Ref(process.run_id, call.arguments.get("target"))
-    try:
-        yield from call.service.deliver(ref, {"signal": name}, pid=pid)
-    except (ConflictError, NotFoundError):
-        if (yield from _is_alive(call, ref, pid)):
+    name = signal_name(call.arguments.get("signal", "SIGTERM"))
+    key = Key(call, "process_stop", ("pid", "signal", "run_id", "target"))
+    process, is_first = yield from key.choose_once(_find_process(call))
+    ref, pid = Ref(process["run_id"], call.arguments.get("target")), process["pid"]
+    if is_first:
+        try:
+            yield from _signal(call, ref, pid, name)
+        except TargetUnreachableError:
+            # The signal may have been sent, so the key stays spent.
+            raise
+        except Error:
+            key.forget()
             raise
     deadline = deadline_after(call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
     while (alive := (yield from _is_alive(call, ref, pid))) and not has_passed(deadline):
         yield Wait((), earliest(deadline, deadline_after(_LOOK_AGAIN_S)))
-    return _row(process) | {"signal": name, "acknowledged": not alive}
+    return process | {"signal": name, "acknowledged": not alive}
+
+
+def _signal(call: Call, ref: Ref, pid: int, name: str) -> Op[None]:
+    try:
+        yield from call.service.deliver(ref, {"signal": name}, pid=pid)
+    except (ConflictError, NotFoundError):
+        # It is no failure if the process has just ended by itself.
+        if (yield from _is_alive(call, ref, pid)):
+            raise
 
 
 def _is_alive(call: Call, ref: Ref, pid: int) -> Op[bool]:
     return any(process.pid == pid for process in (yield from call.service.processes(ref)))
 
 
-def _stop_target(call: Call) -> Op[Json]:
+def _find_work(call: Call) -> Op[Json]:
     batches = yield from _unfinished(call, BatchStatus)
     singles = yield from _unfinished(call, Status)
     # What is queued goes first, or it would start in the slots that the other stops free.
-    queued = [status for status in singles if status.state is State.QUEUED]
-    started = [status for status in singles if status.state is not State.QUEUED]
-    work: list[Status | BatchStatus] = [*queued, *batches, *started]
-    order = call.pick(["kill_after_s"]) | {"grace_s": 0}
-    for status in work:
-        yield from call.service.stop(Ref.of(status), order)
+    queued = [status.id for status in singles if status.state is State.QUEUED]
+    started = [status.id for status in singles if status.state is not State.QUEUED]
+    return {"ids": [*queued, *(batch.id for batch in batches), *started], "runs": len(singles)}
+
+
+def _stop_target(call: Call) -> Op[Json]:
+    target, key = call.arguments["target"], Key(call, "target_stop", ("target", "kill_after_s"))
+    work, _ = yield from key.choose_once(_find_work(call))
+    # All are told before any is awaited, one by one: each wait holds descriptors.
+    ending = []
+    for work_id in work["ids"]:
+        order = {"grace_s": 0, "idempotency_key": key.for_part(work_id)}
+        ref = Ref(work_id, target)
+        if not (
+            yield from call.service.stop(ref, call.pick(["kill_after_s"]) | order)
+        ).acknowledged:
+            ending.append(ref)
     patience = call._replace(
         deadline=time.monotonic() + call.seconds("grace_s", _fields.DEFAULT_GRACE_S)
     )
     unfinished = 0
-    for status in work:
-        ended = yield from call.service.wait(Ref.of(status), {"wait_s": patience.time_left_s})
-        unfinished += ended.state is not State.FINISHED
+    for ref in ending:
+        status = yield from call.service.wait(ref, {"wait_s": patience.time_left_s})
+        unfinished += status.state is not State.FINISHED
     return {
-        "target": call.arguments["target"],
+        "target": target,
         "workspace": call.service.scope["workspace"],
-        "runs_stopped": len(singles),
-        "batches_stopped": len(batches),
+        "runs_stopped": work["runs"],
+        "batches_stopped": len(work["ids"]) - work["runs"],
         "unfinished": unfinished,
         "acknowledged": not unfinished,
     }
@@ -139,6 +171,7 @@ TOOLS = [
             _fields.INPUT["signal"]._replace(help="Default SIGTERM."),
             arguments.GRACE,
         )
+        | arguments.KEY
         | _SCOPE,
         required=("pid",),
         output=object_of(_PROCESS | {"acknowledged": BOOLEAN}, "pid", "run_id", "acknowledged"),
@@ -156,7 +189,8 @@ TOOLS = [
             _SCOPE["workspace"],
             arguments.GRACE,
             _fields.STOP["kill_after_s"],
-        ),
+        )
+        | arguments.KEY,
         required=("target",),
         output=object_of(
             each(INTEGER, ("runs_stopped", "batches_stopped", "unfinished"))

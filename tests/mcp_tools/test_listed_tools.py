@@ -1,0 +1,119 @@
+"""What `tools/list` says, and the flags that choose it."""
+
+import json
+import re
+import subprocess
+
+import jsonschema
+import pytest
+
+from support import RUNWARD
+from support.mcp_client import serve
+
+SETS = {
+    "core": "target_list run_start run_poll run_wait run_input run_stop run_list"
+    " batch_start batch_poll batch_stop batch_retry",
+    "agent_runs": "agent_runs_start agent_runs_get agent_runs_list agent_runs_cancel",
+    "execute": "execute execute_batch get_batch cancel_batch",
+    "submit": "run_submit execute_code run_inspect run_cancel list_execution_providers",
+    "jobs": "run_shell_command start_background_job get_background_job_status stop_background_job"
+    " start_interactive_process stop_interactive_process list_interactive_processes"
+    " send_interactive_process_input read_interactive_process_output",
+    "processes": "process_list process_stop target_stop",
+}
+
+
+def subschemas(schema):
+    yield schema
+    for child in (*schema.get("properties", {}).values(), schema.get("items")):
+        if child:
+            yield from subschemas(child)
+
+
+def test_each_era_is_really_spoken(client, era):
+    assert (client.sdk.protocol_version >= "2026-07-28") == (era == "auto")
+    assert "stop ends the whole process tree" in client.sdk.instructions
+
+
+def test_all_is_every_set_with_a_harmless_tool_first(client):
+    names = list(client.tools())
+    assert sorted(names) == sorted(" ".join(SETS.values()).split())
+    assert names[0] == "target_list"
+
+
+def test_core_is_the_default_and_fits_13000_bytes(home):
+    with serve() as client:
+        tools = client.tools()
+        assert client.refusal("execute").startswith("not_found: there is no tool named 'execute'")
+    assert list(tools) == SETS["core"].split()
+    for tool in tools.values():
+        del tool["outputSchema"]
+    assert len(json.dumps({"tools": list(tools.values())})) <= 13_000
+    assert not home.exists(), "some clients start a server twice, so starting must change nothing"
+
+
+def test_schemas_are_valid_flat_and_small(client):
+    for name, tool in client.tools().items():
+        assert len(name) <= 40
+        for schema in (tool["inputSchema"], tool["outputSchema"]):
+            jsonschema.Draft202012Validator.check_schema(schema)
+            assert schema["type"] == "object"
+            assert len(json.dumps(schema)) < 4000, name
+            for part in subschemas(schema):
+                assert isinstance(part["type"], str)
+                assert part.keys().isdisjoint(("$ref", "anyOf", "oneOf", "allOf")), name
+
+
+def test_every_tool_and_argument_is_described(client):
+    for name, tool in client.tools().items():
+        assert len(tool["description"]) > 40, name
+        for part in subschemas(tool["inputSchema"]):
+            assert all(field["description"] for field in part.get("properties", {}).values())
+
+
+def test_annotations_are_true(client):
+    for name, tool in client.tools().items():
+        hints = tool["annotations"]
+        reads = bool(re.search(r"(^|_)(list|poll|wait|get|inspect|read)", name))
+        stops = bool(re.search("stop|cancel", name))
+        assert hints["readOnlyHint"] == reads, name
+        assert hints["openWorldHint"] == (not reads and not stops), name
+        if not reads:
+            assert hints["destructiveHint"], name
+            # A second signal is a second effect.
+            assert hints["idempotentHint"] == (stops and name != "process_stop"), name
+
+
+def test_whatever_starts_stops_or_retries_takes_a_key(client):
+    for name, tool in client.tools().items():
+        if not tool["annotations"]["readOnlyHint"] and not name.endswith("input"):
+            assert "idempotency_key" in tool["inputSchema"]["properties"], name
+
+
+def test_a_prefix_goes_before_every_name_and_every_mention(era):
+    with serve("--tools", "jobs,processes", "--tool-prefix", "exza_", era=era) as client:
+        tools = client.tools()
+        assert set(tools) == {
+            f"exza_{name}" for name in f"{SETS['jobs']} {SETS['processes']}".split()
+        }
+        assert "exza_stop_background_job" in tools["exza_start_background_job"]["description"]
+        job = client.call("exza_start_background_job", command="sleep 30")["id"]
+        refusal = client.refusal("exza_stop_interactive_process", id=job)
+        assert refusal.endswith("Use exza_stop_background_job.")
+        assert client.refusal("stop_background_job", id=job).startswith("not_found")
+        stopped = client.call("exza_stop_background_job", id=job)
+        assert (stopped["outcome"], stopped["acknowledged"]) == ("stopped", True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--tools", "core,job"], "no tool set named 'job'. Choose from core,"),
+        (["--tool-prefix", "a b"], "letters, digits"),
+        (["--tools", "all", "--tool-prefix", "far_too_long_"], "at most 9"),
+    ],
+)
+def test_a_bad_flag_stops_the_server_and_says_why(flags, words):
+    done = subprocess.run([RUNWARD, "mcp", *flags], input="", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert words in " ".join(done.stderr.split())
