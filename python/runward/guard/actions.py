@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from runward._fields import TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
 from runward._ops import Json, Op, blocking
+from runward._requests import resolve_directory
 from runward._results import BatchStatus, Status, status_from_wire
 from runward._service import expect
 from runward.guard.audit import summary_of
@@ -106,8 +107,11 @@ class Examiner:
         options = request.get("options", {})
         defaults = options.get("defaults", {})
         if self._policy.allows_everything:
-            _, position, spelled = yield from self._judge(target, specs[:1], defaults)
-            verdict = _ALLOWED
+            # Nothing is looked up, but the log is to say where it ran.
+            verdict, position, spelled = _ALLOWED, 0, specs[:1]
+            if specs and isinstance(target, LocalTarget):
+                base = resolve_directory(defaults.get("cwd"))
+                spelled = [{**specs[0], "cwd": resolve_directory(specs[0].get("cwd"), base)}]
         else:
             verdict, position, spelled = yield from self._judge(target, specs, defaults)
         decisive = spelled[position] if spelled else {}

@@ -50,19 +50,25 @@ class AuditLog:
         entry = {name: _clip(value) for name, value in fields.items() if value is not None}
         with locked(self._lock), storing(self.paths[0]):
             line = json.dumps({"format": FORMAT, "at": timestamp(), **entry}).encode() + b"\n"
-            self._make_room(len(line))
-            with open(self.paths[0], "a+b", opener=open_private) as file:
-                # A line that a crash or a full disk cut short must not spoil this one.
-                is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-                file.write(b"\n" + line if is_torn else line)
+            while not self._append(line):
+                for age in reversed(range(1, FILES)):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.replace(self.paths[age - 1], self.paths[age])
 
-    def _make_room(self, needed: int) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if os.stat(self.paths[0]).st_size + needed <= self._file_bytes:
-                return
-            for age in reversed(range(1, FILES)):
-                with contextlib.suppress(FileNotFoundError):
-                    os.replace(self.paths[age - 1], self.paths[age])
+    def _append(self, line: bytes) -> bool:
+        """False if the newest file has no room for it."""
+        descriptor = open_private(self.paths[0], os.O_RDWR | os.O_APPEND)
+        try:
+            if size := os.lseek(descriptor, 0, os.SEEK_END):
+                # A line that a crash or a full disk cut short must not spoil this one.
+                line = line if os.pread(descriptor, 1, size - 1) == b"\n" else b"\n" + line
+                if size + len(line) > self._file_bytes:
+                    return False
+            while line:
+                line = line[os.write(descriptor, line) :]
+            return True
+        finally:
+            os.close(descriptor)
 
     def read(self) -> Iterator[Json]:
         """From the oldest entry to the newest. Damaged lines are passed over."""
