@@ -73,6 +73,7 @@ class Sshd:
             AuthenticationMethods publickey
             PermitOpen 127.0.0.1:{self.port}
             PermitUserRC no
+            LogLevel VERBOSE
             PidFile none
             UsePAM no
             StrictModes no
@@ -108,8 +109,11 @@ class Sshd:
     def __exit__(self, *exception):
         self.stop()
 
-    def logins(self):
+    def connections(self):
         """How many there have been since it last started."""
+        return self.log.read_text().count("Connection from")
+
+    def logins(self):
         return self.log.read_text().count("Accepted publickey")
 
     def servers(self):

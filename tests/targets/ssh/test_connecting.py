@@ -22,11 +22,10 @@ def refusal(sup):
 
 
 def test_every_call_shares_one_session(sup, sshd, target):
-    assert sshd.logins() == 0
     for _ in range(5):
         assert sup.run(["true"], target=target).success
     assert sup.start_batch([["true"]], target=target).wait().success
-    assert sshd.logins() == 1
+    assert sshd.connections() == sshd.logins() == 1
 
 
 def test_the_other_host_supplies_the_environment_and_directory(sup, sshd, target, monkeypatch):
@@ -198,6 +197,6 @@ def test_lifetime_owner_is_unsupported_before_any_connection(sup, sshd, target):
     ):
         with pytest.raises(runward.UnsupportedError, match="lifetime=owner"):
             start()
-    assert "Connection" not in sshd.log.read_text()
+    assert sshd.connections() == 0
     local, remote = sup.targets()
     assert remote.capabilities == local.capabilities | {"lifetime_owner": False}

@@ -38,7 +38,7 @@ def test_a_target_that_is_not_in_the_settings_is_denied(sup, sshd, target):
     ):
         with pytest.raises(runward.DeniedError, match="Allowed: local, tb"):
             call()
-    assert "Connection" not in sshd.log.read_text()
+    assert sshd.connections() == 0
     assert sup.list() == []
 
 
@@ -76,7 +76,7 @@ def test_an_id_goes_straight_to_its_target(sup, sshd, two_hosts):
 def test_local_work_needs_no_connection(sup, sshd, two_hosts):
     run = sup.start(["true"], name="web")
     assert sup.get(run.id) == sup.get("web") == run
-    assert "Connection" not in sshd.log.read_text()
+    assert sshd.connections() == 0
 
 
 def test_an_id_from_elsewhere_is_asked_for_and_then_remembered(sup, sshd, two_hosts):
