@@ -1,0 +1,118 @@
+"""What has been fetched from a cluster: a state directory that the core reads like any other.
+
+A batch's files only grow, and every writer puts the same bytes at the same offsets. So any number
+of processes may fetch at once with no lock, and one that is interrupted leaves a valid prefix.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from runward._errors import NotFoundError, StorageError
+from runward._ops import Json, Op, blocking
+from runward.targets.local import LocalTarget
+from runward.targets.ray import store
+
+Piece = tuple[str, int, int]
+
+_MESSAGE_BYTES = 4 << 20
+_OUTPUT_FILE = re.compile(r"output/[0-9a-f.]+\.(stdout|stderr|screen)")
+#: It holds the length of the journal at a time when all the output that it names was here.
+_WHOLE_AT = "whole-at"
+_ABANDONED = "abandoned"
+
+
+class Copies:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.reader = LocalTarget(str(home))
+
+    def status(self, scope: Json, reference: str) -> Json | None:
+        try:
+            status: Json = json.loads(self.reader.client.status(json.dumps(scope), reference))
+        except NotFoundError:
+            return None
+        return status
+
+    def whole_length(self, batch_id: str) -> int:
+        """The journal's length if no output that it names is missing, and otherwise 0."""
+        directory = store.BatchDirectory(self._home, batch_id)
+        length = store.size_of(directory.journal)
+        with contextlib.suppress(FileNotFoundError):
+            if (directory.path / _WHOLE_AT).read_text() == str(length):
+                return length
+        return 0
+
+    def abandon(self, batch_id: str) -> None:
+        """Ends a batch whose cluster has been replaced. What was unfinished then reads lost."""
+        directory = store.BatchDirectory(self._home, batch_id)
+        status = self.status({"workspace": "default"}, batch_id)
+        if status and status["state"] != "finished":
+            closed = store.batch_line(status["round"], "closed", {"at_us": store.now_us()})
+            with store.storing("the batch's end"):
+                store.write(directory.path / _ABANDONED, b"")
+                store.write(directory.journal, closed.encode())
+
+    def update(
+        self,
+        batch_id: str,
+        manifest: store.Manifest,
+        fetch: Callable[[list[Piece]], Op[list[bytes]]],
+        output_budget: float,
+    ) -> Op[None]:
+        """Fetches what is new: all the statuses, and output up to a number of bytes."""
+        directory = store.BatchDirectory(self._home, batch_id)
+        with store.storing("a copy of the batch"):
+            if (directory.path / _ABANDONED).exists():
+                # The settings pointed at another cluster for a time, and this one has it after all.
+                shutil.rmtree(directory.path)
+                self.reader = LocalTarget(str(self._home))
+            if self.whole_length(batch_id) < manifest.sizes[store.JOURNAL]:
+                messages, is_whole = _what_is_lacking(directory, manifest, output_budget)
+                for pieces in messages:
+                    contents = yield from fetch(pieces)
+                    yield from blocking(partial(_store, directory, pieces, contents))
+                if manifest.summary:
+                    store.publish(directory.path / store.SUMMARY, manifest.summary)
+                if is_whole:
+                    store.publish(directory.path / _WHOLE_AT, b"%d" % manifest.sizes[store.JOURNAL])
+                if manifest.summary and store.is_time_to_prune(self._home):
+                    yield from blocking(partial(self.reader.client.prune, "{}"))
+
+
+def _what_is_lacking(
+    directory: store.BatchDirectory, manifest: store.Manifest, output_budget: float
+) -> tuple[list[list[Piece]], bool]:
+    """The pieces to ask for, message by message, and whether they are all that there is."""
+    messages: list[list[Piece]] = []
+    room = 0
+    for name in (store.PLAN, store.JOURNAL, *filter(_OUTPUT_FILE.fullmatch, manifest.sizes)):
+        end = manifest.sizes[name]
+        for offset in range(store.size_of(directory.path / name), end, _MESSAGE_BYTES):
+            size = min(end - offset, _MESSAGE_BYTES)
+            if name not in (store.PLAN, store.JOURNAL):
+                if output_budget <= 0:
+                    return messages, False
+                output_budget -= size
+            if size > room:
+                messages.append([])
+                room = _MESSAGE_BYTES
+            messages[-1].append((name, offset, size))
+            room -= size
+    return messages, True
+
+
+def _store(directory: store.BatchDirectory, pieces: list[Piece], contents: list[bytes]) -> None:
+    for (name, offset, size), content in zip(pieces, contents, strict=True):
+        if len(content) != size:
+            raise StorageError(f"the cluster's {name} of {directory.id} has been cut short")
+        if name == store.JOURNAL and offset == 0:
+            directory.reveal(content)
+        # After `reveal` too, in case another process was first with a shorter piece.
+        store.write(directory.path / name, content, offset)

@@ -1,0 +1,183 @@
+"""What is asked of the cluster, and what this machine's copy of a batch can answer alone."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from runward._errors import (
+    Error,
+    NotFoundError,
+    TargetUnreachableError,
+    UnsupportedError,
+    error_from_json,
+)
+from runward._ops import Json, Op, deadline_after, has_passed
+from runward._settings import Section
+from runward.targets.base import Operation, Target
+from runward.targets.ray.copies import Copies
+from runward.targets.ray.link import DriverDied, Link, Settings
+
+_BATCH_OR_TASK = re.compile(r"(b-[0-9a-f]{12})(?:/|\Z)")
+_CHANGES = ("start_batch", "retry", "stop")
+#: How much output a call fetches on the side, unless it is a wait with no limit.
+_OUTPUT_BUDGET = 32 << 20
+_DRIVERS = 3
+#: After a failure, finished copies are read for so long with no new try at the cluster.
+_OUTAGE_S = 15.0
+_TASKS_ACCEPTED_PER_S = 10_000
+
+
+class RayTarget(Target):
+    kind = "ray"
+
+    def __init__(self, name: str, section: Section, home: str) -> None:
+        self.name = name
+        self._settings = Settings.read(name, section)
+        self._link = Link(self._settings)
+        self._copies = Copies(Path(home, "ray", name))
+        self._outage_ends = -math.inf
+
+    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+        _refuse_what_it_cannot_do(operation, request)
+        if operation == "limit":
+            return {"max_running": None}
+        if operation == "list":
+            return (yield from self._list(scope, request))
+        if operation in ("describe", "start_batch"):
+            reply: Json = (yield from self._ask(operation, scope, request))["reply"]
+        elif known := _BATCH_OR_TASK.match(request["id"]):
+            reply = yield from self._about(known[1], operation, scope, request)
+        else:
+            # It cannot be here, and the core has the words for that.
+            reply = yield from self._copies.reader.call(operation, scope, request)
+        return _without_keeper(reply)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _list(self, scope: Json, request: Json) -> Op[Json]:
+        if not request["batches"]:
+            return {"items": [], "cursor": None}
+        try:
+            reply: Json = (yield from self._ask("list", scope, request))["reply"]
+        except TargetUnreachableError:
+            reply = yield from self._copies.reader.call("list", scope, request)
+            # Of an unfinished batch, a copy does not tell the present state.
+            if {item["state"] for item in reply["items"]} != {"finished"}:
+                raise
+        return _without_keeper(reply)
+
+    def _about(self, batch_id: str, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+        copy = self._copies.status(scope, request["id"]) or {}
+        is_finished = copy.get("state") == "finished"
+        have = self._copies.whole_length(batch_id) if is_finished else 0
+        # Anything but a success can be reopened by a retry, from another machine too.
+        is_final = have and (copy.get("success") or copy.get("outcome") == "completed")
+        will_do = is_finished and operation not in _CHANGES
+        if operation == "retry":
+            if is_final and "batch_id" in copy:
+                return {"status": copy}
+            # A key of our own makes it safe to send the request again.
+            request = {**request, "key": request.get("key") or os.urandom(16).hex()}
+        elif is_final or (will_do and not has_passed(self._outage_ends)):
+            return (yield from self._copies.reader.call(operation, scope, request))
+        try:
+            answer = yield from self._ask(operation, scope, request, have)
+        except TargetUnreachableError:
+            if not will_do:
+                raise
+            answer = {}
+        if "reply" in answer:
+            return dict(answer["reply"])
+        if answer.get("copy") == "only" and copy:
+            self._copies.abandon(batch_id)
+            if operation == "retry":
+                hint = (
+                    "Its cluster was restarted, or has pruned it. Start the tasks as a new batch."
+                )
+                raise NotFoundError(f"{self.name} no longer has {batch_id}", hint)
+        return (yield from self._copies.reader.call(operation, scope, request))
+
+    def _ask(self, operation: Operation, scope: Json, request: Json, have: int = 0) -> Op[Json]:
+        """The desk's answer, once any results that it speaks of have been copied."""
+        takes_s: float | None = request.get("wait_s", request.get("grace_s", 0))
+        if operation == "start_batch":
+            takes_s = len(request["tasks"]) / _TASKS_ACCEPTED_PER_S
+        elif operation == "send":
+            takes_s = None
+        manner = "once" if operation == "send" else "change" if operation in _CHANGES else "query"
+        try:
+            call = ("answer", (operation, scope, request, have), takes_s, manner)
+            answer: Json = yield from self._send(call, is_large=operation == "start_batch")
+        except TargetUnreachableError as error:
+            self._outage_ends = deadline_after(_OUTAGE_S) or 0
+            raise _with_doubt(error, operation, request) from None
+        self._outage_ends = -math.inf
+        if manifest := answer.get("manifest"):
+            batch_id = answer["batch_id"]
+            budget = math.inf if operation == "wait" and takes_s is None else _OUTPUT_BUDGET
+            # The call has succeeded whether or not its results can be copied. The next tries again.
+            with contextlib.suppress(Error):
+                yield from self._copies.update(
+                    batch_id,
+                    manifest,
+                    lambda pieces: self._send(("fetch", (batch_id, pieces), 0, "query")),
+                    budget,
+                )
+        return answer
+
+    def _send(self, call: tuple[str, object, float | None, str], is_large: bool = False) -> Op[Any]:
+        for _ in range(1 if call[-1] == "once" else _DRIVERS):
+            try:
+                answer = yield from self._link.call(call, is_large=is_large)
+            except DriverDied:
+                continue
+            if "unreachable" in answer:
+                raise self._settings.unreachable(answer["unreachable"])
+            if "error" in answer:
+                raise error_from_json(answer["error"])
+            return answer["result"]
+        raise self._settings.unreachable("the process that connects to it has died")
+
+
+def _refuse_what_it_cannot_do(operation: Operation, request: Json) -> None:
+    if operation == "start":
+        hint = "Start it as a batch of one task, or use an SSH target."
+        raise UnsupportedError("a Ray target runs batches, and no single runs", hint)
+    if operation == "limit" and request.get("max_running") is not None:
+        hint = "Give each batch a concurrency, which is a total across the nodes."
+        raise UnsupportedError("a Ray target has no running limit", hint)
+    specs = (request, request.get("options", {}).get("defaults", {}))
+    for spec in itertools.chain(specs, request.get("tasks", ())):
+        if spec.get("lifetime") == "owner":
+            raise UnsupportedError(
+                "lifetime=owner is not available on Ray, where a batch outlives its client",
+                "Leave it out, and bound the tasks with timeout_s.",
+            )
+
+
+def _without_keeper(reply: Json) -> Json:
+    """The store's format wants a keeper's pid, and a coordinator has none that a caller can use."""
+    for status in (reply.get("status", {}), *reply.get("items", ())):
+        status.pop("keeper_pid", None)
+    return reply
+
+
+def _with_doubt(
+    cause: TargetUnreachableError, operation: Operation, request: Json
+) -> TargetUnreachableError:
+    doubt = {
+        "start_batch": "If it was accepted all the same, it is {}.",
+        "retry": "{} may have been reopened.",
+        "stop": "The stop may not have reached {}: send it again.",
+        "send": "The input may have reached {}: read its output before sending it again.",
+    }.get(operation)
+    if doubt is None:
+        return cause
+    return TargetUnreachableError(cause.message, f"{cause.hint} {doubt.format(request['id'])}")

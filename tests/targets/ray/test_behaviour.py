@@ -1,0 +1,5 @@
+from targets.behaviour import BatchBehaviour
+
+
+class TestBatches(BatchBehaviour):
+    pass
