@@ -110,7 +110,7 @@ def test_pages_of_the_list_hold_all_work_once_newest_first(client, sup, workspac
         argv = ["true", "é" * 400]
         work = sup.start(argv) if number % 9 else sup.start_batch([argv])
         work.wait()
-        ids.append(work.id)
+        ids.insert(0, work.id)
     for limit in (None, 7, 1000):
         runs, batches, cursor = [], [], None
         while True:
@@ -120,7 +120,7 @@ def test_pages_of_the_list_hold_all_work_once_newest_first(client, sup, workspac
             batches += [row["batch_id"] for row in page["batches"]]
             if not (cursor := page.get("cursor")):
                 break
-        assert runs + batches == sorted(ids[::-1], key=lambda each: each[0] == "b")
+        assert runs + batches == sorted(ids, key=lambda each: each[0] == "b")
 
 
 def test_the_list_narrows_by_state(client, sup, workspace):

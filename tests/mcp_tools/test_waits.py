@@ -11,7 +11,7 @@ import pytest
 from runward._ops import run_blocking
 from runward.mcp.service import AgentService
 from runward.mcp.sets import select_tools
-from runward.mcp.tool import Call
+from runward.mcp.tool import LONGEST_WAIT_S
 from support import eventually
 from support.mcp_client import ERAS
 
@@ -110,12 +110,12 @@ def test_a_cancelled_start_leaves_no_run_that_cannot_be_found(client, sup, works
 
 
 def test_no_tool_waits_past_the_end_of_its_call():
-    """Handlers are given a near deadline directly, since the real one is 49 s away."""
+    """Each call is told that nearly all of its time is spent, to save waiting 49 s."""
     service = AgentService()
     tools = {tool.name: tool for tool in select_tools(["all"], service.mcp_settings)}
 
     def call(name, **arguments):
-        return run_blocking(tools[name].handler(Call(service, arguments, time.monotonic() + 0.05)))
+        return run_blocking(tools[name].run(service, arguments, LONGEST_WAIT_S - 0.05))
 
     long, command = {"wait_s": 3600}, "sleep 30"
     run = call("run_start", command=command, stdin="pipe", **long)
@@ -133,5 +133,5 @@ def test_no_tool_waits_past_the_end_of_its_call():
         call("run_shell_command", command=command),
     ]
     assert {reply.get("state") or reply["status"] for reply in replies} <= {"queued", "running"}
-    call("target_stop", target="local")
+    assert run_blocking(tools["target_stop"].run(service, {"target": "local"}))["acknowledged"]
     service.close()

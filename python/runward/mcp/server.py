@@ -46,6 +46,8 @@ class Request(NamedTuple):
     params: types.CallToolRequestParams
     tool: Tool
     service: Service
+    #: How much of the call's time a wrapper has used already.
+    spent_s: float = 0
 
 
 Proceed: TypeAlias = Callable[[Request], Awaitable[Result]]
@@ -92,9 +94,9 @@ async def _report_progress(ctx: Context) -> None:
 
 async def carry_out(request: Request) -> types.CallToolResult:
     """Checks the arguments and runs the handler. Cancelling it ends a wait, and never a run."""
-    op = request.tool.run(request.service, request.params.arguments or {})
+    op = request.tool.run(request.service, request.params.arguments or {}, request.spent_s)
     try:
-        async with asyncio.timeout(LONGEST_CALL_S) as limit:
+        async with asyncio.timeout(LONGEST_CALL_S - request.spent_s) as limit:
             return success(await run_async(op))
     except TimeoutError:
         if not limit.expired():

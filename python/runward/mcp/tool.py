@@ -108,7 +108,9 @@ class Tool:
                 raise InvalidArgumentError(f"{name} is required", self.fields[name].help)
         return given
 
-    def run(self, service: Service, arguments: Mapping[str, object]) -> Op[Json]:
+    def run(
+        self, service: Service, arguments: Mapping[str, object], spent_s: float = 0
+    ) -> Op[Json]:
         given = self.check(arguments)
-        deadline = time.monotonic() + LONGEST_WAIT_S
+        deadline = time.monotonic() + LONGEST_WAIT_S - spent_s
         return self.handler(Call(service.within(given.get("workspace")), given, deadline))

@@ -73,6 +73,16 @@ def _stop(call: Call) -> Op[Json]:
     return replies.stop_reply((yield from runs.stop_run(call, "run_id")))
 
 
+RUN_POLL = Tool(
+    name="run_poll",
+    description="Wait for a run and read its status and output. Works after it has ended.",
+    fields=_RUN_ID | arguments.POLL,
+    required=("run_id",),
+    output=replies.polled_schema(),
+    annotations=READS,
+    handler=lambda call: runs.poll(call, call.ref("run_id"), 0),
+)
+
 TOOLS = [
     Tool(
         name="target_list",
@@ -93,15 +103,7 @@ TOOLS = [
         annotations=RUNS_CODE,
         handler=lambda call: runs.start(call, call.pick(_fields.RUN), _START_WAIT_S),
     ),
-    Tool(
-        name="run_poll",
-        description="Wait for a run and read its status and output. Works after it has ended.",
-        fields=_RUN_ID | arguments.POLL,
-        required=("run_id",),
-        output=replies.polled_schema(),
-        annotations=READS,
-        handler=lambda call: runs.poll(call, call.ref("run_id"), 0),
-    ),
+    RUN_POLL,
     Tool(
         name="run_wait",
         description="Wait for several runs or batches. Those that have ended count at once.",

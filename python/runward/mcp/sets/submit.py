@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 from functools import partial
@@ -14,7 +15,7 @@ from runward._results import Outcome
 from runward.mcp import arguments, replies, runs
 from runward.mcp.arguments import renamed
 from runward.mcp.schemas import BOOLEAN, STRING, array_of, object_of
-from runward.mcp.sets.core_runs import TARGET_ROWS, target_page
+from runward.mcp.sets.core_runs import RUN_POLL, TARGET_ROWS, target_page
 from runward.mcp.settings import CODE, McpSettings
 from runward.mcp.tool import LONGEST_CALL_S, READS, RUNS_CODE, STOPS, Call, Tool
 
@@ -95,15 +96,7 @@ def tools(settings: McpSettings) -> list[Tool]:
             "Run code with the user's rights, in no sandbox, and return its exit code and output."
             " If it outlasts the wait it goes on: follow it with run_inspect.",
         ),
-        Tool(
-            name="run_inspect",
-            description="Read a run's status and output, and wait if asked. Works after it ends.",
-            fields=_RUN_ID | arguments.POLL,
-            required=("run_id",),
-            output=replies.polled_schema(),
-            annotations=READS,
-            handler=lambda call: runs.poll(call, call.ref("run_id"), 0),
-        ),
+        dataclasses.replace(RUN_POLL, name="run_inspect"),
         Tool(
             name="run_cancel",
             description=(
