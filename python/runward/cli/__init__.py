@@ -17,14 +17,29 @@ from runward.cli import common
 
 #: Command -> module in this package, where it is the attribute of the same name.
 _MODULES = {
+    "run": "run",
+    "start": "run",
+    "ps": "ps",
+    "status": "status",
+    "logs": "logs",
+    "wait": "wait",
+    "stop": "stop",
+    "send": "send",
+    "attach": "attach",
+    "batch": "batch",
+    "retry": "batch",
+    "limit": "limit",
+    "targets": "targets",
+    "prune": "prune",
+    "doctor": "doctor",
     "approve": "approve",
     "audit": "audit",
     "mcp": "mcp",
     "serve-target": "serve_target",
 }
 _HIDDEN = ("serve-target",)
-#: These exit with the program's code, so that 1 and 2 cannot also mean a failure of ours.
-_SPEAK_FOR_A_PROGRAM = ("run", "wait", "attach")
+#: These exit as the work did, so that 1 and 2 cannot also mean a failure of ours.
+_SPEAK_FOR_WORK = ("run", "start", "wait", "attach", "batch", "retry")
 
 
 class _LazyGroup(click.Group):
@@ -39,23 +54,28 @@ class _LazyGroup(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        code = 1
         try:
-            result = super().invoke(ctx)
-            sys.stdout.flush()
-            return result
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except click.UsageError as error:
+            click.UsageError(common.visible(error.format_message(), keep="\n"), error.ctx).show()
+            code = error.exit_code
         except Error as error:
             common.print_error(error)
-            ctx.exit(common.OWN_FAILURE if ctx.invoked_subcommand in _SPEAK_FOR_A_PROGRAM else 1)
-        except click.UsageError as error:
-            error.message = common.visible(error.message, keep="\n")
-            if ctx.invoked_subcommand not in _SPEAK_FOR_A_PROGRAM:
-                raise
-            error.show()
-            ctx.exit(common.OWN_FAILURE)
         except KeyboardInterrupt:
             common.die_of(signal.SIGINT)
+        except common.Signalled as signalled:
+            common.die_of(signalled.number)
         except BrokenPipeError:
             common.die_of(signal.SIGPIPE)
+        except OSError as error:
+            common.note(str(error))
+            # What could not be written would be tried again at exit, and change the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        raise SystemExit(common.OWN_FAILURE if ctx.invoked_subcommand in _SPEAK_FOR_WORK else code)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

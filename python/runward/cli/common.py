@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,13 @@ from runward._service import Service
 OWN_FAILURE = 125
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Signalled(BaseException):
+    """Unwinds the command, which then ends as that signal asks."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 @contextlib.contextmanager
@@ -51,9 +59,19 @@ def print_error(error: Error) -> None:
     note(f"{error.code}: {error}")
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, *, flush: bool = False) -> None:
     """One line of ASCII, indented at a terminal."""
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None), flush=flush)
+
+
+def write(descriptor: int, data: bytes) -> None:
+    """Writes it all, unbuffered, even where another program has left the file non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select((), (descriptor,), ())
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -76,11 +94,30 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("  ".join([*map(set_cell_size, cells, widths), last]).rstrip())
 
 
+def print_paragraph(label: str, text: str) -> None:
+    """One line, which at a terminal is wrapped to stay clear of the label."""
+    import textwrap
+
+    width = (os.get_terminal_size().columns or 80) if sys.stdout.isatty() else sys.maxsize
+    room = max(width - len(label), 20)
+    lines = textwrap.wrap(visible(text), room, break_long_words=False, break_on_hyphens=False)
+    print(label + f"\n{' ' * len(label)}".join(lines))
+
+
 def die_of(number: int) -> NoReturn:
-    """Ends as if the signal had not been caught, which is how a shell knows to leave its loop."""
+    """Ends with 128+N. After a typed Ctrl-C it dies of it, or a shell's loop would go on."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
+    if number == signal.SIGINT and _is_foreground_job():
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
     os._exit(128 + number)
+
+
+def _is_foreground_job() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

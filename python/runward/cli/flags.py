@@ -1,0 +1,124 @@
+"""Flags made from the fields' own definitions, which also check the values."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from runward import _fields
+from runward._ops import Json
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SHORT = {"command": "-c", "concurrency": "-j", "env": "-e", "keys": "-k", "limit": "-n"}
+_METAVARS = {
+    "command": "LINE",
+    "cwd": "DIR",
+    "env": "NAME=VALUE",
+    "idempotency_key": "KEY",
+    "keys": "KEY",
+    "max_memory_mb": "MIB",
+    "target": "NAME",
+    "until_port": "PORT",
+}
+_KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N"}
+
+
+class _Quantity(click.ParamType[float]):
+    """A number, which may be followed by a unit."""
+
+    def __init__(self, name: str, units: Mapping[str, float], examples: str) -> None:
+        self.name, self._units, self._examples = name, units, examples
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        parts = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)", str(value).lower())
+        if parts is None or parts[2] not in self._units:
+            self.fail(f"{value!r} is not a {self.name} such as {self._examples}.", param, ctx)
+        return float(parts[1]) * self._units[parts[2]]
+
+
+_TIME = _Quantity(
+    "time", {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}, "30, 1.5s, 10m, 2h or 7d"
+)
+_SIZE = _Quantity(
+    "size",
+    {"": 1}
+    | {
+        prefix + suffix: 1024**power
+        for power, prefix in enumerate("kmgt", start=1)
+        for suffix in ("", "b", "ib")
+    },
+    "4096, 64K, 10M or 2G",
+)
+
+
+def _read_env(ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]) -> Json | None:
+    env = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals and name not in os.environ:
+            raise click.BadParameter("give NAME=VALUE, or the NAME of a variable that is set here.")
+        env[name] = value if equals else os.environ[name]
+    return env or None
+
+
+def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
+    flag = "--" + field.name.replace("_", "-")
+    names = [field.name, *filter(None, [_SHORT.get(field.name)]), flag]
+    settings: Json = {"metavar": _METAVARS.get(field.name) or _KIND_METAVARS.get(field.kind)}
+    if field.name.endswith("_s"):
+        # `--timeout 10m` reads better than `--timeout-s 10m`.
+        names.append(flag.removesuffix("-s"))
+        settings["type"] = _TIME
+    elif field.name.endswith("_bytes"):
+        settings = {"type": _SIZE}
+    elif field.kind == "boolean":
+        settings = {"is_flag": True, "callback": lambda ctx, param, value: value or None}
+    elif field.kind == "env":
+        settings |= {"multiple": True, "callback": _read_env}
+    elif field.kind == "words":
+        settings |= {"multiple": True, "callback": lambda ctx, param, value: value or None}
+    elif field.kind == "choice":
+        settings["type"] = click.Choice(field.choices)
+    else:
+        settings["type"] = {"integer": int, "number": float}.get(field.kind, str)
+    return click.option(*names, help=help, **settings)
+
+
+def options(fields: Mapping[str, _fields.Field], **helps: str) -> Callable[[Command], Command]:
+    """A flag for each field but `argv`, passed by the field's name, and None unless it is given.
+
+    `helps` replace descriptions that do not fit the command.
+    """
+
+    def decorate(command: Command) -> Command:
+        for field in reversed(list(fields.values())):
+            if field.kind != "argv":
+                command = _option(field, helps.get(field.name, field.help))(command)
+        return command
+
+    return decorate
+
+
+def given(values: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def take(values: Json, fields: Mapping[str, _fields.Field]) -> Json:
+    """Removes the values of some fields, and returns those that were given."""
+    return given({name: values.pop(name, None) for name in fields})
+
+
+def whereabouts(command: Command) -> Command:
+    """`--workspace` and `--target`, for a command about work that exists."""
+    return options(
+        _fields.table(_fields.WORKSPACE, _fields.TARGET),
+        workspace="Look only in this workspace.",
+        target="Look only on this target. An id finds its own.",
+    )(command)

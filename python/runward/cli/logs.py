@@ -1,0 +1,172 @@
+"""`runward logs`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from runward import _fields, _requests
+from runward._ops import Json, Op, run_blocking
+from runward._results import BatchStatus, Output, State, Status
+from runward._service import Ref, Service
+from runward.cli import common, flags, streams
+from runward.cli.task_output import finished_tasks
+
+LARGEST_PAGE = int(_fields.READ["max_bytes"].maximum)
+_LOOK_BACK_BYTES = 1 << 16
+
+
+@click.command()
+@click.argument("work_id", metavar="ID")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until it has finished.")
+@click.option(
+    "-n", "--tail", type=click.IntRange(0), metavar="N", help="The last N lines a stream."
+)
+@click.option("--raw", is_flag=True, help="The exact bytes, at a terminal too.")
+@click.option(
+    "--stream", type=click.Choice(list(streams.DESCRIPTORS)), help="Only this, on stdout."
+)
+@flags.options(
+    _fields.READ,
+    view="page: all the text. summary: its head and tail. screen: a pty's screen.",
+    cursor="Only what came after this cursor, from --json.",
+    max_bytes="Print one page or summary of at most this size.",
+)
+@flags.whereabouts
+@common.json_option
+def logs(
+    work_id: str,
+    follow: bool,
+    tail: int | None,
+    raw: bool,
+    stream: str | None,
+    workspace: str | None,
+    target: str | None,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Print the output of a run, a task, or a batch's finished tasks.
+
+    A terminal gets readable text, without escape codes and with progress bars collapsed.
+    A pipe or a file gets the exact bytes, unless a view is asked for.
+    """
+    reading = _requests.check_poll(flags.given(values), _fields.READ)
+    is_snapshot = reading.get("view") in ("summary", "screen")
+    if raw and (reading or as_json):
+        raise click.UsageError("--raw gives bytes, so it goes with no view, search or --json.")
+    if follow and (is_snapshot or "max_bytes" in reading):
+        raise click.UsageError("--follow prints everything: leave out --view and --max-bytes.")
+    if tail is not None and "cursor" in reading:
+        raise click.UsageError("--tail and --cursor both say where to begin: give one.")
+    with common.open_service(workspace) as service:
+        is_exact = raw or not (reading or as_json or os.isatty(1))
+        reader = _Reader(service, reading, stream, tail, is_exact=is_exact, as_json=as_json)
+        work = run_blocking(service.status(Ref(work_id, target)))
+        if isinstance(work, BatchStatus):
+            if "cursor" in reading:
+                raise click.UsageError(f"A cursor belongs to one task, such as {work.id}/0.")
+            for page in finished_tasks(service, work, in_order=True, follow=follow):
+                for task in page.tasks:
+                    if task.stdout_bytes or task.stderr_bytes:
+                        run_blocking(reader.show(task, label=task.id if "grep" in reading else ""))
+        else:
+            run_blocking(reader.show(work, follow=follow))
+    if "grep" in reading and not (reader.has_printed or as_json):
+        raise SystemExit(1)
+
+
+class _Reader:
+    def __init__(
+        self,
+        service: Service,
+        reading: Json,
+        stream: str | None,
+        tail: int | None,
+        *,
+        is_exact: bool,
+        as_json: bool,
+    ) -> None:
+        self._service, self._reading, self._tail = service, reading, tail
+        self._is_exact, self._as_json = is_exact, as_json
+        self._sinks = {name: streams.own(name) for name in streams.DESCRIPTORS}
+        if stream:
+            self._sinks = {stream: streams.own("stdout")}
+        self.has_printed = False
+
+    def show(self, run: Status, *, follow: bool = False, label: str = "") -> Op[None]:
+        begin = {}
+        if self._tail is not None:
+            for stream in streams.DESCRIPTORS:
+                begin[stream] = yield from _last_lines(self._service, run, stream, self._tail)
+        if not self._is_exact:
+            cursor = begin and f"{run.attempt}.{begin['stdout']}.{begin['stderr']}"
+            yield from self._show_text(run, cursor or self._reading.get("cursor"), follow, label)
+        elif follow:
+            yield from streams.follow(self._service, run, self._sinks, begin)
+        else:
+            for stream, sink in self._sinks.items():
+                position = begin.get(stream, 0)
+                yield from streams.copy(self._service, run, stream, sink, position, spool=False)
+
+    def _show_text(self, run: Status, cursor: str | None, follow: bool, label: str) -> Op[None]:
+        query = {"view": "page", **self._reading}
+        is_single = query["view"] != "page" or "max_bytes" in query or self._as_json
+        if query["view"] != "summary":
+            query.setdefault("max_bytes", LARGEST_PAGE if is_single else streams.CHUNK_BYTES)
+        while True:
+            output = yield from self._service.read(Ref.of(run), {**query, "cursor": cursor})
+            if self._as_json:
+                if not follow or output.stdout or output.stderr or output.status.outcome:
+                    common.print_json(output.to_json(), flush=True)
+            else:
+                self._print(output, query["view"], label)
+            cursor = output.cursor
+            if not follow:
+                # A program that floods would otherwise keep us reading for ever.
+                _, *positions = map(int, cursor.split("."))
+                has_caught_up = (
+                    positions[0] >= run.stdout_bytes and positions[1] >= run.stderr_bytes
+                )
+                if is_single or has_caught_up or not output.more:
+                    return
+            elif not output.more:
+                if output.status.state is State.FINISHED:
+                    return
+                yield from streams.await_more(self._service, output.status)
+
+    def _print(self, output: Output, view: str, label: str) -> None:
+        if view == "page" and output.omitted_bytes:
+            streams.report_gap(output.status, "output", output.omitted_bytes)
+        for stream, sink in self._sinks.items():
+            text: str = getattr(output, stream)
+            if label:
+                text = "".join(f"{label}:{line}\n" for line in text.split("\n") if line)
+            sink(f"{text}\n".encode() if view == "screen" and text else text.encode())
+            self.has_printed |= bool(text)
+        if output.more and "max_bytes" in self._reading:
+            common.note(f"there is more: go on with --cursor {output.cursor}")
+
+
+def _last_lines(service: Service, run: Status, stream: str, count: int) -> Op[int]:
+    """Where the last lines begin, or where the stretch that the cap has left unbroken does."""
+    size = streams.produced(run, stream)
+    if not count:
+        return size
+    # A final newline ends the last line, and begins none.
+    end = size - 1
+    while end > 0:
+        wanted = max(end - _LOOK_BACK_BYTES, 0)
+        start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
+        if start == wanted and len(data) < end - wanted:
+            # That was the head, and what we are after is beyond the gap that follows it.
+            wanted += len(data)
+            start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
+        earlier, *lines = data[: max(end - start, 0)].rsplit(b"\n", count)
+        if len(lines) == count:
+            return start + len(earlier) + 1
+        if start > wanted or not data:
+            return wanted
+        end, count = start, count - len(lines)
+    return 0

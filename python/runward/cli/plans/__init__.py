@@ -1,0 +1,1 @@
+"""From what `runward batch` was given to a list of tasks."""

@@ -1,0 +1,115 @@
+"""Values for a shell script, which must never become part of its code.
+
+Each is assigned, quoted, to a variable ahead of the script, and its place in the script refers to
+the variable. If we misjudge the quotes around that place, the value is still only data.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from runward._errors import InvalidArgumentError
+
+_POSIX_SHELLS = frozenset(("sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"))
+#: These also take a script after -c, in a language that we cannot be sure of.
+_OTHER_SHELLS = frozenset(("fish", "csh", "tcsh", "nu", "pwsh", "su", "runuser"))
+_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
+_SCRIPT_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
+_TOKENS = re.compile(r"\\.|\$?\(\(|\$\(|\$'|\$\[|<<<|<<|\)\)|(?<![^\s;])#|.", re.S)
+_AS_ARGUMENT = """Pass the value after the script, as in: sh -c 'echo "$1"' sh {}"""
+_ARITHMETIC = "$(("
+
+
+def find_script(words: Sequence[str]) -> tuple[int, bool] | None:
+    """Which word a shell in the command would run as code, and whether that shell is POSIX."""
+    for at, word in enumerate(words):
+        program = os.path.basename(word)
+        if program in _OTHER_SHELLS:
+            for later in range(at + 1, len(words) - 1):
+                if _SCRIPT_OPTION.fullmatch(words[later]):
+                    return later + 1, False
+        elif program in _POSIX_SHELLS:
+            takes_script, later = False, at + 1
+            while later < len(words) and words[later].startswith(("-", "+")):
+                takes_script |= bool(_SCRIPT_OPTION.fullmatch(words[later]))
+                later += 2 if _OPTION_WITH_VALUE.fullmatch(words[later]) else 1
+            if takes_script and later < len(words):
+                return later, True
+    return None
+
+
+def refuse_other_shell() -> InvalidArgumentError:
+    hint = "Pass the value as an argument after the script, or use sh -c."
+    return InvalidArgumentError("that shell would read a value in its script as code", hint)
+
+
+class Script:
+    def __init__(self, texts: Sequence[str]) -> None:
+        """`texts` is the script, cut at each place for a value."""
+        if len(texts) > 1 and not "".join(texts).strip():
+            hint = "To run each line as a command, give only the file: runward batch FILE"
+            raise InvalidArgumentError("a value is never run as a shell script", hint)
+        self._texts = texts
+        self._quotes = _enclosures(texts)
+
+    def fill(self, values: Sequence[Sequence[str]]) -> str:
+        """`values` has those for each place, of which there may be several."""
+        variables: dict[str, str] = {}
+        script = self._texts[0]
+        for group, quote, text in zip(values, self._quotes, self._texts[1:], strict=True):
+            references = []
+            for value in group:
+                # Arithmetic evaluates what a variable holds, commands included.
+                if quote == _ARITHMETIC and not re.fullmatch(r"[-+]?[0-9]+", value):
+                    message = f"{value!r:.80} is not a whole number, and stands in shell arithmetic"
+                    raise InvalidArgumentError(message, "Correct it, or take it out of $((...)).")
+                references.append(f"${{{variables.setdefault(value, f'_rw{len(variables) + 1}')}}}")
+            if quote in ('"', _ARITHMETIC):
+                script += " ".join(references)
+            elif quote in ("'", "$'"):
+                script += f"""'"{" ".join(references)}"{quote}"""
+            else:
+                script += " ".join(f'"{reference}"' for reference in references)
+            script += text
+        assigned = " ".join(f"{name}={shlex.quote(value)}" for value, name in variables.items())
+        return f"{assigned}; {script}" if assigned else script
+
+
+def _enclosures(texts: Sequence[str]) -> list[str]:
+    """For each place between two texts, the innermost quote or bracket that is open there."""
+    stack, found = [""], []
+    for text in texts[:-1]:
+        position = 0
+        while token := _TOKENS.match(text, position):
+            # In single quotes, even a backslash is one plain character.
+            piece = text[position] if stack[-1] == "'" else token[0]
+            position += len(piece)
+            _advance(stack, piece)
+        found.append(stack[-1])
+    return found
+
+
+def _advance(stack: list[str], token: str) -> None:
+    inside = stack[-1]
+    closer = {"'": "'", "$'": "'", '"': '"', "`": "`", "#": "\n", "(": ")", _ARITHMETIC: "))"}
+    if token == closer.get(inside) or (inside, token) == (_ARITHMETIC, "]"):
+        stack.pop()
+    elif inside in ("'", "$'", "#"):
+        if token == "$'" and inside == "$'":
+            stack.pop()
+    elif token in ("$((", "$[") or (token == "((" and inside != '"'):
+        stack.append(_ARITHMETIC)
+    elif token == "$(" or (token == "(" and inside not in ('"', _ARITHMETIC)):
+        stack.append("(")
+    elif token == "))" and inside == "(":
+        stack.pop()
+        _advance(stack, ")")
+    elif token == "`" or (inside not in ('"', _ARITHMETIC) and token in ("'", "$'", '"', "#")):
+        stack.append(token)
+    elif token == "<<" and inside not in ('"', _ARITHMETIC):
+        raise InvalidArgumentError(
+            "a value cannot be put in or after a here-document", _AS_ARGUMENT
+        )

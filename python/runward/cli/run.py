@@ -1,0 +1,148 @@
+"""`runward run` and `runward start`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, NoReturn
+
+import click
+
+from runward import _fields, _requests
+from runward._ops import Json, Op, run_blocking
+from runward._results import Outcome, State, Status
+from runward._service import Ref, Service
+from runward.cli import common, endings, flags, streams, terminal
+from runward.cli.leash import Leash
+from runward.cli.logs import LARGEST_PAGE
+from runward.cli.wait import await_condition
+
+#: Everything from the program's name on is the program's, so `runward run ls -l` needs no `--`.
+_TAKES_A_PROGRAM = {"allow_interspersed_args": False}
+_program = click.argument("argv", metavar="[--] PROGRAM [ARGUMENT]...", nargs=-1)
+_COMMAND_HELP = "A line for bash -c, in place of PROGRAM."
+
+
+def _request(argv: tuple[str, ...], values: Json) -> Json:
+    if bool(argv) == (values["command"] is not None):
+        raise click.UsageError("Give either a program with its arguments, or -c 'a shell line'.")
+    return flags.given({**values, "argv": argv or None})
+
+
+@click.command(context_settings=_TAKES_A_PROGRAM)
+@_program
+@flags.options(
+    _fields.RUN | _fields.WAITS,
+    command=_COMMAND_HELP,
+    wait_s="Wait up to this long before returning.",
+    until_output="Return once this regex is printed.",
+    until_port="Return once it listens on this TCP port.",
+    until_quiet_s="Return after this long without output.",
+)
+@common.json_option
+def start(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
+    """Start a program in the background, and print its id.
+
+    It outlives this command and its terminal. With a wait, the exit code is that of `wait`.
+    """
+    waits = flags.take(values, _fields.WAITS)
+    _requests.check_poll(waits)
+    with common.open_service() as service:
+        status = run_blocking(service.start(_request(argv, values)))
+        if not as_json:
+            print(status.id, flush=True)
+        code = 0
+        if waits:
+            status, code = run_blocking(await_condition(service, status, waits))
+        elif status.outcome is Outcome.EXEC_FAILED:
+            endings.explain(status)
+            code = endings.exit_code(status)
+    if as_json:
+        common.print_json(status.to_json())
+    raise SystemExit(code)
+
+
+@click.command(context_settings=_TAKES_A_PROGRAM)
+@_program
+@flags.options(
+    _fields.RUN,
+    command=_COMMAND_HELP,
+    stdin="closed for none of our input, pty for a terminal of its own.",
+    lifetime="detached: it survives a hang-up or kill -9 of this command.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the status and output at the end.")
+def run(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
+    """Run a program in the foreground, and exit as it does.
+
+    Input and output pass through. Ctrl-C ends the whole tree, and a second one kills it at once.
+    """
+    fields = _request(argv, values)
+    with common.open_service() as service:
+        with Leash(service, fields) as leash, contextlib.ExitStack() as resources:
+            fields["lifetime"] = leash.lifetime
+            status = run_blocking(_see_through(service, fields, leash, resources, as_json))
+        if as_json:
+            everything = {"view": "page", "max_bytes": LARGEST_PAGE}
+            common.print_json(run_blocking(service.read(Ref.of(status), everything)).to_json())
+    endings.explain(status)
+    raise SystemExit(endings.exit_code(status))
+
+
+def _see_through(
+    service: Service, fields: Json, leash: Leash, resources: contextlib.ExitStack, quiet: bool
+) -> Op[Status]:
+    is_local = fields.get("target", "local") == "local"
+    wants_input = fields.keys().isdisjoint(("stdin", "input")) and not _is_null(0)
+    if wants_input and not is_local:
+        fields["stdin"] = "pipe"
+    lends_terminal = fields.get("stdin") == "pty" and terminal.is_ours() and not quiet
+    if lends_terminal and (cells := terminal.size()):
+        fields = dict(zip(("rows", "cols"), cells, strict=True)) | fields
+
+    run_id = _requests.new_id("r")
+    with contextlib.ExitStack() as theirs:
+        foreground = []
+        if is_local:
+            source = 0 if wants_input else theirs.enter_context(open(os.devnull)).fileno()
+            pipes, writers = _open_pipes(resources, theirs)
+            foreground = [source, *writers]
+        spool = not (is_local or quiet)
+        status = yield from service.start(fields, run_id=run_id, foreground=foreground, spool=spool)
+    leash.hold(status)
+
+    ref, helpers = Ref.of(status), []
+    sinks = {stream: _discard if quiet else streams.own(stream) for stream in streams.DESCRIPTORS}
+    if lends_terminal and status.state is not State.FINISHED:
+        loan = resources.enter_context(terminal.lend())
+        sinks["stdout"] = loan.show
+        helpers.append(loan.pass_on_resizes(service, ref))
+    # With a name or a key, this may be a run that another command started and is feeding.
+    is_new = status.id == run_id
+    if is_new and status.stdin != "closed":
+        helpers.append(streams.feed(service, status))
+    if is_new and is_local:
+        output = streams.drain(service, ref, {pipe: sinks[name] for name, pipe in pipes.items()})
+    else:
+        output = streams.follow(service, status, sinks, {}, spool=spool and is_new)
+    return (yield from streams.alongside(output, *helpers))
+
+
+def _discard(data: bytes) -> None:
+    pass
+
+
+def _is_null(descriptor: int) -> bool:
+    return os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
+
+
+def _open_pipes(
+    ours: contextlib.ExitStack, theirs: contextlib.ExitStack
+) -> tuple[dict[str, int], list[int]]:
+    """Our ends by stream, and the runner's two. One serves both if they lead to the same file."""
+    readers, writers = {}, []
+    for stream in ["stdout"] if os.path.sameopenfile(1, 2) else ["stdout", "stderr"]:
+        readers[stream], writer = os.pipe()
+        ours.callback(os.close, readers[stream])
+        theirs.callback(os.close, writer)
+        writers.append(writer)
+    return readers, [writers[0], writers[-1]]

@@ -1,0 +1,70 @@
+"""`runward stop`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NoReturn
+
+import click
+
+from runward import _fields
+from runward._errors import Error
+from runward._ops import run_blocking
+from runward._results import State
+from runward._service import Ref
+from runward.cli import common, flags, wording
+from runward.cli.ps import list_work
+from runward.cli.wait import await_each
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="All unfinished work of the workspace.")
+@flags.options(_fields.STOP)
+@flags.whereabouts
+@common.json_option
+def stop(
+    ids: tuple[str, ...],
+    everything: bool,
+    workspace: str | None,
+    target: str | None,
+    as_json: bool,
+    **values: Any,
+) -> NoReturn:
+    """End runs, tasks or batches, with all their descendants.
+
+    Exit code 0 means that all of them are finished. Otherwise the stop goes on without us.
+    """
+    if bool(ids) == everything:
+        raise click.UsageError("Give either the ids to stop, or --all.")
+    order = _fields.check_all(_fields.STOP, values)
+    if "idempotency_key" in order and len(ids) != 1:
+        raise click.UsageError("A key stands for one stop: give one ID.")
+    grace_s = order.get("grace_s", _fields.DEFAULT_GRACE_S)
+    with common.open_service(workspace) as service:
+        refs = [Ref(each, target) for each in ids]
+        if everything:
+            work = run_blocking(list_work(service, target, "unfinished", None))
+            # What is queued goes first, or it would start as the others make room.
+            refs = [Ref.of(each) for each in sorted(work, key=lambda w: w.state != State.QUEUED)]
+        # All are told before any is waited for, and one bad id spares none of the others.
+        results = []
+        for ref in refs:
+            try:
+                results.append(run_blocking(service.stop(ref, {**order, "grace_s": 0})))
+            except Error as error:
+                common.print_error(error)
+        pending = [at for at, result in enumerate(results) if not result.acknowledged]
+        awaited = await_each(service, [Ref.of(results[at].status) for at in pending], grace_s)
+        for at, status in zip(pending, run_blocking(awaited), strict=True):
+            is_finished = status.state is State.FINISHED
+            results[at] = dataclasses.replace(results[at], status=status, acknowledged=is_finished)
+    for result in results:
+        if as_json:
+            common.print_json(result.to_json())
+        elif not result.acknowledged:
+            common.note(f"{result.status.id} is still stopping; --kill-after-s 0 kills it at once")
+        else:
+            unchanged = "" if result.was_running else " (it had finished already)"
+            print(common.visible(wording.sentence(result.status)) + unchanged)
+    raise SystemExit(0 if sum(result.acknowledged for result in results) == len(refs) else 1)

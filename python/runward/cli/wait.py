@@ -1,0 +1,106 @@
+"""`runward wait`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from runward import _fields
+from runward._ops import Json, Op, deadline_after, run_blocking
+from runward._results import BatchStatus, State, Status
+from runward._service import Ref, Service, expect
+from runward.cli import common, endings, flags, wording
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@flags.options(
+    _fields.WAITS | _fields.table(_fields.CURSOR, _fields.MODE),
+    wait_s="Give up after this long, with exit code 124.",
+    until_output="Return once this regex has been printed.",
+    until_port="Return once the run listens on this TCP port.",
+    until_quiet_s="Return after this long without output.",
+    cursor="Match only output after this cursor, from `logs --json`.",
+)
+@flags.whereabouts
+@common.json_option
+def wait(
+    ids: tuple[str, ...],
+    mode: str | None,
+    workspace: str | None,
+    target: str | None,
+    as_json: bool,
+    **values: Any,
+) -> NoReturn:
+    """Wait for runs or batches, and exit as they did.
+
+    With several, the exit code is that of the first to be named that did not succeed. A condition
+    that is met gives 0. Interrupting the wait leaves the work alone.
+    """
+    waits = flags.given(values)
+    has_condition = any(name.startswith("until_") for name in waits)
+    if has_condition and len(ids) > 1:
+        raise click.UsageError("A condition applies to one run: give one ID.")
+    with common.open_service(workspace) as service:
+        found = [run_blocking(service.status(Ref(each, target))) for each in ids]
+        if has_condition:
+            status, code = run_blocking(await_condition(service, expect(Status, found[0]), waits))
+            found = [status]
+        else:
+            refs, wait_s = [Ref.of(each) for each in found], waits.get("wait_s")
+            if mode == "any":
+                found = run_blocking(service.wait_many(refs, mode=mode, wait_s=wait_s))
+                found = [each for each in found if each.state is State.FINISHED] or found
+            else:
+                found = run_blocking(await_each(service, refs, wait_s))
+            for each in found:
+                if not each.success:
+                    _report(each)
+            code = next(filter(None, map(endings.exit_code, found)), 0)
+    for each in found:
+        if as_json:
+            common.print_json(each.to_json())
+        elif mode == "any" and each.state is State.FINISHED:
+            print(each.id)
+    raise SystemExit(code)
+
+
+def await_each(
+    service: Service, refs: Sequence[Ref], wait_s: float | None
+) -> Op[list[Status | BatchStatus]]:
+    """One after another under one deadline, so that thousands cost no more descriptors than one."""
+    deadline, statuses = deadline_after(wait_s), []
+    for ref in refs:
+        statuses.append((yield from service.wait(ref, {"wait_s": wait_s})))
+        if deadline is not None:
+            wait_s = max(deadline - time.monotonic(), 0)
+    return statuses
+
+
+def await_condition(service: Service, run: Status, waits: Json) -> Op[tuple[Status, int]]:
+    """The status, and an exit code that is 0 only if what was awaited came about."""
+    ref = Ref.of(run)
+    status = expect(Status, (yield from service.wait(ref, waits)))
+    if status.woke_on not in (None, "finished", "timeout"):
+        return status, 0
+    if not status.success:
+        _report(status)
+        return status, endings.exit_code(status)
+    if "until_quiet_s" in waits or waits.keys().isdisjoint(("until_output", "until_port")):
+        return status, 0
+    if "until_output" in waits:
+        search = {"grep": waits["until_output"], "cursor": waits.get("cursor"), "view": "page"}
+        if (yield from service.read(ref, search)).matches:
+            return status, 0
+    common.note(f"{wording.sentence(status)}, and the condition was never met")
+    return status, common.OWN_FAILURE
+
+
+def _report(status: Status | BatchStatus) -> None:
+    if status.state is State.FINISHED:
+        common.note(wording.sentence(status))
+    else:
+        common.note(f"the wait ran out: {status.id} is still {status.state}")
