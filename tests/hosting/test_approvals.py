@@ -3,10 +3,10 @@ import time
 import pytest
 
 from hosting import calls, owner
+from hosting.policies import ASK
 from runward.guard.approvals import MAX_PER_ACCOUNT
 from support import RUNWARD, eventually
 
-ASK = '[policy]\ndefault = "ask"\n'
 STOPS_ASK = '[policy]\nstop = "ask"\n'
 #: Leaves a line in `it-ran` each time that it runs.
 COUNTED = {"command": "echo x >>it-ran", "wait_s": 30}

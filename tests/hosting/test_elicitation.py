@@ -5,11 +5,11 @@ import mcp_types as types
 import pytest
 
 from hosting import owner
+from hosting.policies import ASK
 from runward.mcp import elicitation
 from support import mcp_client
 from support.http_server import HttpServer
 
-ASK = '[policy]\ndefault = "ask"\n'
 ELICIT = ASK + "elicitation = true\n"
 COUNTED = {"command": "echo x >>it-ran", "env": {"KEY": "hunter2"}, "wait_s": 30}
 YES = types.ElicitResult(action="accept", content={"approve": True})

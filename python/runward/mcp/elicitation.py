@@ -51,7 +51,7 @@ async def elicit_approval(approvals: Approvals, request: Request, proceed: Proce
     ctx, params, began = request.ctx, request.params, time.monotonic()
     while True:
         try:
-            return await proceed(request)
+            return await proceed(request._replace(spent_s=time.monotonic() - began))
         except AwaitingApprovalError as held:
             approval, message = held.approval, _message(held.approval)
             if not _can_be_asked(ctx) or len(message) > _LONGEST_MESSAGE:
