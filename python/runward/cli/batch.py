@@ -106,8 +106,9 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
         raise SystemExit(0)
     with common.open_service() as service:
 
-        def begin(fields: Json, spool: bool) -> Op[BatchStatus]:
-            return service.start_batch(plan.tasks, fields, spool=spool)
+        def begin(fields: Json, leash: Leash | None) -> Op[BatchStatus]:
+            tasks = leash.until_signalled(plan.tasks) if leash else plan.tasks
+            return service.start_batch(tasks, fields, spool=leash is not None)
 
         _conduct(service, begin, fields, showing._replace(values=plan.values), detach, None)
 
@@ -133,9 +134,9 @@ def retry(
     with common.open_service(workspace) as service:
         before = expect(BatchStatus, run_blocking(service.status(Ref(batch_id, target))))
 
-        def begin(fields: Json, spool: bool) -> Op[BatchStatus]:
+        def begin(fields: Json, leash: Leash | None) -> Op[BatchStatus]:
             given = {"lifetime": fields["lifetime"], "idempotency_key": idempotency_key}
-            return service.retry(Ref.of(before), given, spool=spool)
+            return service.retry(Ref.of(before), given, spool=leash is not None)
 
         fields = flags.given({"lifetime": lifetime, "target": before.target})
         _conduct(service, begin, fields, _Showing(**values), detach, before)
@@ -151,7 +152,7 @@ def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:
 
 def _conduct(
     service: Service,
-    begin: Callable[[Json, bool], Op[BatchStatus]],
+    begin: Callable[[Json, Leash | None], Op[BatchStatus]],
     fields: Json,
     showing: _Showing,
     detach: bool,
@@ -161,11 +162,11 @@ def _conduct(
     if detach:
         if fields.setdefault("lifetime", "detached") != "detached":
             raise click.UsageError("With --detach, a batch must outlive this command.")
-        status = run_blocking(begin(fields, False))
+        status = run_blocking(begin(fields, None))
         print(json.dumps(status.to_json()) if showing.as_json else status.id)
         raise SystemExit(0)
     with Leash(service, fields) as leash:
-        status = run_blocking(begin({**fields, "lifetime": leash.lifetime}, True))
+        status = run_blocking(begin({**fields, "lifetime": leash.lifetime}, leash))
         leash.hold(status)
         if before is None or not before.success:
             status = _show(service, status, showing, before)

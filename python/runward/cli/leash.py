@@ -6,17 +6,19 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
 
 from runward._errors import Error, TargetUnreachableError
-from runward._ops import Op, Wait, deadline_after, has_passed, run_blocking, together
-from runward._results import BatchStatus, Status
+from runward._ops import Op, T, Wait, deadline_after, has_passed, run_blocking, together
+from runward._results import BatchStatus, State, Status
 from runward._service import Given, Ref, Service
 from runward.cli import common
 
 #: Once the work has stopped, its last output gets this long to reach a reader that has stalled.
 _LAST_WORDS_S = 2.0
+_SLOW_STOP_S = 1.0
 _LET_GO = 0
 
 
@@ -54,10 +56,16 @@ class Leash:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         is_repeat = self._first_signal is not None
         self._first_signal = self._first_signal or number
-        # Work that would outlive us cannot be stopped until its start has been answered.
-        can_leave = self._ref is None and (self.lifetime == "owner" or is_repeat)
-        if can_leave or self._has_given_up:
+        # A start that is under way is seen through, so that its stop can be seen through too.
+        if self._has_given_up or (self._ref is None and is_repeat):
             raise common.Signalled(self._first_signal)
+
+    def until_signalled(self, items: Iterable[T]) -> Iterator[T]:
+        """For the long check of a large plan, during which nothing has been started yet."""
+        for item in items:
+            if self._first_signal is not None:
+                raise common.Signalled(self._first_signal)
+            yield item
 
     def hold(self, status: Status | BatchStatus) -> None:
         self._ref = Ref.of(status)
@@ -79,6 +87,10 @@ class Leash:
             raise common.Signalled(self._first_signal)
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
+        if self._ref is not None:
+            self._watcher.join()
+        os.close(self._signals)
+        os.close(self._bell)
 
     def _watch(self, ref: Ref) -> None:
         try:
@@ -116,7 +128,10 @@ class Leash:
         return None
 
     def _until_finished(self, ref: Ref) -> Op[int | None]:
-        yield from self._service.wait(ref, {"wait_s": None})
+        status = yield from self._service.wait(ref, {"wait_s": _SLOW_STOP_S})
+        if status.state is not State.FINISHED:
+            common.note(f"waiting for {ref.id} to end; interrupt again to hurry")
+            yield from self._service.wait(ref, {"wait_s": None})
         return None
 
     def _suspend(self, ref: Ref) -> Op[None]:

@@ -129,8 +129,11 @@ class _Reader:
                 has_caught_up = (
                     positions[0] >= run.stdout_bytes and positions[1] >= run.stderr_bytes
                 )
-                if is_single or has_caught_up or not output.more:
+                if is_single or has_caught_up or (not output.more and "grep" in query):
                     return
+                if not output.more:
+                    # A page holds back a progress bar that is still moving.
+                    query["view"], is_single = "summary", True
             elif not output.more:
                 if output.status.state is State.FINISHED:
                     return

@@ -52,9 +52,10 @@ def ps(
     quiet: bool,
     as_json: bool,
 ) -> None:
-    """List runs and batches: the latest 50, and all that are unfinished.
+    """List runs and batches, newest first.
 
-    With the ID of a batch, list its tasks. With that of a run, list its live processes.
+    These are the latest 50, and all that are unfinished. With the ID of a batch, list its tasks.
+    With that of a run, list its live processes.
     """
     _fields.check_all(_fields.LIST, {"limit": limit})
     if (state and work_id) or (filter and not work_id):

@@ -92,7 +92,7 @@ def _see_through(
     service: Service, fields: Json, leash: Leash, resources: contextlib.ExitStack, quiet: bool
 ) -> Op[Status]:
     is_local = fields.get("target", "local") == "local"
-    wants_input = fields.keys().isdisjoint(("stdin", "input")) and not _is_null(0)
+    wants_input = fields.keys().isdisjoint(("stdin", "input")) and _has_input()
     if wants_input and not is_local:
         fields["stdin"] = "pipe"
     lends_terminal = fields.get("stdin") == "pty" and terminal.is_ours() and not quiet
@@ -131,8 +131,11 @@ def _discard(data: bytes) -> None:
     pass
 
 
-def _is_null(descriptor: int) -> bool:
-    return os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
+def _has_input() -> bool:
+    with contextlib.suppress(OSError):
+        # Job control cannot hold back a program in another session from taking the shell's keys.
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
 
 
 def _open_pipes(

@@ -18,9 +18,19 @@ _POSIX_SHELLS = frozenset(("sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"))
 _OTHER_SHELLS = frozenset(("fish", "csh", "tcsh", "nu", "pwsh", "su", "runuser"))
 _OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
 _SCRIPT_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
-_TOKENS = re.compile(r"\\.|\$?\(\(|\$\(|\$'|\$\[|<<<|<<|\)\)|(?<![^\s;])#|.", re.S)
+_TOKENS = re.compile(r"\\.|\$?\(\(|\$\(|\$'|\$\[|<<<|<<|(?<![^\s;])#|.", re.S)
 _AS_ARGUMENT = """Pass the value after the script, as in: sh -c 'echo "$1"' sh {}"""
 _ARITHMETIC = "$(("
+_CLOSERS = {
+    "'": ("'",),
+    "$'": ("'", "$'"),
+    '"': ('"',),
+    "`": ("`",),
+    "#": ("\n",),
+    "(": (")",),
+    "$(": (")",),
+    _ARITHMETIC: (")", "]"),
+}
 
 
 def find_script(words: Sequence[str]) -> tuple[int, bool] | None:
@@ -94,22 +104,20 @@ def _enclosures(texts: Sequence[str]) -> list[str]:
 
 def _advance(stack: list[str], token: str) -> None:
     inside = stack[-1]
-    closer = {"'": "'", "$'": "'", '"': '"', "`": "`", "#": "\n", "(": ")", _ARITHMETIC: "))"}
-    if token == closer.get(inside) or (inside, token) == (_ARITHMETIC, "]"):
+    if token in _CLOSERS.get(inside, ()):
         stack.pop()
     elif inside in ("'", "$'", "#"):
-        if token == "$'" and inside == "$'":
-            stack.pop()
-    elif token in ("$((", "$[") or (token == "((" and inside != '"'):
-        stack.append(_ARITHMETIC)
-    elif token == "$(" or (token == "(" and inside not in ('"', _ARITHMETIC)):
-        stack.append("(")
-    elif token == "))" and inside == "(":
-        stack.pop()
-        _advance(stack, ")")
-    elif token == "`" or (inside not in ('"', _ARITHMETIC) and token in ("'", "$'", '"', "#")):
+        pass
+    elif token in ("$(", "`"):
         stack.append(token)
-    elif token == "<<" and inside not in ('"', _ARITHMETIC):
-        raise InvalidArgumentError(
-            "a value cannot be put in or after a here-document", _AS_ARGUMENT
-        )
+    elif token in ("$((", "$[") or (inside == _ARITHMETIC and token in ("((", "(", "[")):
+        stack += [_ARITHMETIC] * (2 if token.endswith("((") else 1)
+    elif inside in ('"', _ARITHMETIC):
+        pass
+    elif token == "((":
+        stack += [_ARITHMETIC] * 2
+    elif token in _CLOSERS:
+        stack.append(token)
+    elif token == "<<":
+        message = "a value cannot be put in or after a here-document"
+        raise InvalidArgumentError(message, _AS_ARGUMENT)

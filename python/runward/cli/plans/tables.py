@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from runward._errors import InvalidArgumentError
+from runward.cli import wording
 from runward.cli.plans.source import Source
 
 _DELIMITERS = "\t,;|"
@@ -147,6 +148,7 @@ class Table:
             yield [cells[at].strip(" ") if is_padded else cells[at] for at in positions]
 
     def _uneven(self, row: _Layout, first: _Layout, least: int) -> InvalidArgumentError:
-        problem = f"this row has {len(row.cells)} cells, and line {first.line} has {least}"
+        count = wording.counted(len(row.cells), "cell")
+        problem = f"this row has {count}, and line {first.line} has {least}"
         hint = f"Quote a value that holds {first.delimiter!r}, and remove notes and totals."
         return self._source.mistake(row.line, problem, hint)

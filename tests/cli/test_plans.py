@@ -1,0 +1,218 @@
+"""Task files and templates, without running the tasks."""
+
+import codecs
+import csv
+import io
+import os
+import subprocess
+
+import click
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import runward
+from runward.cli.plans.plan import Recipe, make_plan
+from runward.cli.plans.template import Template
+
+TABLE = "name,url\nana,http://a/?x=1\nJosé B,http://b\n"
+ROWS = [["get", "ana", "http://a/?x=1"], ["get", "José B", "http://b"]]
+GET = ["get", "{name}", "{url}"]
+NOTHING = Recipe(None, (), None, False, None, None, None, False, None)
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(content, *words, name="tasks", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        recipe = NOTHING._replace(**{"file": str(path), "words": words, **options})
+        return make_plan(recipe, {"workspace": "default", "target": "local"}).tasks
+
+    return make
+
+
+SAVINGS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "blank-rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "no-last-newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+def test_every_kind_of_file_is_read_however_it_was_saved(plan, save):
+    assert plan(save(TABLE), *GET) == ROWS
+    assert plan(save("a b\né\n"), "x") == [["x", "a b"], ["x", "é"]]
+    assert plan(save("a b\né\n")) == [{"command": "a b"}, {"command": "é"}]
+    assert plan(save('["é"]\n{"command": "b"}\n')) == [["é"], {"command": "b"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE.replace(",", ";"),
+        TABLE.replace(",", "\t"),
+        TABLE.replace(",", "|"),
+        TABLE.replace(",", ", "),
+        TABLE.replace("\n", ",\n"),
+        TABLE.replace("name,url", " NAME,Url "),
+        TABLE.replace("\nJ", "\n,\nJ"),
+        TABLE.replace("\nJ", "\n\ufeffname,url\nJ"),
+        "sep=;\n" + TABLE.replace(",", ";"),
+        "Name\nDownloads, March, draft\n\n" + TABLE,
+        'A "title; 5" long\n' + TABLE.replace(",", ";"),
+        'url;n, m;name\n"http://a/?x=1";1,5;"ana"\nhttp://b;;José B\n',
+    ],
+)
+def test_a_table_is_read_however_it_was_laid_out(plan, text):
+    assert plan(text, *GET) == ROWS
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.text('a ,;\t|"\n{}é', max_size=6)] * 2), max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("name", "url"), *rows])
+    path = tmp_path_factory.mktemp("table") / "rows"
+    path.write_bytes(text.getvalue().encode())
+    tasks = make_plan(NOTHING._replace(file=str(path), words=GET), {}).tasks
+    assert tasks == [["get", *row] for row in rows if "".join(row).strip()]
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "said"),
+    [
+        (TABLE, ["x", "{nmae}"], r"line 1: there is no column \{nmae\} among: name, url"),
+        ("Title\n" + TABLE, ["x", "{name}", "{uri}"], r"line 2: there is no column \{uri\}"),
+        ("a,b\n", ["x", "{1}"], "--no-header"),
+        (TABLE + "Doe, Jane,http://c\n", GET, "line 4: this row has 3 cells"),
+        (TABLE + "Total: 2\n", ["x", "{name}"], "line 4: this row has 1 cell"),
+        (TABLE + '"open,http://c\nd,e\n', GET, "line 4: bad quoting"),
+        ("Name,NAME\na,b\n", ["x", "{name}"], "columns 1 and 2"),
+        (TABLE.encode("cp1252"), GET, "line 3: this is not UTF-8.*--encoding"),
+        (b"PK\x03\x04\0\0", GET, "Save it as CSV"),
+        ("one\0two\0three\0", ["x"], "line 1: there is a NUL.*-0"),
+        ("a\nb\n".encode("utf-16") + b"x", ["x"], "line 3: this is not utf-16"),
+        ('["a"]\n\n{"command": "b",}\n', [], "line 3: this is not JSON"),
+        ('["a"]\n{"comand": "b"}\n', [], "line 2: unknown argument 'comand'.*command"),
+        ('["a"]\n["b", 1]\n', [], "line 2: argv must be text"),
+        ('["a"]\n"b"\n', [], 'line 2: "b" is not a task'),
+        ('{"command": "a", "command": "b"}', [], "line 1: 'command' is given twice"),
+        ("{'command': 'a'}\n", [], "line 1: this is not JSON"),
+        ('My tasks\n{"command": "a"}\n', [], "line 1: this is not JSON"),
+        ('[\n["a"],\n["b"],\n', [], "line 3: the list of tasks is not closed"),
+        ("a\n", ["sh", "-c", "{}"], "never run as a shell script"),
+        ("a\n", ["sh", "-c"], "never run as a shell script"),
+        ("a\n", ["fish", "-c", "echo {}"], "as code"),
+        ("a\n", ["sh", "-c", "cat <<E\n{}\nE"], "here-document"),
+        ("a[$(b)]\n", ["bash", "-c", "echo $(( (1*(2+3)) + {} ))"], "not a whole number"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(plan, content, words, said):
+    with pytest.raises(runward.InvalidArgumentError, match=said):
+        plan(content, *words)
+
+
+def test_a_table_is_not_taken_for_commands_or_lines(plan):
+    with pytest.raises(runward.InvalidArgumentError, match="is a table"):
+        plan(TABLE, name="rows.csv")
+    with pytest.raises(click.UsageError, match="whole line"):
+        plan(TABLE, "x", "{}", "{name}")
+
+
+def test_a_table_may_lack_a_header_or_have_another_encoding(plan):
+    assert plan("a\tb c\nd\te\n", "x", "{2}", "{1}", no_header=True) == [
+        ["x", "b c", "a"],
+        ["x", "e", "d"],
+    ]
+    with pytest.raises(runward.InvalidArgumentError, match="--colsep"):
+        plan("a;1,5\n", "x", "{2}", no_header=True)
+    assert plan("a;1,5\n", "x", "{2}", no_header=True, colsep=";") == [["x", "1,5"]]
+    assert plan(TABLE.encode("cp1252"), *GET, encoding="cp1252") == ROWS
+
+
+def test_columns_match_loosely_and_take_modifiers(plan):
+    tasks = plan("In File,size (MB)\nd/a.txt,\n", "x", "{in_file/.}.gz", "{size (MB)}", "{#}")
+    assert tasks == [["x", "a.gz", "", "1"]]
+
+
+def test_json_may_be_an_indented_array(plan):
+    text = '[\n  {\n    "command": "a"\n  },\n  [\n    "b"\n  ]\n]\n'
+    assert plan(text) == [{"command": "a"}, ["b"]]
+    assert plan('{\n  "command": "a"\n}\n') == [{"command": "a"}]
+
+
+def test_shell_lines_that_look_like_json_are_commands(plan):
+    lines = ["{ a; b; } > c", '[ "$x" = y ] && z', "[[ -e f ]]", "a \\\n  b", "c \\\\"]
+    assert plan("\n".join(lines)) == [{"command": line} for line in lines]
+
+
+def test_a_line_is_kept_byte_for_byte(plan):
+    assert plan(b" a\xff\\ \n#b\n", "x") == [["x", " a\udcff\\ "], ["x", "#b"]]
+
+
+@pytest.mark.parametrize(
+    ("value", "parts"),
+    [
+        ("d/e/a.tar.gz", ["d/e/a.tar", "a.tar.gz", "d/e", "a.tar"]),
+        (".rc", [".rc", ".rc", ".", ".rc"]),
+        ("/v1.2/d/", ["/v1.2/d/", "d", "/v1.2", "d"]),
+    ],
+)
+def test_path_modifiers(plan, value, parts):
+    assert plan(value, "x", "{.}", "{/}", "{//}", "{/.}") == [["x", *parts]]
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["{print $1}", "${HOME}", "{{.Id}}", "{{json .}}", "{a,b}", "{1..3}", "{ x }", '{"a":1}'],
+)
+def test_braces_that_are_the_programs_stay(plan, word):
+    assert plan("v\n", "x", word) == [["x", word, "v"]]
+    assert plan(TABLE, "x", word, "{name}")[0] == ["x", word, "ana"]
+
+
+def test_other_ways_to_place_values(plan):
+    assert plan("v\n", "awk", "{print}", "{}") == [["awk", "{print}", "v"]]
+    assert plan("v\n", "x", "{}", "%.%", replace="%") == [["x", "{}", "v.v"]]
+    assert plan("a\nb\nc\n", "x", "-f{}", "z", max_args=2) == [
+        ["x", "-fa", "-fb", "z"],
+        ["x", "-fc", "z"],
+    ]
+    assert plan("", "x", "{2}{1}", ":::", "a", "b", ":::", "1", file=None) == [
+        ["x", "1a"],
+        ["x", "1b"],
+    ]
+
+
+SCRIPTS = [
+    "printf %s {}",
+    'printf %s "{}"',
+    "printf %s '{}'",
+    "f() { printf %s {}; }; f other",
+    "# it's a note\nprintf %s {}",
+    ": \\' \"'\" '\"' '\\' $((1<<2)) a#b; printf %s {}",
+    'x="$(printf %s. {})"; printf %s "${x%.}"',
+    'x="`printf %s. {}`"; (printf %s "${x%.}")',
+]
+
+
+@given(value=st.text("a '\"`$()\\;&|\n*{}!#-é", max_size=12), shell=st.sampled_from(["sh", "bash"]))
+def test_a_value_in_a_script_is_data_whatever_surrounds_it(value, shell):
+    words = [shell, "-c", "\necho /\n".join(SCRIPTS)]
+    argv = Template(words, {""}, marker=None, is_script=False).fill(1, [value], {})
+    assert os.fsdecode(subprocess.check_output(argv)) == "/\n".join([value] * len(SCRIPTS))
+
+
+def test_a_script_takes_groups_numbers_and_its_own_arguments(plan):
+    script = 'printf "[%s]" {} "{}" $(({#} * 2)) "$1"'
+    (argv,) = plan("a b\nc\n", "sh", "-c", script, "sh", "own", max_args=2)
+    assert subprocess.check_output(argv) == b"[a b][c][a b c][2][own]"
