@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -11,7 +12,22 @@ from typing import Any, Generic, Self, TypeVar
 from runward._errors import Error
 from runward._ops import Json
 
-_TIMES = {f"{event}_us": f"{event}_at" for event in ("created", "started", "deadline", "ended")}
+
+class _Time:
+    """A field that is made from the wire's microseconds when it is first read, as few are."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._source = name, name.replace("_at", "_us")
+
+    def __get__(self, record: object, owner: type) -> Any:
+        microseconds = None if record is None else vars(record).get(self._source)
+        if microseconds is None:
+            return None
+        return vars(record).setdefault(self._name, datetime.fromtimestamp(microseconds / 1e6, UTC))
+
+
+def _time() -> Any:
+    return _Time()
 
 
 class State(StrEnum):
@@ -19,9 +35,6 @@ class State(StrEnum):
     RUNNING = "running"
     STOPPING = "stopping"
     FINISHED = "finished"
-
-
-_STATES = {state.value: state for state in State}
 
 
 class Outcome(StrEnum):
@@ -43,23 +56,26 @@ class BatchOutcome(StrEnum):
     LOST = "lost"
 
 
+_STATES = {state.value: state for state in State}
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+_BATCH_OUTCOMES = {outcome.value: outcome for outcome in BatchOutcome}
+
+
 class _Record:
     __dataclass_fields__: dict[str, Any]
 
     @classmethod
-    def _from_wire(cls, wire: Json, outcomes: type[StrEnum] = Outcome, **more: object) -> Self:
+    def _from_wire(
+        cls, wire: Json, outcomes: Mapping[str, StrEnum] = _OUTCOMES, **more: object
+    ) -> Self:
         # A frozen dataclass's own __init__ would cost more than all the rest of a status call.
         record = object.__new__(cls)
-        values = vars(record)
-        values.update(wire)
+        values = wire | more
         if "state" in wire:
             values["state"] = _STATES[wire["state"]]
             if outcome := wire.get("outcome"):
-                values["outcome"] = outcomes(outcome)
-            for source, name in _TIMES.items():
-                if (microseconds := wire.get(source)) is not None:
-                    values[name] = datetime.fromtimestamp(microseconds / 1e6, UTC)
-        values.update(more)
+                values["outcome"] = outcomes[outcome]
+        object.__setattr__(record, "__dict__", values)
         return record
 
     def to_json(self) -> Json:
@@ -102,10 +118,10 @@ class Status(_Record):
     attempt: int = 1
     pid: int | None = None
     runner_pid: int | None = None
-    created_at: datetime
-    started_at: datetime | None = None
-    deadline_at: datetime | None = None
-    ended_at: datetime | None = None
+    created_at: datetime = _time()
+    started_at: datetime | None = _time()
+    deadline_at: datetime | None = _time()
+    ended_at: datetime | None = _time()
     duration_s: float | None = None
     cpu_s: float | None = None
     max_rss_bytes: int | None = None
@@ -189,8 +205,8 @@ class BatchStatus(_Record):
     target: str
     account: str | None = None
     keeper_pid: int | None = None
-    created_at: datetime
-    ended_at: datetime | None = None
+    created_at: datetime = _time()
+    ended_at: datetime | None = _time()
 
     @property
     def id(self) -> str:
@@ -203,7 +219,7 @@ class BatchStatus(_Record):
 
 def status_from_wire(wire: Json, target: str) -> Status | BatchStatus:
     if "batch_id" in wire:
-        return BatchStatus._from_wire(wire, BatchOutcome, target=target)
+        return BatchStatus._from_wire(wire, _BATCH_OUTCOMES, target=target)
     return Status._from_wire(wire, target=target)
 
 

@@ -107,7 +107,7 @@ class Service:
         return self.registry.call(target, operation, self.scope, request)
 
     def _target(self, name: str | None) -> Target:
-        return self.registry.get("local" if name is None else _fields.TARGET.check(name))
+        return self.registry.get("local" if name in (None, "local") else _fields.TARGET.check(name))
 
     def foreground_lifetime(self, target: str | None) -> str:
         """The default `lifetime` of work that its caller sees to the end: owner where it can be."""
@@ -134,9 +134,16 @@ class Service:
         return (yield from self.dispatch(found, operation, request)), found.name
 
     def start(
-        self, fields: Given, *, run_id: str | None = None, foreground: Sequence[int] = ()
+        self,
+        fields: Given,
+        *,
+        run_id: str | None = None,
+        foreground: Sequence[int] = (),
+        spool: bool = False,
     ) -> Op[Status]:
-        extras = {"foreground": list(foreground)} if foreground else {}
+        extras: Json = {"foreground": list(foreground)} if foreground else {}
+        if spool:
+            extras["spool"] = True
         wire, target = yield from self._start(fields, run_id, extras)
         return Status._from_wire(wire, target=target)
 
@@ -250,9 +257,7 @@ class Service:
         request["key"] = request.pop("idempotency_key", None)
         reply, target = yield from self._on(ref, "stop", request)
         status = status_from_wire(reply["status"], target)
-        return StopResult(
-            status=status, acknowledged=reply["acknowledged"], was_running=reply["was_running"]
-        )
+        return StopResult._from_wire(reply, status=status)
 
     def read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:
         reply, target = yield from self._on(
@@ -303,11 +308,18 @@ class Service:
         return (yield from self._poll(ref, {**polling, "cursor": cursor}))
 
     def deliver(
-        self, ref: Ref, given: Given, *, pid: int | None = None, size: tuple[int, int] | None = None
+        self,
+        ref: Ref,
+        given: Given,
+        *,
+        pid: int | None = None,
+        size: tuple[int, int] | None = None,
+        patient: bool = False,
     ) -> Op[tuple[Ref, str]]:
         """Sends `INPUT` without waiting. Returns the run, and its cursor from just before.
 
         With `pid` the signal goes to that one process of the tree. `size` is rows and columns.
+        A `patient` sender waits for as long as the program reads nothing, as at a pipe.
         """
         request = check_all(_fields.INPUT, given)
         if "signal" in request:
@@ -323,6 +335,8 @@ class Service:
             raise InvalidArgumentError(
                 "there is nothing to send", "Give text, keys, eof or signal."
             )
+        if patient:
+            request["patient"] = True
         reply, target = yield from self._on(ref, "send", request)
         return Ref(reply["id"], target), reply["cursor"]
 
@@ -392,14 +406,16 @@ class Service:
         limit: int = 1000,
         tallies: Sequence[str] = (),
         as_finished: bool = False,
+        attempted: bool = False,
     ) -> Op[TaskPage]:
         """A page of a batch's tasks in input order, or of its finished ones `as_finished`.
 
         In that order, tasks that succeeded before a retry come first; a `start` of None skips them.
+        With `attempted`, a target may leave out those that ended in the queue.
         """
         tallies = [_fields.TASK_FILTER.check(tally) for tally in tallies]
         request = {"start": start, "limit": limit, "tallies": tallies, "as_finished": as_finished}
-        reply, target = yield from self._on(ref, "tasks", request)
+        reply, target = yield from self._on(ref, "tasks", request | {"attempted": attempted})
         status = expect(BatchStatus, status_from_wire(reply["status"], target))
         tasks = [Status._from_wire(task, target=target) for task in reply["tasks"]]
         return TaskPage(status, tasks, reply["next"], reply["more"])

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 import runward
+from runward._ops import run_blocking
 from support import eventually, processes, python
 from support.trees import await_sleepers, gated, survivors
 
@@ -186,7 +187,8 @@ def test_an_unfinished_batch_cannot_be_retried(sup):
 
 @pytest.mark.parametrize(("lifetime", "outcome"), [("detached", "completed"), ("owner", "stopped")])
 def test_the_callers_death(each_sup, tmp_path, lifetime, outcome):
-    code = "print(sup.start_batch([{'command': sys.argv[1]}] * 6, lifetime=sys.argv[2], concurrency=2).id)"
+    code = "tasks = [{'command': sys.argv[1]}] * 6\n"
+    code += "print(sup.start_batch(tasks, lifetime=sys.argv[2], concurrency=2).id)"
     with python(code + "; time.sleep(30)", gated(tmp_path / "go"), lifetime) as caller:
         batch = each_sup.get_batch(caller.stdout.readline().strip())
         caller.kill()
@@ -276,3 +278,11 @@ def test_a_journal_cut_at_any_byte_still_opens(sup, home):
     batch.retry()
     assert counts(batch.wait(30)) == {"succeeded": 1, "failed": 1, "skipped": 1}
     assert outcomes(batch) == [outcome for outcome, _ in truth]
+
+
+def test_tasks_that_ended_in_the_queue_can_be_left_out_of_a_page(sup):
+    batch = sup.start_batch([["true"], ["sleep", "30"], ["true"], ["true"]], concurrency=1)
+    eventually(lambda: batch.task(1).status().state == "running")
+    batch.stop()
+    page = run_blocking(sup._service.tasks(batch._ref, attempted=True))
+    assert [task.name for task in page.tasks] == ["0", "1"]

@@ -155,7 +155,8 @@ def test_noise_on_a_terminal_never_costs_the_run(sup):
     noise = r"""
 import os, random
 random.seed(1)
-parts = [b"\x1b[", b"\x1b", b"9999", b";", b"1", *(c.encode() for c in "漢é\u0301@LMPSTXbrHm\n\r\b\t")]
+parts = [b"\x1b[", b"\x1b", b"9999", b";", b"1"]
+parts += [c.encode() for c in "漢é\u0301@LMPSTXbrHm\n\r\b\t"]
 os.write(1, b"".join(random.choices(parts, k=50_000)))
 """
     assert sup.run([sys.executable, "-c", noise], stdin="pty", rows=2, cols=2).success

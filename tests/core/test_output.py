@@ -46,7 +46,8 @@ def test_a_cut_stream_of_a_foreground_run_raises_and_its_status_does_not(sup):
 
 
 def test_a_ring_that_turns_under_a_reader_never_gives_wrong_bytes(sup):
-    counter = "import os\nfor n in range(0, 10**9, 500): os.write(1, b''.join(b'%09d\\n' % i for i in range(n, n + 500)))"
+    counter = "import os\nfor n in range(0, 10**9, 500):\n"
+    counter += "  os.write(1, b''.join(b'%09d\\n' % i for i in range(n, n + 500)))"
     run = sup.start([sys.executable, "-c", counter], max_output_bytes=40_000, timeout_s=30)
     run.wait(20, until_output="0000[1-9]\\d{4}")
     for _ in range(300):
@@ -98,7 +99,7 @@ def test_a_progress_bar_is_its_last_frame(sup, view):
 
 def test_both_streams_share_the_budget_and_neither_starves(sup):
     both = finished(sup, "seq 9999; seq 9999 >&2").read(max_bytes=1000)
-    assert 400 < len(both.stdout) and 400 < len(both.stderr)
+    assert len(both.stdout) > 400 and len(both.stderr) > 400
     assert len(both.stdout + both.stderr) <= 1000
     assert len(finished(sup, "echo a; seq 9999 >&2").read(max_bytes=1000).stderr) > 900
 

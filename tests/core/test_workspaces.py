@@ -105,7 +105,8 @@ def test_a_repeated_stop_or_retry_does_not_act_on_a_later_round(sup):
 def test_queued_runs_start_in_order_with_no_client_alive(each_sup, tmp_path, monkeypatch):
     blocker = each_sup.start(SLEEP)
     each_sup.set_max_running(1)
-    code = f"for n in range(8): os.environ['N'] = str(n); sup.start('echo $N >> {tmp_path}/log', shell=True)"
+    code = "for n in range(8): os.environ['N'] = str(n); "
+    code += f"sup.start('echo $N >> {tmp_path}/log', shell=True)"
     with python(code) as host:
         assert host.wait() == 0
     queued = each_sup.list("queued")

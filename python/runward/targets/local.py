@@ -68,7 +68,7 @@ class LocalTarget(Target):
                 raise UnsupportedError(f"{owner}{name} cannot be enforced on this machine", hint)
 
     def _start(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, spec, env_defaults?, foreground?, id_only?} -> {status}
+        """{id, key, spec, env_defaults?, foreground?, spool?, id_only?} -> {status}
 
         Sending the same `id` again starts nothing. `env_defaults` are `NAME=value` entries that
         replace inherited ones. `foreground` is standard input and two pipes, as descriptors.
@@ -77,7 +77,7 @@ class LocalTarget(Target):
         spec = request["spec"]
         self._require_support(spec)
         spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
-        job = _encode({"id": request["id"], "key": request.get("key"), "spec": spec})
+        job = _encode({**_pick(request, "id", "key", "spool"), "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
         submit = partial(self.client.submit_run, scope, job, defaults, foreground)
         run_id = yield from self._submit(lambda: ready(submit()), _PATIENCE_S)
@@ -156,7 +156,7 @@ class LocalTarget(Target):
         return local_waits.stop(self.client, scope, request)
 
     def _send(self, scope: str, request: Json) -> Op[Json]:
-        """{id, text?, keys?, eof?, signal?, pid?, size?} -> {id, cursor} from just before it"""
+        """{id, text?, keys?, eof?, signal?, pid?, size?, patient?} -> {id, cursor before it}"""
         return local_input.send(self.client, scope, request)
 
     def _read(self, scope: str, request: Json) -> Op[Json]:
@@ -191,7 +191,7 @@ class LocalTarget(Target):
         return _decode(blocking(partial(self.client.list, scope, _encode(request))))
 
     def _tasks(self, scope: str, request: Json) -> Op[Json]:
-        """{id, tallies, as_finished, start?, limit} -> {status, tasks, next, more}"""
+        """{id, tallies, as_finished, attempted?, start?, limit} -> {status, tasks, next, more}"""
         return _decode(blocking(partial(self.client.tasks, scope, request["id"], _encode(request))))
 
     def _processes(self, scope: str, request: Json) -> Op[Json]:

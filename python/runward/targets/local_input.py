@@ -45,20 +45,23 @@ def send(client: _native.Client, scope: str, request: Json) -> Op[Json]:
         client.resize(scope, run_id, *request["size"])
     data = (request.get("text", "") + "".join(pressed)).encode("utf-8", "surrogateescape")
     if data or eof:
-        yield from _feed(client, scope, run_id, data, eof)
+        stall_s = None if request.get("patient") else _STALL_S
+        yield from _feed(client, scope, run_id, data, eof, stall_s)
     for name in signals:
         client.send_signal(scope, run_id, name, pid)
     return {"id": run_id, "cursor": cursor}
 
 
-def _feed(client: _native.Client, scope: str, run_id: str, data: bytes, eof: bool) -> Op[None]:
-    sent, deadline = 0, deadline_after(_STALL_S)
+def _feed(
+    client: _native.Client, scope: str, run_id: str, data: bytes, eof: bool, stall_s: float | None
+) -> Op[None]:
+    sent, deadline = 0, deadline_after(stall_s)
     while sent < len(data) + eof:
         end = sent + _PIECE_BYTES
         taken = client.send_input(scope, run_id, data[sent:end], eof and end >= len(data))
         sent += taken
         if taken:
-            deadline = deadline_after(_STALL_S)
+            deadline = deadline_after(stall_s)
         elif has_passed(deadline):
             raise LimitExceededError(
                 f"{run_id} is not reading its input: {sent} of {len(data)} bytes were taken",

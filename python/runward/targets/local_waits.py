@@ -14,6 +14,15 @@ _LOOK_AGAIN_S = 0.025
 _QUICK_SCAN_BYTES = 256 << 10
 
 
+_decode_prefix = json.JSONDecoder().raw_decode
+
+
+def decode(text: str) -> Json:
+    """Quicker than `json.loads`, for what the core wrote, which has no padding."""
+    reply: Json = _decode_prefix(text)[0]
+    return reply
+
+
 def _sleep(watch: _native.Watch, until: float | None) -> Wait:
     if not watch.complete:
         until = earliest(until, deadline_after(_LOOK_AGAIN_S))
@@ -80,7 +89,7 @@ def wait(client: _native.Client, scope: str, request: Json) -> Op[Json]:
     work_id, wait_s = request["id"], request["wait_s"]
     conditions = None if _CONDITIONS.isdisjoint(request) else _Conditions(client, scope, request)
     if wait_s == 0 and conditions is None:
-        status = json.loads(client.status(scope, work_id))
+        status = decode(client.status(scope, work_id))
         return {
             "status": status,
             "woke_on": "finished" if status["state"] == "finished" else "timeout",
@@ -91,12 +100,14 @@ def wait(client: _native.Client, scope: str, request: Json) -> Op[Json]:
             yield Wait([link.fileno()], deadline)
         finally:
             client.release(link)
+        if (status := decode(client.status(scope, work_id)))["state"] == "finished":
+            return {"status": status, "woke_on": "finished"}
     while True:
         watch = client.watch(
             scope, work_id, conditions is not None and conditions.need_progress, None
         )
         try:
-            status = json.loads(watch.status)
+            status = decode(watch.status)
             if status["state"] == "finished":
                 return {"status": status, "woke_on": "finished"}
             woke_on = conditions and (yield from conditions.met(status))
@@ -116,20 +127,25 @@ def stop(client: _native.Client, scope: str, request: Json) -> Op[Json]:
     if key := request.get("key"):
         work_id, is_current = client.claim_stop(scope, work_id, key, order["kill_after_s"])
         if not is_current:
-            status = json.loads(client.status(scope, work_id))
+            status = decode(client.status(scope, work_id))
             return {"status": status, "acknowledged": True, "was_running": False}
     deadline = deadline_after(request["grace_s"])
     was_running = False
     if link := client.follow(scope, work_id):
+        sent_us = time.time_ns() // 1000
         try:
-            if was_running := client.send_stop(scope, work_id, order["kill_after_s"]):
+            if was_running := client.send_stop(link, order["kill_after_s"]):
                 yield Wait([link.fileno()], deadline)
         finally:
             client.release(link)
+        if (status := decode(client.status(scope, work_id)))["state"] == "finished":
+            # A runner stores the end a moment before it says so on the link.
+            was_running &= status.get("ended_us", 0) >= sent_us
+            return {"status": status, "acknowledged": True, "was_running": was_running}
     while True:
         watch = client.watch(scope, work_id, False, json.dumps(order))
         try:
-            status = json.loads(watch.status)
+            status = decode(watch.status)
             was_running |= watch.was_unfinished
             # If a batch is in another round, the one that we stopped has finished.
             is_over = order.setdefault("round", status.get("round")) != status.get("round")

@@ -163,11 +163,11 @@ impl Client {
     fn send_stop(
         &self,
         py: Python,
-        scope: &str,
-        run_id: &str,
+        followed: PyRef<Pending>,
         kill_after_s: Option<f64>,
     ) -> PyResult<bool> {
-        self.call(py, scope, |client, scope| client.send_stop(scope, run_id, kill_after_s))
+        let followed = followed.0.as_ref();
+        detached(py, || followed.map_or(Ok(false), |run| self.0.send_stop(run, kill_after_s)))
     }
 
     fn drain(&self, py: Python, scope: &str, batch_id: &str) -> PyResult<()> {

@@ -69,7 +69,13 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
         }
     }
     for id in ids.clone() {
-        let query = TaskQuery { tallies: Vec::new(), as_finished: false, start: None, limit: 50 };
+        let query = TaskQuery {
+            tallies: Vec::new(),
+            as_finished: false,
+            attempted: false,
+            start: None,
+            limit: 50,
+        };
         if let Ok(page) = client.tasks(&scope, &id, &query) {
             let counts = page.status.counts;
             let ended =

@@ -51,7 +51,8 @@ pub fn is_name(text: &str) -> bool {
 
 pub(crate) fn random_hex() -> Result<String> {
     let random = getrandom::u64().map_err(|cause| {
-        Error::system("get random bytes", &std::io::Error::other(cause.to_string()))
+        let errno = cause.raw_os_error().unwrap_or(libc::EIO);
+        Error::system("get random bytes", &std::io::Error::from_raw_os_error(errno))
     })?;
     Ok(format!("{:012x}", random >> 16))
 }

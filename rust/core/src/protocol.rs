@@ -11,6 +11,7 @@ use crate::os_text::OsText;
 use crate::spec::{Lifetime, RunSpec};
 use crate::status::Tally;
 use crate::store::control::Action;
+use crate::store::roster::Seat;
 use crate::sys::limits::SoftLimits;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -72,6 +73,7 @@ pub struct Job {
     pub place: Place,
     pub key: Option<String>,
     pub spec: RunSpec,
+    pub spool: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -93,7 +95,9 @@ pub struct Assignment {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// The work exists under this id: started, queued, failed to start, or there already.
+    /// The runner in this seat has the run: started, queued or failed to start.
+    Taken(Seat),
+    /// A batch has this id, or the run that a request turned out to repeat.
     Accepted(String),
     Refused(Error),
     /// The runner can take another run.

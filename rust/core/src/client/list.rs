@@ -32,6 +32,9 @@ pub struct TaskQuery {
     pub tallies: Vec<Tally>,
     /// Finished tasks in the order that they finished, and not all tasks in input order.
     pub as_finished: bool,
+    /// Leave out tasks that a stop or the failure limit ended before a runner had them.
+    #[serde(default)]
+    pub attempted: bool,
     /// None begins with the first task, or for `as_finished` with the first of this round.
     pub start: Option<usize>,
     pub limit: usize,
@@ -109,8 +112,9 @@ impl Client {
             let task_at =
                 |at: usize| if query.as_finished { ledger.finish_order[at] } else { at as u32 };
             let is_wanted = |at: &usize| {
-                query.tallies.is_empty()
-                    || query.tallies.contains(&ledger.entries[task_at(*at) as usize].tally)
+                let entry = &ledger.entries[task_at(*at) as usize];
+                (query.tallies.is_empty() || query.tallies.contains(&entry.tally))
+                    && (!query.attempted || entry.has_own_line())
             };
             let mut wanted = (query.start.unwrap_or(first)..end).filter(is_wanted);
             let attempts =

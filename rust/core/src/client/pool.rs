@@ -11,20 +11,27 @@ use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
 use crate::protocol::{Report, ToKeeper};
 use crate::store::prune;
+use crate::store::roster::Seat;
 use crate::sys::channel::Channel;
-use crate::sys::{fifo, host, poll};
+use crate::sys::{fifo, host, limits, poll};
 use crate::{Error, Result};
 
 /// Beyond this many, a runner exits when its run ends. The host's descriptors stay few, however
 /// many runs it has going.
 const LINKS: usize = 4;
 
+pub struct Followed {
+    pub id: String,
+    pub place: Place,
+    pub seat: Seat,
+}
+
 /// A socket that is hung up when dropped, but only by the process that made it: a forked child
 /// that drops its copy must leave the parent's alone.
 pub struct Link {
     pub channel: Channel,
     /// The run that the runner at the other end has, until it reports that it is idle.
-    pub run: Option<(String, Place)>,
+    pub run: Option<Followed>,
     pid: u32,
 }
 
@@ -71,7 +78,7 @@ impl Pool {
 
     pub fn take_running(&mut self, scope: &Scope, run_id: &str) -> Option<Link> {
         let has_it = |runner: &Link| {
-            runner.run.as_ref().is_some_and(|(id, place)| id == run_id && scope.admits(place))
+            runner.run.as_ref().is_some_and(|run| run.id == run_id && scope.admits(&run.place))
         };
         self.runners.remove(self.runners.iter().rposition(has_it)?)
     }
@@ -123,6 +130,11 @@ impl Client {
     }
 
     pub(super) fn launch_keeper(&self) -> Result<Link> {
+        if !limits::has_enough_descriptors() {
+            let least = limits::LEAST_DESCRIPTORS;
+            let message = format!("supervision needs a hard limit of at least {least} open files");
+            return Err(Error::new(Code::LimitExceeded, message, "Raise `ulimit -Hn`."));
+        }
         self.home.prepare()?;
         let (link, far_end) = Link::pair()?;
         let owner = if self.site.whole_tree { host::own_pidfd() } else { owner_pipe() };
@@ -142,7 +154,8 @@ impl Client {
             ),
         })?;
         // It forks the keeper and exits. A host that ignores SIGCHLD has reaped it for us.
-        if launcher.wait().is_ok_and(|status| !status.success()) {
+        // One that was killed shows as a missing answer, and the request is sent again.
+        if launcher.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0)) {
             return Err(Error::system(
                 "start a keeper",
                 &std::io::Error::from_raw_os_error(libc::EAGAIN),

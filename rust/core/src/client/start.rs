@@ -6,14 +6,15 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::observe::Observed;
-use super::pool::Link;
+use super::pool::{Followed, Link};
 use super::{Client, lock};
 use crate::error::{Code, Context};
-use crate::ids::{self, Scope};
+use crate::ids::{self, Place, Scope};
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
 use crate::spec::{BatchOptions, Lifetime, MAX_TASKS, RunSpec};
+use crate::store::control::{Action, Address};
 use crate::store::plan::{self, Header};
-use crate::sys::file;
+use crate::sys::{file, poll};
 use crate::{Error, Result};
 
 /// The caller chooses the id, so that sending a request again can never make a second run.
@@ -22,6 +23,9 @@ pub struct RunRequest {
     pub id: String,
     pub key: Option<String>,
     pub spec: RunSpec,
+    /// As for a [`BatchRequest`].
+    #[serde(default)]
+    pub spool: bool,
 }
 
 #[derive(Deserialize)]
@@ -53,6 +57,16 @@ pub struct Pending {
     link: Link,
     /// The pool that the runner returns to. None for a batch's keeper.
     generation: Option<u64>,
+    /// The run that was asked for.
+    asked: Option<(String, Place)>,
+    /// Its runner is then idle only once the caller has read all the output.
+    in_foreground: bool,
+}
+
+impl Pending {
+    fn new(link: Link, generation: Option<u64>) -> Self {
+        Self { link, generation, asked: None, in_foreground: false }
+    }
 }
 
 impl AsFd for Pending {
@@ -76,14 +90,18 @@ impl Client {
         environment: &[u8],
         foreground: &[BorrowedFd],
     ) -> Result<Pending> {
-        let RunRequest { id, key, spec } = request;
+        let RunRequest { id, key, spec, spool } = request;
         check_id('r', &id)?;
-        // A foreground run's runner is idle only once its caller has read all the output.
-        let run = foreground.is_empty().then(|| (id.clone(), scope.place.clone()));
-        let order =
-            ToRunner::Run(Box::new(Job { run_id: id, place: scope.place.clone(), key, spec }));
+        let asked = Some((id.clone(), scope.place.clone()));
+        let order = ToRunner::Run(Box::new(Job {
+            run_id: id,
+            place: scope.place.clone(),
+            key,
+            spec,
+            spool,
+        }));
         let (mut link, generation) = self.lease()?;
-        link.run = run;
+        link.run = None;
         if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
             // A runner that is gone has left its reason, or silence, for `answer` to read.
             use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
@@ -93,7 +111,12 @@ impl Client {
             link.channel.hang_up();
         }
         lock(&self.pool).suggest_pruning();
-        Ok(Pending { link, generation: Some(generation) })
+        Ok(Pending {
+            link,
+            generation: Some(generation),
+            asked,
+            in_foreground: !foreground.is_empty(),
+        })
     }
 
     pub fn submit_batch(
@@ -158,18 +181,20 @@ impl Client {
     /// The id of the work. None if the other side died without saying: send the request again.
     pub fn answer(&self, mut pending: Pending) -> Result<Option<String>> {
         let report = pending.link.channel.receive().map(|frame| frame.message);
-        let answer = match report {
-            Some(Report::Accepted(id)) => Ok(Some(id)),
-            Some(Report::Refused(error)) => Err(error),
+        let answer = match (report, pending.asked.take()) {
+            (Some(Report::Taken(seat)), Some((id, place))) => {
+                pending.link.run =
+                    (!pending.in_foreground).then(|| Followed { id: id.clone(), place, seat });
+                Ok(Some(id))
+            }
+            (Some(Report::Accepted(id)), _) => Ok(Some(id)),
+            (Some(Report::Refused(error)), _) => Err(error),
             _ => {
                 self.give_up_on(pending);
                 return Ok(None);
             }
         };
-        pending
-            .link
-            .run
-            .take_if(|(id, _)| !matches!(&answer, Ok(Some(accepted)) if accepted == id));
+
         self.release(pending);
         answer
     }
@@ -179,7 +204,15 @@ impl Client {
     pub fn follow(&self, scope: &Scope, run_id: &str) -> Option<Pending> {
         let mut pool = lock(&self.pool);
         let link = pool.take_running(scope, run_id)?;
-        Some(Pending { link, generation: Some(pool.generation) })
+        Some(Pending::new(link, Some(pool.generation)))
+    }
+
+    /// Sends a stop to a run that is being followed, unless it is over. Returns whether it did.
+    pub fn send_stop(&self, followed: &Pending, kill_after_s: Option<f64>) -> Result<bool> {
+        let run = followed.link.run.as_ref().filter(|_| !poll::is_readable(followed));
+        let Some(Followed { id, seat, .. }) = run else { return Ok(false) };
+        let address = Address { id: id.clone(), task: None, attempt: 1 };
+        self.tell(seat, &address, Action::Stop { kill_after_s })
     }
 
     pub fn release(&self, pending: Pending) {
@@ -200,5 +233,5 @@ impl Client {
 fn open(keeper: Link, opening: Opening, environment: &[u8]) -> Result<Pending> {
     // A keeper that has died shows as a missing answer.
     let _ = keeper.channel.send_with(&ToKeeper::Open(opening), environment, &[]);
-    Ok(Pending { link: keeper, generation: None })
+    Ok(Pending::new(keeper, None))
 }

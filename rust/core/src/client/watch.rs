@@ -81,20 +81,6 @@ impl Client {
         }
     }
 
-    /// Sends a stop and subscribes to nothing, for a caller that [`Client::follow`]s the run.
-    /// Returns whether the run was unfinished and its runner has the message.
-    pub fn send_stop(
-        &self,
-        scope: &Scope,
-        run_id: &str,
-        kill_after_s: Option<f64>,
-    ) -> Result<bool> {
-        match self.observe(scope, run_id)?.supervisors().first() {
-            Some((seat, address)) => self.tell(seat, address, Action::Stop { kill_after_s }),
-            None => Ok(false),
-        }
-    }
-
     /// Has a batch skip every task that has not started, so that they can be run elsewhere.
     pub fn drain(&self, scope: &Scope, batch_id: &str) -> Result<()> {
         let supervisors = self.observe(scope, batch_id)?.supervisors();
@@ -126,15 +112,22 @@ impl Client {
             Purpose::StopRun
         };
         let request = fingerprint(&(reference, kill_after_s));
-        let claim = Claim::take_key(&self.home, observed.place(), purpose, key, &request)?;
         // A task's claim names its batch, which is what must exist for the claim to count.
         let id = observed.id();
         let (subject, task) = id.split_at(id.find('/').unwrap_or(id.len()));
-        match &claim.holder {
-            Some(holder) => {
-                Ok((format!("{}{task}", holder.id), holder.attempt == observed.attempt()))
-            }
-            None => claim.grant(subject, observed.attempt(), &request).map(|()| (id.clone(), true)),
+        let claimed = Claim::take_key(&self.home, observed.place(), purpose, key, &request)
+            .and_then(|claim| match &claim.holder {
+                Some(holder) => {
+                    Ok((format!("{}{task}", holder.id), holder.attempt == observed.attempt()))
+                }
+                None => {
+                    claim.grant(subject, observed.attempt(), &request).map(|()| (id.clone(), true))
+                }
+            });
+        match claimed {
+            // A program that has filled the disk must be stoppable, if only without the key.
+            Err(error) if error.code == Code::Storage => Ok((id, true)),
+            other => other,
         }
     }
 }

@@ -252,7 +252,7 @@ impl Keeper {
                     busy => self.concurrency = busy,
                 }
             }
-            Some(Report::Accepted(_) | Report::Idle) | None => {}
+            Some(Report::Taken(_) | Report::Accepted(_) | Report::Idle) | None => {}
         }
     }
 

@@ -162,10 +162,12 @@ impl Crew {
         }
         let (mut seen, mut refused) = (false, false);
         let is_ours = |pid| self.children.contains_key(&pid);
-        processes::visit_descendants(std::process::id() as i32, is_ours, |process, parent| {
-            seen = true;
-            refused |= signal::kill_descendant(process, parent) == Delivery::Refused;
-        });
+        let could_see =
+            processes::visit_descendants(std::process::id() as i32, is_ours, |process, parent| {
+                seen = true;
+                refused |= signal::kill_descendant(process, parent) == Delivery::Refused;
+            });
+        (seen, refused) = (seen || !could_see, refused || !could_see);
         // We reap nothing during a scan, so any stray tree shows at least a zombie to it.
         let verdict = match (seen, refused) {
             (false, _) => Some(true),

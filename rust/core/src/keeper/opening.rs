@@ -80,7 +80,7 @@ fn create(crew: &Crew, opening: &Opening, draft: &Path) -> Result<Opened> {
         return Ok(Opened::Already(batch_id.clone()));
     }
     key.iter().try_for_each(|claim| claim.grant(batch_id, 1, request))?;
-    index::add(home, &place.workspace, batch_id, crate::status::now_us())?;
+    index::Writer::default().add(home, &place.workspace, batch_id, crate::status::now_us())?;
     // The journal is what makes the batch visible, so it appears with its first line in it.
     let unseen = directory.journal().with_extension("new");
     let round = begin(crew, Ledger::blank(batch_id, plan), edges, &unseen)?;

@@ -13,7 +13,7 @@ use crate::store::control::Address;
 use crate::store::home::open_creating;
 use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
 use crate::store::roster::Row;
-use crate::store::{index, run};
+use crate::store::run;
 use crate::sys::file;
 use crate::{Error, Result};
 
@@ -25,12 +25,12 @@ pub enum Acceptance {
     Existing(String),
 }
 
-pub fn accept(station: &Station, job: &Job) -> Result<Acceptance> {
-    let Job { run_id, place, key, spec } = job;
+pub fn accept(station: &mut Station, job: &Job) -> Result<Acceptance> {
+    let Job { run_id, place, key, spec, .. } = job;
     if key.is_none() && spec.name.is_none() {
         return publish(station, job);
     }
-    let (home, request) = (&station.home, fingerprint(&spec.canonical()));
+    let (home, request) = (&station.home.clone(), fingerprint(&spec.canonical()));
     // Always the key before the name, so that two runners cannot deadlock.
     let key = key
         .as_ref()
@@ -64,7 +64,7 @@ pub fn accept(station: &Station, job: &Job) -> Result<Acceptance> {
 
 /// A client that gets no answer sends the same id to another runner. Whichever of them appends
 /// the record's first line has the run, so a request is never lost and never run twice.
-fn publish(station: &Station, job: &Job) -> Result<Acceptance> {
+fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
     let Job { run_id, place, spec, .. } = job;
     let home = &station.home;
     let row =
@@ -90,7 +90,7 @@ fn publish(station: &Station, job: &Job) -> Result<Acceptance> {
         if needed > BLOCK_BYTES {
             file::reserve(&log, 0, needed).at("write", &path)?;
         }
-        index::add(home, &place.workspace, run_id, at_us)?;
+        station.index.add(home, &place.workspace, run_id, at_us)?;
         std::io::Write::write_all(&mut log, &bytes)
             .and_then(|()| log.stream_position())
             .at("write", &path)

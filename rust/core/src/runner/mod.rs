@@ -19,6 +19,7 @@ use std::os::fd::OwnedFd;
 
 use self::accept::Acceptance;
 use self::station::Station;
+use self::streams::Streams;
 use crate::error::Context;
 use crate::protocol::{Assignment, Job, Report, Shift, ToRunner};
 use crate::spec::RunSpec;
@@ -67,12 +68,13 @@ struct Conclusion {
     stop_seen: bool,
     /// Processes that we may not signal remain, so this runner can prove nothing any more.
     haunted: bool,
-    unsent: Vec<streams::Tee>,
+    /// Closing them can wait until the result has been reported.
+    streams: Option<Streams>,
 }
 
 impl From<Ended> for Conclusion {
     fn from(ended: Ended) -> Self {
-        Self { ended, stop_seen: false, haunted: false, unsent: Vec::new() }
+        Self { ended, stop_seen: false, haunted: false, streams: None }
     }
 }
 
@@ -147,23 +149,27 @@ fn run_job(
         log: &log,
         volumes: &mut volumes,
         foreground: descriptors.try_into().ok(),
-        spool: false,
+        spool: job.spool,
     };
-    let mut reply = Some(Report::Accepted(job.run_id.clone()));
+    let mut reply = Some(Report::Taken(station.seat.clone()));
     let mut answer =
         |station: &Station, _| reply.take().iter().for_each(|reply| station.report(reply));
     let conclusion = conduct(station, &mut work, &mut answer);
     // If this fails, the run reads as lost once the seat is vacated.
     let _ = work.record(Event::Ended(conclusion.ended));
-    let reusable = station.vacate() && !conclusion.haunted && station.is_sound();
+    let owes_output = conclusion.streams.as_ref().is_some_and(Streams::has_unsent);
+    let reusable = station.vacate() && !conclusion.haunted && !owes_output && station.is_sound();
     answer(station, Milestone::Started);
-    if reusable && conclusion.unsent.is_empty() {
+    if reusable {
         station.report(&Report::Idle);
     }
     station.bells.state_changed();
-    let flushed = conclusion.unsent.is_empty();
-    conclusion.unsent.into_iter().for_each(|tee| tee.flush(&station.inbox));
-    reusable && flushed
+    for tee in conclusion.streams.into_iter().flat_map(Streams::into_unsent) {
+        tee.flush(&station.inbox);
+    }
+    let missing = station.spare_pipes.len()..2;
+    station.spare_pipes.extend(missing.filter_map(|_| streams::output_pipe().ok()));
+    reusable
 }
 
 /// What a runner keeps open between the tasks of one batch.

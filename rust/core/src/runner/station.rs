@@ -9,6 +9,7 @@ use crate::error::Context;
 use crate::protocol::{Posting, Report, ToRunner};
 use crate::store::control::{self, Action, Address, Bells, Fifo, Mailbox};
 use crate::store::home::Home;
+use crate::store::index;
 use crate::store::roster::{Phase, Roster, Row, Seat};
 use crate::sys::channel::{Channel, Frame};
 use crate::sys::daemon;
@@ -32,6 +33,9 @@ pub struct Station {
     pub bells: Bells,
     pub inbox: Inbox,
     pub null: File,
+    pub index: index::Writer,
+    /// Made while there was nothing else to do, for the next run's output.
+    pub spare_pipes: Vec<(OwnedFd, OwnedFd)>,
     control: Mailbox,
     /// To the client, or in a batch to the keeper. None once that side has hung up.
     link: Option<Channel>,
@@ -77,6 +81,8 @@ impl Station {
             bells,
             inbox,
             null,
+            index: index::Writer::default(),
+            spare_pipes: Vec::new(),
             control,
             link,
             owner,

@@ -79,10 +79,17 @@ struct Outlet {
 
 impl Outlet {
     fn new((pipe, far_end): (OwnedFd, OwnedFd), tee: Option<OwnedFd>) -> io::Result<Self> {
-        [&pipe].into_iter().chain(&tee).try_for_each(fifo::set_nonblocking)?;
+        tee.iter().try_for_each(fifo::set_nonblocking)?;
         let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new() });
         Ok(Self { pipe, far_end, widened: false, tee, spool: None })
     }
+}
+
+/// Our end, which never blocks, and the program's.
+pub fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (ours, theirs) = fifo::pipe()?;
+    fifo::set_nonblocking(&ours)?;
+    Ok((ours, theirs))
 }
 
 struct Inlet {
@@ -104,19 +111,21 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn open(station: &Station, work: &mut Work) -> io::Result<Self> {
+    pub fn open(station: &mut Station, work: &mut Work) -> io::Result<Self> {
         let (spec, address) = (work.spec, &work.row.address);
         let [given_input, out, err] =
             work.foreground.take().map_or([None, None, None], |all| all.map(Some));
         let mode = spec.stdin.unwrap_or_default();
         let (outlets, input, far_input, terminal) = if mode == Stdin::Pty {
             let (ours, theirs) = pty::open(spec.size())?;
+            fifo::set_nonblocking(&ours)?;
             let terminal =
                 Terminal::new(spec.size(), output::attempt_path(&station.home, address, "screen"));
             let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
-            let outlets = vec![Outlet::new(fifo::pipe()?, out)?, Outlet::new(fifo::pipe()?, err)?];
+            let mut pipe = || station.spare_pipes.pop().map_or_else(output_pipe, Ok);
+            let outlets = vec![Outlet::new(pipe()?, out)?, Outlet::new(pipe()?, err)?];
             if mode == Stdin::Pipe || spec.input.is_some() {
                 let (theirs, ours) = fifo::pipe()?;
                 fifo::set_nonblocking(&ours)?;
@@ -152,6 +161,10 @@ impl Streams {
     pub fn program_started(&mut self, work: &Work) {
         self.far_input = None;
         self.feed(work);
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.outlets.iter().flat_map(|outlet| &outlet.tee).any(|tee| !tee.unsent.is_empty())
     }
 
     /// The group that a terminal's keys would signal.
@@ -273,8 +286,8 @@ impl Streams {
         len
     }
 
-    /// Stores what was written before the tree ended. Returns the copies still owed to a caller.
-    pub fn finish(mut self, station: &Station, work: &mut Work) -> Vec<Tee> {
+    /// Stores what was written before the tree ended.
+    pub fn finish(&mut self, station: &Station, work: &mut Work) {
         for stream in 0..self.outlets.len() {
             let mut drained = 0;
             while let len @ 1.. = self.read(stream, &station.home, work)
@@ -287,6 +300,10 @@ impl Streams {
         if self.senders.is_some() {
             let _ = std::fs::remove_file(Fifo::Input.path(&station.home, &station.seat));
         }
+    }
+
+    /// Closes everything but the copies that are still owed to a foreground caller.
+    pub fn into_unsent(self) -> Vec<Tee> {
         let tees = self.outlets.into_iter().filter_map(|outlet| outlet.tee);
         tees.filter(|tee| !tee.unsent.is_empty()).collect()
     }

@@ -229,8 +229,8 @@ impl Supervision<'_, '_> {
     }
 
     fn conclude(self, began: Instant) -> Conclusion {
-        let Self { station, work, tree, streams, lifecycle, reason, stop_seen, .. } = self;
-        let unsent = streams.finish(station, work);
+        let Self { station, work, tree, mut streams, lifecycle, reason, stop_seen, .. } = self;
+        streams.finish(station, work);
         let (exit_code, number) = match tree.exit {
             Some(Exit::Code(code)) => (Some(code), None),
             Some(Exit::Signal(number)) => (None, Some(number)),
@@ -269,6 +269,6 @@ impl Supervision<'_, '_> {
             usage: Some(usage),
             ..Ended::default()
         };
-        Conclusion { ended, stop_seen, haunted, unsent }
+        Conclusion { ended, stop_seen, haunted, streams: Some(streams) }
     }
 }

@@ -18,11 +18,22 @@ pub fn directory(home: &Home, workspace: &str, kind: char) -> PathBuf {
     home.workspace_file(workspace, if kind == 'b' { "batches" } else { "runs" })
 }
 
-pub fn add(home: &Home, workspace: &str, id: &str, at_us: u64) -> Result<()> {
-    let kind = id.chars().next().unwrap_or('r');
-    let path = directory(home, workspace, kind).join((at_us / HOUR_US).to_string());
-    let mut hour = open_creating(file::private().append(true).create(true), &path)?;
-    hour.write_all(format!("{id}\n").as_bytes()).at("write", &path)
+/// Keeps the file that it wrote to last open.
+#[derive(Default)]
+pub struct Writer(Option<(PathBuf, File)>);
+
+impl Writer {
+    pub fn add(&mut self, home: &Home, workspace: &str, id: &str, at_us: u64) -> Result<()> {
+        let kind = id.chars().next().unwrap_or('r');
+        let path = directory(home, workspace, kind).join((at_us / HOUR_US).to_string());
+        let mut hour = match self.0.take() {
+            Some((last, hour)) if last == path && !file::is_deleted(&hour) => hour,
+            _ => open_creating(file::private().append(true).create(true), &path)?,
+        };
+        hour.write_all(format!("{id}\n").as_bytes()).at("write", &path)?;
+        self.0 = Some((path, hour));
+        Ok(())
+    }
 }
 
 /// The ids in a piece of an index file, each with its offset. What a torn write left is skipped.

@@ -90,6 +90,12 @@ pub struct Entry {
     input_closed: bool,
 }
 
+impl Entry {
+    pub fn has_own_line(&self) -> bool {
+        self.started.len > 0 || self.ended.len > 0
+    }
+}
+
 pub struct Ledger {
     pub batch_id: String,
     pub plan: Plan,

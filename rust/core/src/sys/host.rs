@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+
 use std::sync::OnceLock;
 
 use super::limits;
@@ -109,7 +109,8 @@ pub fn inheritance() -> Vec<u8> {
         }
     }
     for namespace in ["/proc/thread-self/ns/net", "/proc/thread-self/ns/mnt"] {
-        traits.extend(std::fs::metadata(namespace).map_or(0, |link| link.ino()).to_le_bytes());
+        // The link's text names the namespace, and following it would cost twice as much.
+        traits.extend(rustix::fs::readlink(namespace, Vec::new()).unwrap_or_default().into_bytes());
     }
     traits.extend(rustix::process::getpriority_process(None).unwrap_or(0).to_le_bytes());
     limits::describe(&mut traits);

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 const LIFTED: [Resource; 5] =
     [Resource::Nofile, Resource::Fsize, Resource::Cpu, Resource::As, Resource::Data];
 
+pub const LEAST_DESCRIPTORS: u64 = 32;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SoftLimits {
     /// A position in `LIFTED`, with the soft and the hard limit that the caller had.
@@ -38,6 +40,11 @@ impl SoftLimits {
             setrlimit(LIFTED[position], Rlimit { current, maximum })
         })
     }
+}
+
+/// Whether a runner could open all that it may need at once, the scan of a stop included.
+pub fn has_enough_descriptors() -> bool {
+    getrlimit(Resource::Nofile).maximum.is_none_or(|limit| limit >= LEAST_DESCRIPTORS)
 }
 
 pub(super) fn describe(into: &mut Vec<u8>) {

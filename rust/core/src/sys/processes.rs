@@ -115,15 +115,19 @@ fn pids() -> impl Iterator<Item = i32> {
 ///
 /// A process is visited as soon as it is recognised and not after the scan, which is what lets a
 /// caller catch a chain that keeps forking and exiting.
+///
+/// Returns false if even `root` could not be seen, so that finding nobody proves nothing.
 pub fn visit_descendants(
     root: i32,
     spared: impl Fn(i32) -> bool,
     mut visit: impl FnMut(&Process, Option<&Process>),
-) {
+) -> bool {
+    let mut saw_root = false;
     let mut members: HashMap<i32, Process> = HashMap::new();
     // Once pids have wrapped, a child can be listed before its parent.
     let mut awaiting_parent: HashMap<i32, Vec<Process>> = HashMap::new();
     for process in pids().filter(|&pid| !spared(pid)).filter_map(look_up) {
+        saw_root |= process.pid == root;
         if members.contains_key(&process.pid) {
             continue;
         }
@@ -143,6 +147,7 @@ pub fn visit_descendants(
             }
         }
     }
+    saw_root
 }
 
 /// The live processes of the run that `runner` supervises, whose program is `leader`.
