@@ -41,6 +41,12 @@ def interleave(contenders, rounds, warm_up=1):
     return samples
 
 
+def proc_field(path, name):
+    """A number from a `name: value` file under /proc. Memory is in KiB."""
+    with open(f"/proc/{path}") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith(f"{name}:"))
+
+
 def summarise(samples):
     ordered = sorted(samples)
     return {

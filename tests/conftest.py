@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 from hypothesis import settings
@@ -7,7 +8,8 @@ import runward
 from support import processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
-settings.load_profile("seeded")
+settings.register_profile("soak", settings.get_profile("seeded"), max_examples=5000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 processes.adopt_orphans()
 
 

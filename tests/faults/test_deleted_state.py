@@ -1,0 +1,61 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import runward
+from support import eventually
+from support.trees import await_sleepers, gated, survivors
+
+
+def delete_fifos(home):
+    for path in home.glob("live/*/*.*"):
+        path.unlink()
+
+
+def test_a_run_whose_fifos_are_deleted_can_be_stopped_by_another_client(sup, home):
+    run = sup.start("setsid sleep 30 & sleep 30", shell=True)
+    tree = await_sleepers(run, 2)
+    delete_fifos(home)
+    with runward.Supervisor() as other:
+        stop = other.get(run.id).stop()
+    assert (stop.acknowledged, stop.status.outcome, survivors(tree)) == (True, "stopped", [])
+    assert sup.run(["echo", "next"]).stdout == b"next\n"
+
+
+def test_a_batch_whose_fifos_are_deleted_can_be_stopped(sup, home):
+    batch = sup.start_batch([["sleep", "30"]] * 5, concurrency=2)
+    eventually(lambda: batch.task(1).status().state == "running")
+    delete_fifos(home)
+    assert batch.stop().status.stopped == 5
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_a_waiter_wakes_though_its_bell_was_deleted(sup, home, tmp_path, is_batch):
+    task = {"command": gated(tmp_path / "go")}
+    work = sup.start_batch([task]) if is_batch else sup.start(**task)
+    with runward.Supervisor() as other, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(other.wait, [work.id], wait_s=50)
+        eventually(lambda: list(home.glob("live/*/*.state")))
+        delete_fifos(home)
+        (tmp_path / "go").touch()
+        assert waiting.result(20)[0].success
+
+
+def test_deleting_the_state_directory_ends_no_supervision_and_the_next_start_works(each_sup, home):
+    run = each_sup.start("trap '' TERM; sleep 30", shell=True, timeout_s=1, kill_after_s=0.1)
+    tree = await_sleepers(run, 1)
+    each_sup.run(["true"])
+    shutil.rmtree(home)
+    with pytest.raises(runward.NotFoundError):
+        run.status()
+    assert each_sup.run(["echo", "next"]).stdout == b"next\n"
+    eventually(lambda: not survivors(tree))
+
+
+def test_a_batch_whose_state_directory_is_deleted_still_ends(sup, home, tmp_path):
+    sup.start_batch([{"command": f"{gated(tmp_path / 'go')}; echo out"}] * 6, concurrency=2)
+    eventually(lambda: len(list(home.glob("live/*/*.control"))) == 3)
+    shutil.rmtree(home)
+    (tmp_path / "go").touch()
+    assert sup.start_batch([["true"]]).wait().success
