@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import runward
+from runward._service import Ref, Service
+from runward.targets.ssh import link
 from support import eventually, processes, python
 
 
@@ -95,6 +97,13 @@ except KeyboardInterrupt:
     assert [each.outcome for each in sup.list(target=target)] == ["stopped"]
 
 
+def test_a_host_that_never_closes_exits_quietly(target):
+    code = 'os.kept_to_the_very_end = sup\nprint(sup.run(["true"], target="tb").success)'
+    environment = os.environ | {"PYTHONWARNINGS": "error"}
+    with python(code, stderr=subprocess.STDOUT, env=environment) as host:
+        assert host.stdout.read() == "True\n"
+
+
 def test_a_host_may_ignore_sigchld_and_die_of_sigpipe(sshd, target):
     code = """
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -131,6 +140,20 @@ def test_nothing_is_left_in_the_host(sshd, target, ending):
     gc.collect()
     eventually(lambda: held() == before)
     assert processes.stat(client) is None
+
+
+def test_collecting_a_target_in_mid_call_waits_for_no_lock(sup, sshd, target):
+    """The collector runs in any thread, such as one that the lock's holder is starting."""
+    run = sup.start(["sleep", "60"], target=target)
+    garbage = [Service().wait(Ref(run.id, target), {})]
+    next(garbage[0])
+    collector = threading.Thread(target=garbage.clear)
+    with link.LOCK:
+        collector.start()
+        collector.join(20)
+        assert not collector.is_alive()
+    eventually(lambda: len(sshd.clients()) == 1)
+    assert run.stop(30).was_running
 
 
 def test_an_idle_session_makes_no_wake_ups(sup, sshd, home):

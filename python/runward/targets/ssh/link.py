@@ -7,7 +7,6 @@ import math
 import os
 import select
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import Future
@@ -18,11 +17,13 @@ from runward.targets.ssh import protocol
 from runward.targets.ssh.client import Client, Settings
 
 #: Guards every link, and is held across a fork, so that the child knows all that it must close.
-#: It is re-entrant because the garbage collector may close an operation or a target anywhere.
+#: `abandon` and `retire` must never take it: the garbage collector calls them from any thread,
+#: including one that the holder is waiting for.
 LOCK = threading.RLock()
 _links: set[Link] = set()
 
 _BEATS_PER_SILENCE = 5
+_CLOSING_S = 5.0
 
 
 class LinkBroken(Exception):
@@ -32,24 +33,48 @@ class LinkBroken(Exception):
         self.was_connected = was_connected
 
 
+class _Bell:
+    """Wakes a thread. Its last reference closes it, so that ringing it needs no lock."""
+
+    _ends: tuple[int, ...] = ()
+
+    def __init__(self) -> None:
+        self._ends = os.pipe()
+        os.set_blocking(self._ends[1], False)
+
+    def fileno(self) -> int:
+        return self._ends[0]
+
+    def ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._ends[1], b"\0")
+
+    def __del__(self) -> None:
+        for end in self._ends:
+            os.close(end)
+
+
 class Link:
     """It connects when it is made, and is never used again once it has broken or retired."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._calls: dict[int, Future[Json]] = {}
+        self._abandoned: set[int] = set()
         #: Frames wait here for the greeting, since a login script might read them.
         self._held: dict[int, bytes] = {}
         self._outbox = protocol.Outbox()
         self._decoder = protocol.Decoder()
         self._client: Client | None = None
         self._is_connected = False
+        self._takes_calls = True
         self._give_up_at = deadline_after(settings.connect_timeout_s)
-        self._thread = threading.Thread(target=self._run, name="runward-ssh", daemon=True)
-        self.takes_calls = True
+        bell = _Bell()
+        self._bell: _Bell | None = bell
+        self._thread = threading.Thread(
+            target=self._run, args=(bell.fileno(),), name="runward-ssh", daemon=True
+        )
         with LOCK:
-            self._bell, self._clapper = socket.socketpair()
-            self._clapper.setblocking(False)
             _links.add(self)
             try:
                 self._thread.start()
@@ -57,47 +82,44 @@ class Link:
                 self._release()
                 raise OSError(0, str(error)) from None
 
-    def submit(self, number: int, frame: bytes) -> Future[Json]:
-        """Sends a call. The result is the server's message, or `LinkBroken`."""
+    def submit(self, number: int, frame: bytes) -> Future[Json] | None:
+        """Sends a call, unless it takes no more. The result is the answer, or `LinkBroken`."""
         future: Future[Json] = Future()
         with LOCK:
+            # Before looking, so that either `retire` sees this call or we see that it has retired.
             self._calls[number] = future
-            if self._is_connected:
+            if not (is_taken := self._takes_calls):
+                del self._calls[number]
+            elif self._is_connected:
                 self._outbox.append(frame)
                 self._give_up_at = self._give_up_at or deadline_after(self._settings.silence_s)
             else:
                 self._held[number] = frame
-            self._wake()
-        return future
+        self._wake()
+        return future if is_taken else None
 
     def abandon(self, number: int) -> None:
         """Withdraws a call, unless it has been answered."""
-        with LOCK:
-            future = self._calls.pop(number, None)
-            if future is None:
-                return
-            if self._held.pop(number, None) is None:
-                self._outbox.append(protocol.encode({"cancel": number}))
+        if number in self._calls:
+            self._abandoned.add(number)
             self._wake()
-        future.cancel()
 
-    def retire(self) -> bool:
-        """Has it end after its last call. Says whether that is now."""
-        with LOCK:
-            self.takes_calls = False
-            self._wake()
-            return not self._calls
+    def retire(self) -> None:
+        """Has it end after its last call."""
+        self._takes_calls = False
+        self._wake()
 
-    def join(self) -> None:
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+    def close(self) -> None:
+        """Retires it, and waits for its end unless calls are in flight."""
+        self.retire()
+        if self._calls.keys() <= self._abandoned and self._thread is not threading.current_thread():
+            self._thread.join(_CLOSING_S)
 
     def _wake(self) -> None:
-        # It is closed if the link has ended, and full if the thread has yet to look.
-        with contextlib.suppress(OSError):
-            self._clapper.send(b"\0")
+        if bell := self._bell:
+            bell.ring()
 
-    def _run(self) -> None:
+    def _run(self, bell: int) -> None:
         # Signals are the host's business, and a broken pipe must be no more than an error.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         settings = self._settings
@@ -105,11 +127,11 @@ class Link:
         try:
             with LOCK:
                 self._client = client = Client(settings)
-            self._exchange(client)
+            self._exchange(client, bell)
         except TargetUnreachableError as error:
             cause = error
         except (EOFError, ConnectionError):
-            self.takes_calls = False
+            self._takes_calls = False
             cause = (
                 client.explain_loss()
                 if self._is_connected
@@ -127,13 +149,13 @@ class Link:
         finally:
             self._end(cause)
 
-    def _exchange(self, client: Client) -> None:
+    def _exchange(self, client: Client, bell: int) -> None:
         """Returns when it has retired. Any other end is an exception."""
         stream, complaints = client.stream.fileno(), client.complaints.fileno()
         poller = select.poll()
-        for descriptor in (self._bell.fileno(), complaints):
+        for descriptor in (bell, complaints):
             poller.register(descriptor, select.POLLIN)
-        while self.takes_calls or self._calls:
+        while self._takes_calls or self._calls:
             self._outbox.flush(stream)
             poller.register(stream, select.POLLIN | (select.POLLOUT if self._outbox else 0))
             # Judged before looking, so that a pause of this process is not taken for the host's.
@@ -141,8 +163,9 @@ class Link:
             is_overdue = has_passed(give_up_at)
             left_ms = give_up_at and math.ceil(max(give_up_at - time.monotonic(), 0) * 1000)
             events = dict(poller.poll(left_ms))
-            if self._bell.fileno() in events:
-                self._bell.recv(4096)
+            if bell in events:
+                os.read(bell, 4096)
+                self._withdraw_abandoned()
             if complaints in events and not client.hear_complaints():
                 poller.unregister(complaints)
             if events.get(stream, 0) & ~select.POLLOUT:
@@ -152,6 +175,16 @@ class Link:
                 if self._is_connected:
                     raise settings.unreachable(f"it has not answered for {settings.silence_s:g} s")
                 raise client.explain_delay(self._decoder.last_noise)
+
+    def _withdraw_abandoned(self) -> None:
+        while self._abandoned:
+            with LOCK:
+                number = self._abandoned.pop()
+                future = self._calls.pop(number, None)
+                if future is not None and self._held.pop(number, None) is None:
+                    self._outbox.append(protocol.encode({"cancel": number}))
+            if future is not None:
+                future.cancel()
 
     def _receive(self, piece: bytes) -> None:
         if not piece:
@@ -185,8 +218,7 @@ class Link:
                 raise protocol.ProtocolError("an answer is neither a reply nor an error")
 
     def _end(self, cause: TargetUnreachableError) -> None:
-        with LOCK:
-            self.takes_calls = False
+        self._takes_calls = False
         if self._client is not None:
             self._client.end()
         with LOCK:
@@ -195,10 +227,9 @@ class Link:
             future.set_exception(LinkBroken(cause, was_connected=self._is_connected))
 
     def _release(self) -> list[Future[Json]]:
-        self.takes_calls = False
-        for each in (self._bell, self._clapper, self._client):
-            if each is not None:
-                each.close()
+        self._takes_calls, self._bell = False, None
+        if self._client is not None:
+            self._client.close()
         _links.discard(self)
         calls, self._calls = self._calls, {}
         self._held.clear()

@@ -98,10 +98,9 @@ class SshTarget(Target):
         link = None
         try:
             with LOCK:
-                if self._link is None or not self._link.takes_calls:
+                while self._link is None or (future := self._link.submit(number, frame)) is None:
                     self._link = Link(self._settings)
                 link = self._link
-                future = link.submit(number, frame)
             yield from wait_for_future(future)
             return future.result()
         except OSError as error:
@@ -112,8 +111,8 @@ class SshTarget(Target):
                 link.abandon(number)
 
     def close(self) -> None:
-        if (link := self._link) is not None and link.retire():
-            link.join()
+        if self._link is not None:
+            self._link.close()
 
     def __del__(self) -> None:
         if self._link is not None:

@@ -1,0 +1,101 @@
+"""The installed command, against a real SSH host."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+import runward
+from support import RUNWARD
+from support.trees import gated
+
+
+def cli(*arguments, input=b"", code=0):
+    done = subprocess.run([RUNWARD, *arguments], input=input, capture_output=True)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+@pytest.fixture
+def foreground(target, tmp_path):
+    """`runward run` of a program that has printed one line, and prints another after `go`."""
+    command = f"echo one; {gated(tmp_path / 'go')}; echo two; exit 7"
+    with subprocess.Popen(
+        [RUNWARD, "run", "--target", target, "--name", "job", "-c", command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        process_group=0,
+    ) as process:
+        assert process.stdout.readline() == b"one\n"
+        yield process
+        (tmp_path / "go").touch()
+
+
+def test_run_passes_input_output_and_the_exit_code_whatever_the_cap(target):
+    data = bytes(range(256)) * 2000
+    flags = ("--target", target, "--max-output-bytes", "8192")
+    done = cli("run", *flags, "-c", "cat; echo err >&2; exit 7", input=data, code=7)
+    assert (done.stdout, done.stderr) == (data, b"err\n")
+
+
+def test_an_id_alone_serves_every_later_command(target):
+    started = cli("start", "--target", target, "--stdin", "pipe", "--timeout", "60", "cat")
+    run_id = started.stdout.decode().strip()
+    assert cli("send", run_id, "hi", "--until-output", "hi\n").stdout == b"hi\n"
+    assert run_id in cli("ps", "--target", target).stdout.decode()
+    assert cli("logs", run_id).stdout == b"hi\n"
+    cli("stop", run_id)
+    status = json.loads(cli("status", run_id, "--json").stdout)
+    assert (status["target"], status["outcome"]) == (target, "stopped")
+
+
+def test_a_foreground_batch_prints_every_tasks_output(target):
+    lines = [b"a b", b"$(false)", b"'"]
+    done = cli("batch", "--target", target, "--", "echo", "{}", input=b"\n".join(lines))
+    assert sorted(done.stdout.splitlines()) == sorted(lines)
+
+
+def test_ctrl_c_stops_the_remote_run(foreground, sup):
+    os.killpg(foreground.pid, signal.SIGINT)
+    assert foreground.wait() == 128 + signal.SIGINT
+    assert sup.get("job").status().outcome == "stopped"
+
+
+def test_run_rides_out_a_killed_ssh(foreground, sshd, tmp_path):
+    os.kill(*sshd.clients(), signal.SIGKILL)
+    (tmp_path / "go").touch()
+    assert foreground.communicate() == (b"two\n", b"")
+    assert foreground.returncode == 7
+
+
+def test_run_names_the_run_that_it_can_no_longer_reach(foreground, sshd, tmp_path):
+    sshd.stop()
+    os.kill(*sshd.clients(), signal.SIGKILL)
+    said = foreground.communicate()[1].decode()
+    assert (foreground.returncode, "target_unreachable" in said) == (125, True)
+    sshd.start()
+    (tmp_path / "go").touch()
+    run_id = re.search(r"r-[0-9a-f]{12}", said)[0]
+    cli("wait", run_id, code=7)
+    assert cli("logs", run_id).stdout == b"one\ntwo\n"
+
+
+def test_targets_and_doctor_show_each_host_and_how_to_mend_it(sshd, home):
+    home.mkdir()
+    bare = sshd.settings("bare", command="/nowhere/runward")
+    (home / "config.toml").write_text(sshd.settings("tb") + bare)
+    _, well, missing = json.loads(cli("targets", "--json").stdout)
+    assert (well["reachable"], well["version"]) == (True, runward.__version__)
+    assert well["capabilities"]["pty"]
+    assert not missing["reachable"]
+    assert "pip install" in missing["error"]
+    assert b"pip install" in b" ".join(cli("doctor", code=1).stdout.split())
+
+
+def test_an_unlisted_target_is_denied(sshd, target):
+    assert b"denied" in cli("run", "--target", sshd.HOST, "true", code=125).stderr
+    assert sshd.connections() == 0
