@@ -84,7 +84,7 @@ def test_output_is_whole_and_unmixed_whatever_the_cap(cli, home):
 
 
 def test_tags_name_each_line(cli):
-    done = cli("batch", "-k", "--tag", "--", "printf", r"%s\nend", ":::", "a", "b")
+    done = cli("batch", "-k", "--tag", "-c", r"printf '%s\nend'", ":::", "a", "b")
     assert done.stdout == "a\ta\na\tend\nb\tb\nb\tend\n"
 
 
@@ -126,6 +126,12 @@ def test_a_dry_run_prints_commands_that_a_shell_reads_back(cli, sup):
     script = cli("batch", "--dry-run", "-0", "--", "printf", r"%s\0", input=values).stdout
     assert subprocess.check_output(["sh", "-c", script]) == os.fsencode(values)
     assert sup.list_batches() == []
+
+
+def test_values_do_not_depend_on_the_locale(cli):
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for flag, shown in (("--tag", "é\té\n"), ("--dry-run", "echo 'é'\n")):
+        assert cli("batch", flag, "--", "echo", input="é\n", env=ascii_only).stdout == shown
 
 
 def test_a_detached_batch_and_its_retry_outlive_the_command(cli, sup):

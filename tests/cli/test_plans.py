@@ -95,6 +95,7 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter)
         ("a,b\n", ["x", "{1}"], "--no-header"),
         (TABLE + "Doe, Jane,http://c\n", GET, "line 4: this row has 3 cells"),
         (TABLE + "Total: 2\n", ["x", "{name}"], "line 4: this row has 1 cell"),
+        (TABLE + "Total,\n", ["x", "{name}"], "line 4: this looks like a row of totals"),
         (TABLE + '"open,http://c\nd,e\n', GET, "line 4: bad quoting"),
         ("Name,NAME\na,b\n", ["x", "{name}"], "columns 1 and 2"),
         (TABLE.encode("cp1252"), GET, "line 3: this is not UTF-8.*--encoding"),
@@ -119,6 +120,16 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter)
 def test_a_mistake_is_named_with_its_line(plan, content, words, said):
     with pytest.raises(runward.InvalidArgumentError, match=said):
         plan(content, *words)
+
+
+def test_an_odd_value_is_passed_and_pointed_out_once(plan, capsys):
+    assert plan("name,url\na,\nb ,\n", *GET) == [["get", "a", ""], ["get", "b ", ""]]
+    assert plan("a\nb \nc \n", "x") == [["x", "a"], ["x", "b "], ["x", "c "]]
+    assert [line.partition(", ")[2] for line in capsys.readouterr().err.splitlines()] == [
+        "line 2: the value in column 2 is empty, and is passed as it is",
+        "line 3: the value in column 1 has a space at one end, and is passed as it is",
+        "line 2: the value ends with a space, and is passed as it is",
+    ]
 
 
 def test_a_table_is_not_taken_for_commands_or_lines(plan):

@@ -17,7 +17,7 @@ from runward._results import BatchStatus, State, Status
 from runward._service import Ref, Service, expect
 from runward.cli import common, endings, flags, streams, wording
 from runward.cli.leash import Leash
-from runward.cli.plans.plan import Recipe, make_plan
+from runward.cli.plans.plan import LIST_MARK, Recipe, make_plan
 from runward.cli.progress import ProgressBar
 from runward.cli.task_output import finished_tasks, print_output
 
@@ -58,8 +58,8 @@ def _shared_options(command: flags.Command) -> flags.Command:
 class _TakesATemplate(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # click drops the `--`, which is all that tells the file from the command.
-        cut = args.index("--") if "--" in args else len(args)
-        words = args[cut + 1 :]
+        cut = next((at for at, arg in enumerate(args) if arg in ("--", LIST_MARK)), len(args))
+        words = args[cut + ("--" in args[cut : cut + 1]) :]
         rest = super().parse_args(ctx, args[:cut])
         ctx.params["words"] = words
         return rest
@@ -147,7 +147,8 @@ def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:
     for task in tasks:
         spec: Any = task if isinstance(task, dict) else {"argv": task}
         line = json.dumps(spec) if as_json else spec.get("command") or shlex.join(spec["argv"])
-        sys.stdout.buffer.write(os.fsencode(common.visible(line) if is_terminal else line) + b"\n")
+        shown = common.visible(line) if is_terminal else line
+        sys.stdout.buffer.write(common.exact_bytes(f"{shown}\n"))
 
 
 def _conduct(

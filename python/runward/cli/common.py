@@ -64,6 +64,11 @@ def print_json(value: object, *, flush: bool = False) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None), flush=flush)
 
 
+def exact_bytes(text: str) -> bytes:
+    """What a program would be given for this text, whatever our locale."""
+    return text.encode("utf-8", "surrogateescape")
+
+
 def write(descriptor: int, data: bytes) -> None:
     """Writes it all, unbuffered, even where another program has left the file non-blocking."""
     rest = memoryview(data)

@@ -11,7 +11,7 @@ from runward._fields import TALLIES, UNFINISHED
 from runward._ops import run_blocking
 from runward._results import BatchStatus, State, Status, TaskPage
 from runward._service import Ref, Service
-from runward.cli import streams, wording
+from runward.cli import common, streams, wording
 
 _PAGE = 1000
 _ENDED = [tally for tally in TALLIES if tally not in UNFINISHED]
@@ -70,10 +70,11 @@ def _up_to_first_unfinished(page: TaskPage) -> TaskPage:
 
 def print_output(service: Service, task: Status, tag: str | None) -> bool:
     """Prints all of it, whatever the cap. Returns whether it left a terminal in mid-line."""
+    prefix = b"" if tag is None else common.exact_bytes(f"{tag}\t")
     is_mid_line = False
     for stream, descriptor in streams.DESCRIPTORS.items():
         if streams.produced(task, stream):
-            lines = _Lines(streams.own(stream), b"" if tag is None else os.fsencode(f"{tag}\t"))
+            lines = _Lines(streams.own(stream), prefix)
             run_blocking(streams.copy(service, task, stream, lines.write, spool=True))
             if lines.is_open and tag is not None:
                 lines.write(b"\n")

@@ -12,11 +12,11 @@ import click
 from runward import _native
 from runward._requests import Task
 from runward.cli.plans import commands
-from runward.cli.plans.source import Source, filled_lines
+from runward.cli.plans.source import Source
 from runward.cli.plans.tables import Table
 from runward.cli.plans.template import WHOLE, Template, names_in
 
-_LIST_MARK = ":::"
+LIST_MARK = ":::"
 Rows: TypeAlias = Iterable[Sequence[str]]
 
 
@@ -59,7 +59,7 @@ def make_plan(recipe: Recipe, placement: Mapping[str, object]) -> Plan:
     names = [] if recipe.replace else names_in(words)
     if lists:
         if recipe.file or recipe.null:
-            raise click.UsageError(f"Give the values either after {_LIST_MARK} or in a file.")
+            raise click.UsageError(f"Give the values either after {LIST_MARK} or in a file.")
         columns = [str(number + 1) for number in range(len(lists))]
         rows: Rows = itertools.product(*lists)
     else:
@@ -83,7 +83,7 @@ def make_plan(recipe: Recipe, placement: Mapping[str, object]) -> Plan:
 def _split(words: Sequence[str]) -> list[list[str]]:
     parts: list[list[str]] = [[]]
     for word in words:
-        if word == _LIST_MARK:
+        if word == LIST_MARK:
             parts.append([])
         else:
             parts[-1].append(word)
@@ -118,7 +118,7 @@ def _read_rows(recipe: Recipe, names: Sequence[str]) -> tuple[list[str], Rows]:
         # Beside {}, other braces are the program's own, as in awk '{print}' {}.
         if table.has_any(columns):
             raise click.UsageError("{} is a whole line. For a table, name each column you need.")
-    return [], zip(filled_lines(text))
+    return [], zip(source.values(text))
 
 
 def _delimiter(given: str | None) -> str | None:

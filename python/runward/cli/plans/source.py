@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from runward._decoding import decode_file
 from runward._errors import InvalidArgumentError
+from runward.cli import common
 
 _SAVE_AS_UTF8 = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -21,6 +22,7 @@ class Source:
         self.name = "standard input" if path == "-" else path
         self.suffix = os.path.splitext(path)[1].lower()
         self._encoding = encoding
+        self._doubts: set[str] = set()
         try:
             if path == "-":
                 self._content = sys.stdin.buffer.read()
@@ -34,9 +36,20 @@ class Source:
     def mistake(self, line: int, problem: str, hint: str = "") -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.name}, line {line}: {problem}", hint)
 
+    def doubt(self, line: int, oddity: str) -> None:
+        """Points out, at its first line, what may be meant but more often is not."""
+        if oddity not in self._doubts:
+            self._doubts.add(oddity)
+            common.note(f"{self.name}, line {line}: {oddity}, and is passed as it is")
+
     def records(self) -> list[str]:
         """What NULs separate, byte for byte."""
-        return [os.fsdecode(record) for record in self._content.split(b"\0") if record]
+        return list(filter(None, self._content.decode("utf-8", "surrogateescape").split("\0")))
+
+    def values(self, text: str) -> Iterator[str]:
+        if padded := re.search(r"(?<=\S)[ \t]+$", text, re.M):
+            self.doubt(line_at(text, padded.start()), "the value ends with a space")
+        return filled_lines(text)
 
     def text(self) -> str:
         """With every line ending in LF. Bytes that are not UTF-8 stay, since names may hold any."""

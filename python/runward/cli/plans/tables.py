@@ -18,6 +18,7 @@ _DELIMITERS = "\t,;|"
 #: How many rows of titles and notes may stand above the header.
 _TITLE_ROWS = 20
 _LONGEST_CELL = 1 << 24
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum)\W*", re.I)
 
 
 class _Layout(NamedTuple):
@@ -145,7 +146,15 @@ class Table:
                 continue
             if len(cells) < least or (len(cells) > len(first.cells) < _width(cells)):
                 raise self._uneven(row, first, least)
-            yield [cells[at].strip(" ") if is_padded else cells[at] for at in positions]
+            if _TOTAL.fullmatch(cells[0]) and not all(cells[:least]):
+                hint = "Remove it, or fill its empty cells if it is a task."
+                raise self._source.mistake(row.line, "this looks like a row of totals", hint)
+            values = [cells[at].strip(" ") if is_padded else cells[at] for at in positions]
+            for at, value in zip(positions, values, strict=True):
+                if not value or value != value.strip(" "):
+                    oddity = "has a space at one end" if value else "is empty"
+                    self._source.doubt(row.line, f"the value in column {at + 1} {oddity}")
+            yield values
 
     def _uneven(self, row: _Layout, first: _Layout, least: int) -> InvalidArgumentError:
         count = wording.counted(len(row.cells), "cell")
