@@ -197,12 +197,22 @@ def test_stops_and_signals_can_be_made_to_need_approval(guarded, sup):
     batch.stop()
 
 
-def test_stopping_a_whole_target_is_one_question(guarded, sup):
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_signal_to_one_process_is_sent_once_it_is_approved(guarded, sup, key):
+    run = sup.start(["sleep", "50"])
+    client, stop = guarded(STOPS_ASK), {"pid": run.status().pid, "idempotency_key": key}
+    owner.approve(client.refusal("process_stop", **stop))
+    assert client.call("process_stop", **stop)["acknowledged"]
+    assert run.wait().signal == "SIGTERM"
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_stopping_a_whole_target_is_one_question(guarded, sup, key):
     runs = [sup.start(["sleep", "50"]) for _ in range(3)]
     client = guarded(STOPS_ASK)
-    owner.approve(client.refusal("target_stop", target="local"))
+    owner.approve(client.refusal("target_stop", target="local", idempotency_key=key))
     assert [run.status().state for run in runs] == ["running"] * 3
-    assert client.call("target_stop", target="local")["runs_stopped"] == 3
+    assert client.call("target_stop", target="local", idempotency_key=key)["runs_stopped"] == 3
     later = sup.start(["sleep", "50"])
     assert owner.approval_id(client.refusal("target_stop", target="local"))
     assert later.stop().was_running

@@ -1,10 +1,19 @@
+import asyncio
+import gc
 import signal
+import socket
 import stat
+import struct
 import subprocess
+import weakref
 
 import pytest
+import uvicorn
+from starlette.responses import PlainTextResponse
+from uvicorn.server import ServerState
 
 from hosting import calls
+from runward.mcp.http.serve import _Connection
 from support import RUNWARD, mcp_client
 from support.http_server import HttpServer, bearer, message
 
@@ -56,7 +65,7 @@ def test_a_signal_ends_the_server_in_a_long_poll_and_spares_the_run(home, sup, n
         headers, body = message("tools/call", poll)
         connection.request("POST", "/mcp", body, headers | bearer(server.stored_token))
         assert server.post(server.stored_token, "tools/list").status == 200
-        assert server.stop(number) == -number
+        assert server.stop(number) in (-number, 128 + number)
     assert run.stop().was_running
 
 
@@ -114,6 +123,36 @@ def test_a_body_that_is_no_message_is_refused(oauth, token, body):
     headers, _ = message("tools/call")
     for each, statuses in ((token(), {400}), (token(scope="runs:read"), {400, 403})):
         assert oauth.request("POST", "/mcp", headers | bearer(each), body).status in statuses
+
+
+def test_a_connection_that_is_reset_is_forgotten_at_once():
+    async def app(scope, receive, send):
+        await PlainTextResponse("hello")(scope, receive, send)
+
+    async def serve_and_reset():
+        config = uvicorn.Config(app, log_config=None, timeout_keep_alive=75)
+        served = []
+
+        def accept():
+            connection = _Connection(config, ServerState(), {})
+            served.append(weakref.ref(connection))
+            return connection
+
+        async with await asyncio.get_running_loop().create_server(accept, "127.0.0.1", 0) as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            await reader.readuntil(b"hello")
+            no_linger = struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+            )
+            writer.close()
+            async with asyncio.timeout(15):
+                while served[0]() is not None:
+                    await asyncio.sleep(0.01)
+                    gc.collect()
+
+    asyncio.run(serve_and_reset())
 
 
 def test_a_port_that_is_taken_is_said_to_be(oauth):

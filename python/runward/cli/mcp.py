@@ -72,6 +72,8 @@ def mcp(
         from runward.mcp.http.gate import caller_of
         from runward.mcp.http.serve import serve_http
 
+        # An emptied or misplaced config.toml is no mistake, and would otherwise go unnoticed.
+        common.note(policy.describe())
         server = build_hosted_server(service, tools, caller_of)
         serve_http(
             server, tools, address, home=service.home, settings=http, token=token, say=common.note

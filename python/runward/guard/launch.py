@@ -22,6 +22,7 @@ _WRAPPERS = frozenset((
     "busybox", "chrt", "doas", "env", "flock", "ionice", "nice", "nohup", "setsid", "stdbuf",
     "sudo", "taskset", "time", "timeout", "watch", "xargs",
 ))  # fmt: skip
+_QUOTING = re.compile(r"""['"\\]""")
 _WORD = re.compile(r"[^\s;&|<>(){}`$=/]+")
 
 
@@ -36,8 +37,9 @@ class Launch(NamedTuple):
     directory: str | None
     #: Why the program's name does not say what will run, if it does not.
     doubt: str | None
-    #: What a shell or a wrapper such as `env` was given to execute.
-    script: str = ""
+    #: The words that a shell or a wrapper such as `env` was given. They show the plain use of a
+    #: program, and no disguise.
+    mentions: frozenset[str] = frozenset()
 
     @property
     def names(self) -> set[str]:
@@ -45,12 +47,7 @@ class Launch(NamedTuple):
 
     @property
     def is_shell(self) -> bool:
-        return self.word is None or not _SHELLS.isdisjoint(self.names | self.mentions)
-
-    @property
-    def mentions(self) -> set[str]:
-        """The words of the script. They show the plain use of a program, and no disguise."""
-        return set(_WORD.findall(re.sub(r"""['"\\]""", "", self.script)))
+        return self.word is None or bool(_SHELLS & self.names or _SHELLS & self.mentions)
 
 
 def folders_of(search_path: str | None) -> list[str]:
@@ -97,6 +94,7 @@ def launches_of(
         if launch.is_shell or os.path.basename(word or "") in _WRAPPERS:
             words = spec["argv"][1:] if word else [spec.get("command") or ""]
             fed = spec.get("input", defaults.get("input")) or ""
-            launch = launch._replace(script="\n".join([*words, fed]))
+            script = _QUOTING.sub("", "\n".join([*words, fed]))
+            launch = launch._replace(mentions=frozenset(_WORD.findall(script)))
         launches.append(launch)
     return launches

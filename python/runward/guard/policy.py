@@ -94,7 +94,7 @@ class _ResolvedRule(NamedTuple):
             return True
         name = os.path.basename(program)
         if self.rule.decision != "allow":
-            return name in launch.names | launch.mentions or self._is_file_of(launch)
+            return name in launch.names or name in launch.mentions or self._is_file_of(launch)
         if launch.doubt is not None:
             return False
         if launch.directory is None:
@@ -133,6 +133,10 @@ class Policy:
     @property
     def allows_by_program(self) -> bool:
         return any(rule.program and rule.decision == "allow" for rule in self.rules)
+
+    def describe(self) -> str:
+        rules = len({rule.number for rule in self.rules})
+        return f"the policy's default is {self.default}, with {rules} rule{'s' * (rules != 1)}"
 
     def warnings(self) -> list[str]:
         """About paths that do not exist. They may be made later, or be misspelled."""

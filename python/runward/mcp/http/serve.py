@@ -17,6 +17,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from runward._errors import ConflictError, InvalidArgumentError
 from runward.guard.audit import AuditLog
@@ -91,6 +92,15 @@ class _NoCancellations(logging.Filter):
         return not cancelled and "graceful shutdown" not in str(record.msg)
 
 
+class _Connection(H11Protocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # After a reset uvicorn leaves this timer running, and it holds all of the connection's
+        # memory. The SDK's client resets one in every few calls of the older revisions.
+        if self.timeout_keep_alive_task is not None:
+            self.timeout_keep_alive_task.cancel()
+
+
 def serve_http(
     server: Server[Any],
     tools: Sequence[Tool],
@@ -147,6 +157,7 @@ async def _run(
     logging.getLogger("uvicorn.error").addFilter(_NoCancellations())
     config = uvicorn.Config(
         app,
+        http=_Connection,
         lifespan="off",
         ws="none",
         log_config=None,
