@@ -73,4 +73,4 @@ surface: build $(VENV)/.group-test
 	PYTHONPATH=tests $(BIN)/python -m compatibility.surface
 
 check-macos:
-	cargo check --locked --quiet --package runward-core --target aarch64-apple-darwin
+	PYO3_NO_PYTHON=1 cargo check --locked --quiet --workspace --target aarch64-apple-darwin

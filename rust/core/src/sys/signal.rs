@@ -26,6 +26,7 @@ pub enum Recipient<'a> {
     Child(Child),
     /// The group that this child leads.
     Group(Child),
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     Pidfd(BorrowedFd<'a>),
 }
 
