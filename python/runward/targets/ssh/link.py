@@ -9,6 +9,7 @@ import select
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 
 from runward._errors import TargetUnreachableError
@@ -36,11 +37,12 @@ class LinkBroken(Exception):
 class _Bell:
     """Wakes a thread. Its last reference closes it, so that ringing it needs no lock."""
 
-    _ends: tuple[int, ...] = ()
-
     def __init__(self) -> None:
         self._ends = os.pipe()
         os.set_blocking(self._ends[1], False)
+        for end in self._ends:
+            # Not at exit, when the thread may still be listening.
+            weakref.finalize(self, os.close, end).atexit = False
 
     def fileno(self) -> int:
         return self._ends[0]
@@ -48,10 +50,6 @@ class _Bell:
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._ends[1], b"\0")
-
-    def __del__(self) -> None:
-        for end in self._ends:
-            os.close(end)
 
 
 class Link:

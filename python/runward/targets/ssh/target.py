@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from runward._errors import TargetUnreachableError, UnsupportedError, error_from_json
@@ -114,16 +115,15 @@ class SshTarget(Target):
         if self._link is not None:
             self._link.close()
 
-    def __del__(self) -> None:
-        if self._link is not None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, modules may be gone already, and ssh ends by itself when its input does.
+        if self._link is not None and not is_exiting():
             self._link.retire()
 
 
 def _consequence(call: Json) -> str:
     """What a caller must know about the work, when its call has had no answer."""
-    operation, work = call["operation"], call["request"].get("id")
-    if work is None:
-        return ""
+    operation, work = call["operation"], call["request"].get("id", "")
     if "again" not in call and operation in STARTS:
         return "Nothing was started."
     if "again" in call:
@@ -141,4 +141,4 @@ def _consequence(call: Json) -> str:
         if operation == "send":
             return f"The input may have reached {work}: read its output before sending it again."
     # `Supervisor.run` has no other way to tell its caller the id.
-    return f"{work} is not affected."
+    return f"{work} is not affected." if work.startswith(("r-", "b-")) else ""
