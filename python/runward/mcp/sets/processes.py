@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from typing import TypeVar
 
 from runward import _fields
@@ -22,6 +23,8 @@ S = TypeVar("S", Status, BatchStatus)
 
 #: Nothing announces the end of one process inside a tree.
 _LOOK_AGAIN_S = 0.05
+#: Time enough for a queue to be emptied. A task that resists TERM holds up other stops no longer.
+_DEQUEUE_S = 1.0
 _EVERYTHING = 1_000_000
 _SCOPE = table(
     arguments.run_reference("run_id")._replace(help="Only in this run or task."),
@@ -109,38 +112,52 @@ def _is_alive(call: Call, ref: Ref, pid: int) -> Op[bool]:
 def _find_work(call: Call) -> Op[Json]:
     batches = yield from _unfinished(call, BatchStatus)
     singles = yield from _unfinished(call, Status)
-    # What is queued goes first, or it would start in the slots that the other stops free.
-    queued = [status.id for status in singles if status.state is State.QUEUED]
-    started = [status.id for status in singles if status.state is not State.QUEUED]
-    return {"ids": [*queued, *(batch.id for batch in batches), *started], "runs": len(singles)}
+    return {
+        "queued": [status.id for status in singles if status.state is State.QUEUED],
+        "batches": [batch.id for batch in sorted(batches, key=lambda batch: batch.running)],
+        "started": [status.id for status in singles if status.state is not State.QUEUED],
+    }
+
+
+def _tell_to_stop(call: Call, key: Key, ids: Iterable[str]) -> Op[list[Ref]]:
+    """Returns those that have yet to finish."""
+    ending = []
+    for work_id in ids:
+        ref = Ref(work_id, call.arguments["target"])
+        order = call.pick(["kill_after_s"]) | {"idempotency_key": key.for_part(work_id)}
+        if not (yield from call.service.stop(ref, order | {"grace_s": 0})).acknowledged:
+            ending.append(ref)
+    return ending
+
+
+def _await_ends(call: Call, refs: Iterable[Ref], wait_s: float) -> Op[list[Ref]]:
+    """Returns those that have yet to finish. One by one, since each wait holds descriptors."""
+    patience = call._replace(deadline=min(time.monotonic() + wait_s, call.deadline))
+    ending = []
+    for ref in refs:
+        status = yield from call.service.wait(ref, {"wait_s": patience.time_left_s})
+        if status.state is not State.FINISHED:
+            ending.append(ref)
+    return ending
 
 
 def _stop_target(call: Call) -> Op[Json]:
-    target, key = call.arguments["target"], Key(call, "target_stop", ("target", "kill_after_s"))
+    key = Key(call, "target_stop", ("target", "kill_after_s"))
     work, _ = yield from key.choose_once(_find_work(call))
-    # All are told before any is awaited, one by one: each wait holds descriptors.
-    ending = []
-    for work_id in work["ids"]:
-        order = {"grace_s": 0, "idempotency_key": key.for_part(work_id)}
-        ref = Ref(work_id, target)
-        if not (
-            yield from call.service.stop(ref, call.pick(["kill_after_s"]) | order)
-        ).acknowledged:
-            ending.append(ref)
-    patience = call._replace(
-        deadline=time.monotonic() + call.seconds("grace_s", _fields.DEFAULT_GRACE_S)
-    )
-    unfinished = 0
-    for ref in ending:
-        status = yield from call.service.wait(ref, {"wait_s": patience.time_left_s})
-        unfinished += status.state is not State.FINISHED
+    ending: list[Ref] = []
+    # What may be queued ends first, or it could start in a slot that a later stop frees.
+    for kind in ("queued", "batches"):
+        told = yield from _tell_to_stop(call, key, work[kind])
+        ending += yield from _await_ends(call, told, _DEQUEUE_S)
+    ending += yield from _tell_to_stop(call, key, work["started"])
+    ending = yield from _await_ends(call, ending, call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
     return {
-        "target": target,
+        "target": call.arguments["target"],
         "workspace": call.service.scope["workspace"],
-        "runs_stopped": work["runs"],
-        "batches_stopped": len(work["ids"]) - work["runs"],
-        "unfinished": unfinished,
-        "acknowledged": not unfinished,
+        "runs_stopped": len(work["queued"] + work["started"]),
+        "batches_stopped": len(work["batches"]),
+        "unfinished": len(ending),
+        "acknowledged": not ending,
     }
 
 
