@@ -93,6 +93,13 @@ class RayCluster:
     def add_node(self, cpus):
         return self._order("add", cpus)
 
+    def actors(self, kind, node=None):
+        """The pids of the actors of a class, which Ray shows in their command lines."""
+        from support import processes
+
+        workers = processes.descendants(node["pid"] if node else self._parent.pid)
+        return [pid for pid in workers if processes.command_line(pid).startswith(f"ray::{kind}")]
+
     def shut_down(self):
         """Ends Ray. The namespace stays, for clients to find nothing in."""
         self._order("shut_down")

@@ -2,6 +2,7 @@ import pytest
 
 from support import processes
 from support.ray_cluster import RayCluster
+from targets.ray.work import Traces
 
 
 def pytest_collection_modifyitems(items):
@@ -22,3 +23,10 @@ def cluster():
 @pytest.fixture
 def target(cluster, home):
     return cluster.allow(home)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    made = Traces(tmp_path)
+    yield made
+    made.gate.touch()

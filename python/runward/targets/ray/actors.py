@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Coroutine
 from functools import cache
 from pathlib import Path
@@ -25,7 +26,7 @@ T = TypeVar("T")
 NAMESPACE = "runward"
 #: The resource by which Ray marks its head node, and the least of it that can be asked for.
 _ON_THE_HEAD = {"node:__internal_head__": 0.0001}
-_LINGER_S = 30.0
+_LINGER_S = 60.0
 #: Most calls in flight are waits, which must never keep a stop out.
 _MAX_CALLS = 1_000_000
 
@@ -50,8 +51,16 @@ async def cpus_by_node() -> dict[str, float]:
     return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}
 
 
+def _end_with_the_raylet() -> None:
+    """A busy worker can outlive its node's raylet, and would run tasks that already read lost."""
+    with contextlib.suppress(KeyError, AttributeError, OSError):
+        raylet = os.pidfd_open(int(os.environ["RAY_RAYLET_PID"]))
+        asyncio.get_running_loop().add_reader(raylet, os._exit, 1)
+
+
 class Actor:
     def __init__(self) -> None:
+        _end_with_the_raylet()
         self._self = ray.get_runtime_context().current_actor
         self._background: set[asyncio.Task[Any]] = set()
         self._calls = 0
@@ -97,15 +106,12 @@ class Actor:
         if self.is_busy():
             self._linger()
         else:
-            self.leave()
-
-    def leave(self) -> None:
-        self._is_leaving = True
-        ray.kill(self._self)
+            self._is_leaving = True
+            ray.kill(self._self)
 
 
 @cache
-def _remote_class(kind: type[Actor]) -> Any:
+def _remote_class(kind: type) -> Any:
     return ray.remote(kind)
 
 
@@ -115,7 +121,8 @@ class Remote:
     def __init__(
         self, kind: type[Actor], name: str, node_id: str | None, *arguments: object, **options: Any
     ) -> None:
-        self._kind, self._arguments = kind, arguments
+        self._kind: type = kind
+        self._arguments = arguments
         self._options = {
             "name": name,
             "namespace": NAMESPACE,

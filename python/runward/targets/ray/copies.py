@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from runward._errors import NotFoundError, StorageError
-from runward._ops import Json, Op, blocking
+from runward._ops import Json, Op, blocking, has_passed
 from runward.targets.local import LocalTarget
 from runward.targets.ray import store
 
@@ -64,48 +64,47 @@ class Copies:
         batch_id: str,
         manifest: store.Manifest,
         fetch: Callable[[list[Piece]], Op[list[bytes]]],
-        output_budget: float,
+        deadline: float | None,
     ) -> Op[None]:
-        """Fetches what is new: all the statuses, and output up to a number of bytes."""
+        """Fetches what is new: all the statuses, and then output until the deadline."""
         directory = store.BatchDirectory(self._home, batch_id)
+        length = manifest.sizes[store.JOURNAL]
         with store.storing("a copy of the batch"):
             if (directory.path / _ABANDONED).exists():
                 # The settings pointed at another cluster for a time, and this one has it after all.
                 shutil.rmtree(directory.path)
                 self.reader = LocalTarget(str(self._home))
-            if self.whole_length(batch_id) < manifest.sizes[store.JOURNAL]:
-                messages, is_whole = _what_is_lacking(directory, manifest, output_budget)
-                for pieces in messages:
-                    contents = yield from fetch(pieces)
-                    yield from blocking(partial(_store, directory, pieces, contents))
-                if manifest.summary:
-                    store.publish(directory.path / store.SUMMARY, manifest.summary)
-                if is_whole:
-                    store.publish(directory.path / _WHOLE_AT, b"%d" % manifest.sizes[store.JOURNAL])
-                if manifest.summary and store.is_time_to_prune(self._home):
+            if self.whole_length(batch_id) >= length:
+                return
+            for pieces in _what_is_lacking(directory, manifest):
+                if has_passed(deadline) and _OUTPUT_FILE.fullmatch(pieces[0][0]):
+                    break
+                contents = yield from fetch(pieces)
+                yield from blocking(partial(_store, directory, pieces, contents))
+            else:
+                store.publish(directory.path / _WHOLE_AT, b"%d" % length)
+            if manifest.summary:
+                store.publish(directory.path / store.SUMMARY, manifest.summary)
+                if store.is_time_to_prune(self._home):
                     yield from blocking(partial(self.reader.client.prune, "{}"))
 
 
 def _what_is_lacking(
-    directory: store.BatchDirectory, manifest: store.Manifest, output_budget: float
-) -> tuple[list[list[Piece]], bool]:
-    """The pieces to ask for, message by message, and whether they are all that there is."""
+    directory: store.BatchDirectory, manifest: store.Manifest
+) -> list[list[Piece]]:
+    """The pieces to ask for, message by message."""
     messages: list[list[Piece]] = []
     room = 0
     for name in (store.PLAN, store.JOURNAL, *filter(_OUTPUT_FILE.fullmatch, manifest.sizes)):
         end = manifest.sizes[name]
         for offset in range(store.size_of(directory.path / name), end, _MESSAGE_BYTES):
             size = min(end - offset, _MESSAGE_BYTES)
-            if name not in (store.PLAN, store.JOURNAL):
-                if output_budget <= 0:
-                    return messages, False
-                output_budget -= size
             if size > room:
                 messages.append([])
                 room = _MESSAGE_BYTES
             messages[-1].append((name, offset, size))
             room -= size
-    return messages, True
+    return messages
 
 
 def _store(directory: store.BatchDirectory, pieces: list[Piece], contents: list[bytes]) -> None:

@@ -50,15 +50,17 @@ def _at_least_prompt(deadline: float | None) -> float | None:
 class Round:
     """The way to an unfinished round's coordinator, which is made again if it has gone."""
 
-    def __init__(self, desk: Desk, batch_id: str, number: int) -> None:
+    def __init__(self, desk: Desk, batch_id: str, number: int, coordinator: str) -> None:
         self._desk, self._batch_id, self._number = desk, batch_id, number
-        self.coordinator = remote_coordinator(batch_id, number)
+        self.coordinator = remote_coordinator(coordinator)
 
     async def call(self, method: str, *arguments: object) -> Any:
         """None if the round is over."""
         for failures in itertools.count():
             try:
-                return await self.coordinator.call(method, *arguments)
+                return await self.coordinator.call(
+                    "about", self._batch_id, self._number, method, *arguments
+                )
             except actors.Gone as gone:
                 if self._desk.unfinished_round(self._batch_id) != self._number:
                     break
@@ -93,7 +95,7 @@ class Desk(actors.Actor):
         length = store.size_of(directory.journal)
         if not length:
             return {"copy": "only"}
-        if length == have and operation != "retry":
+        if length == have:
             return {"copy": "current"}
         if operation == "retry":
             await asyncio.shield(self.spawn(self._reopen(scope, request)))
@@ -139,7 +141,11 @@ class Desk(actors.Actor):
         if (number := self.unfinished_round(batch_id)) is None:
             return None
         if (round := self._rounds.get((batch_id, number))) is None:
-            round = self._rounds[batch_id, number] = Round(self, batch_id, number)
+            name = store.BatchDirectory(self._home, batch_id).coordinator(number)
+            if name is None:
+                # It has closed since we looked.
+                return None
+            round = self._rounds[batch_id, number] = Round(self, batch_id, number, name)
             self.spawn(self._tend(round, (batch_id, number)))
         # From here on it is Ray's to start and restart, even if we die. If this fails, so be it:
         # the next call makes it.
@@ -187,7 +193,7 @@ class Desk(actors.Actor):
                 claim.grant(directory.id, 1)
             header = {"place": place, "concurrency": concurrency, "request": fingerprint}
             plan.save(directory, {**header, "options": options}, tasks)
-            directory.open_round(1)
+            directory.open_round(1, request, self._free_coordinator())
             if store.is_time_to_prune(self._home):
                 loop.call_soon_threadsafe(self.spawn, self._prune())
             return directory.id
@@ -196,6 +202,11 @@ class Desk(actors.Actor):
         async with self._opening:
             with store.storing("the batch"):
                 return await asyncio.to_thread(accept)
+
+    def _free_coordinator(self) -> str:
+        """The lowest number that no round has. It is the likeliest to be still running."""
+        taken = {appointment.coordinator for appointment in store.appointments(self._home)}
+        return next(name for name in map(str, itertools.count(1)) if name not in taken)
 
     async def _prune(self) -> None:
         # Not during a retry, which could reopen a batch that is being removed.
@@ -219,7 +230,8 @@ class Desk(actors.Actor):
                 has_work = status["succeeded"] < status["total"]
                 claim.grant(batch_id, status["round"] + has_work)
                 if has_work:
-                    store.BatchDirectory(self._home, batch_id).open_round(status["round"] + 1)
+                    directory = store.BatchDirectory(self._home, batch_id)
+                    directory.open_round(status["round"] + 1, request, self._free_coordinator())
 
     async def _await_batch(self, round: Round, scope: Json, request: Json) -> Json:
         deadline = deadline_after(request["wait_s"])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib.util
 import logging
 import os
 import pickle
@@ -99,7 +100,7 @@ class Driver:
         except TimeoutError:
             raise Unreachable(f"its head has not answered for {self._timeout_s:g} s") from None
         except OSError as error:
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise Unreachable(f"its head cannot be reached ({cause})") from None
         writer.close()
 
@@ -111,6 +112,9 @@ class Driver:
             self._outage.set_result(str(error))
 
     async def _connect(self) -> Remote:
+        if importlib.util.find_spec("ray") is None:
+            hint = "Install runward with its extra, runward[ray], or set `python` for the target."
+            raise UnsupportedError(f"{sys.executable} does not have Ray", hint)
         if self._address != "auto":
             await self._probe()
         try:
@@ -119,11 +123,8 @@ class Driver:
             raise Unreachable(f"it did not connect in {self._timeout_s:g} s") from None
 
     def _join(self) -> Remote:
-        try:
-            import ray
-        except ImportError as error:
-            hint = "Install it with the extra: pip install 'runward[ray]'."
-            raise UnsupportedError(f"{sys.executable} cannot import Ray ({error})", hint) from None
+        import ray
+
         from runward.targets.ray import actors, desk
 
         try:

@@ -13,7 +13,7 @@ from runward.targets.ray import actors
 from runward.targets.ray.node import remote_node
 
 #: How long a chunk of quick tasks should take. All of it is in doubt if its node dies.
-_CHUNK_S = 0.2
+_CHUNK_S = 0.5
 #: Slower tasks go one to a slot, so that a dead node loses only what it was running.
 _QUICK_TASK_S = 0.04
 _MAX_DEPTH, _MAX_GROWTH = 1000, 16

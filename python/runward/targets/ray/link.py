@@ -94,7 +94,11 @@ class Link:
                 argv = [settings.python, "-P", "-m", "runward.targets.ray.driver", *arguments]
                 # It forks and this process ends, so the host is left no child to reap.
                 said = subprocess.run(
-                    argv, stdin=theirs, capture_output=True, cwd="/", start_new_session=True
+                    argv,
+                    stdin=theirs.fileno(),
+                    capture_output=True,
+                    cwd="/",
+                    start_new_session=True,
                 )
                 if said.stdout.split()[-1:] != [b"detached"]:
                     last = said.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -14,8 +14,8 @@ from runward._ops import Json
 class Order(NamedTuple):
     #: Lines of the plan.
     tasks: bytes
-    #: Those of a local batch.
-    options: Json
+    #: The rest of the request for a local batch.
+    request: Json
 
 
 class Inquiry(NamedTuple):
@@ -32,7 +32,7 @@ class Inquiry(NamedTuple):
 
 
 class Extract(NamedTuple):
-    """A stream that is too large to travel in a report, and is read from the node in pieces."""
+    """Bytes that may be too many for a report, and are read from the node in pieces."""
 
     file: str
     offset: int
@@ -48,7 +48,8 @@ class Ending(NamedTuple):
     ended: str
     #: Each stream as the core stores it, header and all.
     streams: tuple[bytes | Extract, ...] = ()
-    screen: bytes | None = None
+    #: Files that are the attempt's alone: a terminal's screen, and spools.
+    files: tuple[Extract, ...] = ()
 
 
 class Report(NamedTuple):

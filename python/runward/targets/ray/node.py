@@ -26,7 +26,7 @@ from runward.targets.ray.messages import Inquiry, Order, Report
 #: A chunk that ends within this time costs one message.
 _GATHER_S = 0.025
 #: Past this age, a chunk gives back what it has not started: its tasks are slower than was thought.
-_DRAIN_AFTER_S = 0.5
+_DRAIN_AFTER_S = 1.0
 _REMEMBERED_CHUNKS = 10_000
 _SCOPE: Json = {"workspace": "default", "account": None, "strict": False}
 _SCOPE_TEXT = json.dumps(_SCOPE)
@@ -90,9 +90,8 @@ class Node(actors.Actor):
             if len(task) > 1:
                 for name in _NOT_FOR_A_CHUNK:
                     task.pop(name, None)
-        defaults = {**order.options["defaults"], "lifetime": "owner"}
-        options = {**order.options, "defaults": defaults}
-        request = {"id": log.directory.id, "options": options, "tasks": tasks}
+        request = {**order.request, "id": log.directory.id, "tasks": tasks}
+        request["options"]["defaults"]["lifetime"] = "owner"
         try:
             await run_async(self._local.call("start_batch", _SCOPE, request))
         except Error as error:
@@ -103,11 +102,16 @@ class Node(actors.Actor):
     def _news(self, log: ChunkLog, inquiry: Inquiry) -> Op[Report]:
         client, chunk_id = self._local.client, inquiry.chunk_id
         wait = {"id": chunk_id, "wait_s": 0 if inquiry.drain else _GATHER_S}
+        drain_at = 0 if inquiry.drain else log.began + _DRAIN_AFTER_S
         # While tasks are queued every slot is in use, and the coordinator has nothing to decide.
         while (status := (yield from self._local.call("wait", _SCOPE, wait))["status"])["queued"]:
-            wait["wait_s"] = _GATHER_S
-            if inquiry.drain or time.monotonic() - log.began > _DRAIN_AFTER_S:
+            if (now := time.monotonic()) >= drain_at:
                 client.drain(_SCOPE_TEXT, chunk_id)
+            # Look again when the queue should be empty, and not at every task.
+            left_s = (
+                (now - log.began) * status["queued"] / max(status["total"] - status["queued"], 1)
+            )
+            wait["wait_s"] = max(min(left_s, drain_at - now), _GATHER_S)
         if status["state"] == "finished":
             return log.report(inquiry, status)
         while True:

@@ -55,6 +55,8 @@ class Schedule:
         self.tallies: list[str | None] = [None] * plan.total
         self.attempts = [1] * plan.total
         self.round = 0
+        #: What the round's starter asked for that is not in the plan.
+        self.extras: Json = {}
         self._begin_round(0)
         self._dependants: dict[int, list[int]] = defaultdict(list)
         self._unmet: dict[int, int] = {}
@@ -83,8 +85,9 @@ class Schedule:
     def _replay(self, line: Json) -> None:
         task: int = line.get("task", -1)
         match line["event"]:
-            case {"opened": _}:
+            case {"opened": opened}:
                 self._begin_round(line["attempt"])
+                self.extras = opened["extras"]
             case {"handed": chunk}:
                 self._hold(Chunk(**chunk))
             case {"returned": {"tasks": tasks}}:

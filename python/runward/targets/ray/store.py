@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import struct
 import time
 from collections.abc import Iterator
@@ -22,11 +23,13 @@ from runward._ops import Json
 STREAMS = ("stdout", "stderr")
 PLAN, JOURNAL, SUMMARY = "plan.jsonl", "journal.jsonl", "summary"
 _FORMAT = b"1\n"
+_APPOINTMENT = "coordinator"
 _HOUR_US = 3_600_000_000
 _PRUNE_INTERVAL_S = 600
 _ROSTER_ROW = struct.Struct("<cx14sIIQ32x")
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
 
 
 def now_us() -> int:
@@ -109,12 +112,12 @@ def size_of(path: Path) -> int:
         return 0
 
 
-def lines_of(content: bytes) -> Iterator[Json]:
-    """The JSON objects of a file that is appended to. A torn line is left out."""
-    for line in content.split(b"\n"):
+def lines_of(content: bytes) -> Iterator[tuple[Json, str]]:
+    """The objects of a file that is appended to, each with its text. A torn line is left out."""
+    for line in content.decode(errors="replace").split("\n"):
         if line:
             try:
-                yield json.loads(line)
+                yield _decode(line)[0], line
             except ValueError:
                 continue
 
@@ -124,6 +127,25 @@ class Manifest(NamedTuple):
 
     sizes: dict[str, int]
     summary: bytes | None
+
+
+class Appointment(NamedTuple):
+    """Only the actor of this name writes to the round, and Ray lets one actor have a name."""
+
+    batch_id: str
+    round: int
+    coordinator: str
+
+
+def _read_appointment(path: Path) -> Appointment | None:
+    try:
+        return Appointment(*json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def appointments(home: Path) -> list[Appointment]:
+    return [*filter(None, map(_read_appointment, home.glob(f"live/*/{_APPOINTMENT}")))]
 
 
 class BatchDirectory:
@@ -150,14 +172,22 @@ class BatchDirectory:
         write(index, f"{self.id}\n".encode())
         publish(self.journal, journal, replace=False)
 
-    def _roster(self, round: int) -> Path:
-        return self.home / "live" / self.keeper(round) / "roster"
+    def _live(self, round: int) -> Path:
+        return self.home / "live" / self.keeper(round)
 
-    def open_round(self, round: int) -> None:
+    def coordinator(self, round: int) -> str | None:
+        appointment = _read_appointment(self._live(round) / _APPOINTMENT)
+        return appointment and appointment.coordinator
+
+    def open_round(self, round: int, request: Json, coordinator: str) -> None:
+        """Of the request that began the round, it keeps what goes into each chunk's own."""
         workspace = _checksum(self.header()["place"]["workspace"].encode())
         row = _ROSTER_ROW.pack(b"k", self.id.encode(), 2**32 - 1, round, workspace)
-        write(self._roster(round), row, 0)
-        line = batch_line(round, "opened", {"keeper": self.keeper(round), "keeper_pid": 0}).encode()
+        write(self._live(round) / "roster", row, 0)
+        publish(self._live(round) / _APPOINTMENT, encode([self.id, round, coordinator]).encode())
+        extras = {name: request[name] for name in ("spool", "env_defaults") if request.get(name)}
+        opened = {"keeper": self.keeper(round), "keeper_pid": 0, "extras": extras}
+        line = batch_line(round, "opened", opened).encode()
         if round == 1:
             self.reveal(line)
         else:
@@ -172,15 +202,14 @@ class BatchDirectory:
         text = encode({**summary, **closing, "round": round, "keeper": self.keeper(round)}).encode()
         publish(self.path / SUMMARY, b"%016x %s\n" % (_checksum(text), text))
         write(self.journal, line)
-        with contextlib.suppress(OSError):
-            self._roster(round).unlink()
-            self._roster(round).parent.rmdir()
+        shutil.rmtree(self._live(round), ignore_errors=True)
 
     def manifest(self) -> Manifest:
         # The journal is measured first because it is written last.
         sizes = {JOURNAL: size_of(self.journal), PLAN: size_of(self.plan)}
         for output in self.path.glob("output/[0-9]*"):
-            sizes[f"output/{output.name}"] = size_of(output)
+            if not output.name.endswith("-spool"):
+                sizes[f"output/{output.name}"] = size_of(output)
         summary = None
         with contextlib.suppress(FileNotFoundError):
             sealed = (self.path / SUMMARY).read_bytes()
@@ -197,7 +226,7 @@ class Claim:
         self._path, self._request = home / "claims" / name, request
         holders = lines_of(self._path.read_bytes() if self._path.exists() else b"")
         # It is written before the batch appears, and counts only if that has happened.
-        real = [each for each in holders if BatchDirectory(home, each["id"]).journal.exists()]
+        real = [each for each, _ in holders if BatchDirectory(home, each["id"]).journal.exists()]
         self.holder = real[-1] if real else None
         if self.holder and self.holder["request"] != request:
             raise ConflictError(

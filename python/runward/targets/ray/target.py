@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ from runward.targets.ray.link import DriverDied, Link, Settings
 
 _BATCH_OR_TASK = re.compile(r"(b-[0-9a-f]{12})(?:/|\Z)")
 _CHANGES = ("start_batch", "retry", "stop")
-#: How much output a call fetches on the side, unless it is a wait with no limit.
-_OUTPUT_BUDGET = 32 << 20
+#: A call goes on fetching output for this long, or for what is left of its wait.
+_FETCH_S = 2.0
 _DRIVERS = 3
 #: After a failure, finished copies are read for so long with no new try at the cluster.
 _OUTAGE_S = 15.0
@@ -80,6 +81,9 @@ class RayTarget(Target):
         # Anything but a success can be reopened by a retry, from another machine too.
         is_final = have and (copy.get("success") or copy.get("outcome") == "completed")
         will_do = is_finished and operation not in _CHANGES
+        if request.get("spool") and operation == "read_bytes" and _has_dropped(copy):
+            # What the cap dropped is kept on the cluster only, until it has been printed.
+            is_final = have = 0
         if operation == "retry":
             if is_final and "batch_id" in copy:
                 return {"status": copy}
@@ -88,7 +92,7 @@ class RayTarget(Target):
         elif is_final or (will_do and not has_passed(self._outage_ends)):
             return (yield from self._copies.reader.call(operation, scope, request))
         try:
-            answer = yield from self._ask(operation, scope, request, have)
+            answer = yield from self._ask(operation, scope, request, have if will_do else 0)
         except TargetUnreachableError:
             if not will_do:
                 raise
@@ -111,24 +115,25 @@ class RayTarget(Target):
             takes_s = len(request["tasks"]) / _TASKS_ACCEPTED_PER_S
         elif operation == "send":
             takes_s = None
+        wait_ends = deadline_after(request.get("wait_s", 0))
         manner = "once" if operation == "send" else "change" if operation in _CHANGES else "query"
         try:
             call = ("answer", (operation, scope, request, have), takes_s, manner)
             answer: Json = yield from self._send(call, is_large=operation == "start_batch")
         except TargetUnreachableError as error:
-            self._outage_ends = deadline_after(_OUTAGE_S) or 0
+            self._outage_ends = time.monotonic() + _OUTAGE_S
             raise _with_doubt(error, operation, request) from None
         self._outage_ends = -math.inf
         if manifest := answer.get("manifest"):
             batch_id = answer["batch_id"]
-            budget = math.inf if operation == "wait" and takes_s is None else _OUTPUT_BUDGET
+            deadline = wait_ends and max(wait_ends, time.monotonic() + _FETCH_S)
             # The call has succeeded whether or not its results can be copied. The next tries again.
             with contextlib.suppress(Error):
                 yield from self._copies.update(
                     batch_id,
                     manifest,
                     lambda pieces: self._send(("fetch", (batch_id, pieces), 0, "query")),
-                    budget,
+                    deadline,
                 )
         return answer
 
@@ -160,6 +165,10 @@ def _refuse_what_it_cannot_do(operation: Operation, request: Json) -> None:
                 "lifetime=owner is not available on Ray, where a batch outlives its client",
                 "Leave it out, and bound the tasks with timeout_s.",
             )
+
+
+def _has_dropped(status: Json) -> bool:
+    return bool(status.get("stdout_dropped_bytes") or status.get("stderr_dropped_bytes"))
 
 
 def _without_keeper(reply: Json) -> Json:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from runward.targets.ray import store
 from runward.targets.ray.messages import Ending, Extract
+
+#: Given a file, an offset and a size, it reads from the task's node.
+Read = Callable[[str, int, int], Awaitable[bytes]]
 
 _PIECE_BYTES = 4 << 20
 #: Streams that take many messages to arrive have files of their own, and hold up no others.
@@ -25,6 +28,10 @@ class Volumes:
         self._bulk_turn = asyncio.Lock()
         #: For a start that has no output here, or none yet. A stream's tag shows whose it is not.
         self.nowhere = self._place(_QUICK_SEAT, [0, 0])
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
 
     def _place(self, seat: int, offsets: list[int]) -> str:
         """The members of a `started` event that say where the output is."""
@@ -43,10 +50,8 @@ class Volumes:
             written += os.write(descriptor, content[written:])
         return offset
 
-    async def keep(
-        self, task: int, attempt: int, ending: Ending, read: Callable[..., Awaitable[bytes]]
-    ) -> str:
-        """Stores an attempt's output, and says where. `read` takes a file, an offset and a size."""
+    async def keep(self, task: int, attempt: int, ending: Ending, read: Read) -> str:
+        """Stores an attempt's output, and says where."""
         is_bulky = any(isinstance(stream, Extract) for stream in ending.streams)
         seat, offsets = _BULK_SEAT if is_bulky else _QUICK_SEAT, [0, 0]
         tag = (task << 32 | attempt).to_bytes(_TAG_BYTES, "little")
@@ -54,14 +59,21 @@ class Volumes:
             for number, stream in enumerate(ending.streams):
                 if isinstance(stream, Extract):
                     offsets[number] = self._append(seat, number, tag)
-                    for at in range(_TAG_BYTES, stream.size, _PIECE_BYTES):
-                        size = min(_PIECE_BYTES, stream.size - at)
-                        piece = await read(stream.file, stream.offset + at, size)
-                        if len(piece) < size:
-                            raise OSError(0, "its node no longer has it")
+                    async for _, piece in _pieces(stream, _TAG_BYTES, read):
                         self._append(seat, number, piece)
                 elif stream:
                     offsets[number] = self._append(seat, number, tag + stream[_TAG_BYTES:])
-        if ending.screen:
-            store.publish(self._output / f"{task}.{attempt}.screen", ending.screen)
+        for file in ending.files:
+            path = self._output / f"{task}.{attempt}{Path(file.file).suffix}"
+            async for at, piece in _pieces(file, 0, read):
+                store.write(path, piece, at)
         return self._place(seat, offsets)
+
+
+async def _pieces(extract: Extract, start: int, read: Read) -> AsyncIterator[tuple[int, bytes]]:
+    for at in range(start, extract.size, _PIECE_BYTES):
+        size = min(_PIECE_BYTES, extract.size - at)
+        piece = await read(extract.file, extract.offset + at, size)
+        if len(piece) < size:
+            raise OSError(0, "its node no longer has it")
+        yield at, piece

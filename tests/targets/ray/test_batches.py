@@ -1,0 +1,182 @@
+"""What takes work of its own on a cluster, beyond the behaviour that all targets share."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+import runward
+from runward._ops import run_blocking
+from runward._service import Ref, Service
+from support import RUNWARD, python
+from support.mcp_client import serve
+from targets.behaviour import counts
+from targets.ray.work import await_running
+
+
+def test_concurrency_is_a_total_across_the_nodes(sup, cluster, target, traces):
+    batch = sup.start_batch(traces.held(9), target=target, concurrency=3)
+    await_running(batch, 3)
+    nodes = set()
+    for task in batch.results("running"):
+        with open(f"/proc/{task.runner_pid}/cmdline") as file:
+            posting = file.read()
+        nodes.update(node["id"] for node in cluster.nodes if node["id"] in posting)
+    assert len(nodes) == 2
+    traces.gate.touch()
+    assert counts(batch.wait()) == {"succeeded": 9}
+    spans = [(task.started_at, task.ended_at) for task in batch.results()]
+    assert max(sum(a <= start < b for a, b in spans) for start, _ in spans) == 3
+
+
+def test_a_slow_task_gives_back_the_rest_of_its_chunk(sup, target, traces):
+    quick = [["true"]] * 200
+    batch = sup.start_batch([*quick, *traces.held(1), *quick], target=target, concurrency=2)
+    finished = batch.as_completed()
+    assert all(next(finished).success for _ in range(400))
+    traces.gate.touch()
+    assert counts(batch.wait()) == {"succeeded": 401}
+
+
+def test_one_task_is_stopped_whether_running_or_queued(sup, target, traces):
+    tasks = [*traces.held(3), {"argv": ["true"], "depends_on": ["0"]}]
+    batch = sup.start_batch(tasks, target=target, concurrency=1, retries=2)
+    traces.await_runs(1)
+    for name in (1, 0):
+        stop = batch.task(name).stop(60, idempotency_key=f"stop-{name}")
+        assert (stop.acknowledged, stop.was_running, stop.status.outcome) == (True, True, "stopped")
+    assert traces.survivors("0") == []
+    traces.gate.touch()
+    assert counts(batch.wait()) == {"stopped": 2, "skipped": 1, "succeeded": 1}
+    assert set(traces.runs()) == {"0", "2"}
+    # A key acts once, however often it is sent.
+    traces.gate.unlink()
+    for _ in range(2):
+        assert batch.retry(idempotency_key="again").round == 2
+    assert not batch.task(0).stop(idempotency_key="stop-0").was_running
+    traces.gate.touch()
+    assert counts(batch.wait()) == {"succeeded": 4}
+
+
+def test_a_running_task_is_reached_on_its_node(sup, target, tmp_path):
+    second_try = "test -e tried || { touch tried; echo first; exit 1; }; echo ready; cat"
+    tasks = [{"name": "cat", "command": second_try, "stdin": "pty", "timeout_s": 120}]
+    task = sup.start_batch(tasks, target=target, cwd=tmp_path, retries=1).task("cat")
+    ready = task.poll(until_output="ready", wait_s=90)
+    assert (ready.woke_on, ready.stdout) == ("output", "ready\n")
+    assert (ready.status.id, ready.status.attempt) == (task.id, 2)
+    assert ready.status.pid in [process.pid for process in task.processes()]
+    assert task.send("hi\n", until_output="hi\nhi\n", wait_s=60).stdout == "hi\nhi\n"
+    assert task.read(ready.cursor).stdout == "hi\nhi\n"
+    assert task.send(eof=True, wait_s=60).status.success
+    assert task.read(ready.cursor).stdout == "hi\nhi\n"
+    assert task.read(view="screen").stdout.split() == ["ready", "hi", "hi"]
+    with pytest.raises(runward.ConflictError, match=task.id):
+        task.send("late")
+
+
+def test_large_and_cut_output_arrives_as_it_was_stored(sup, target):
+    tasks = [
+        {"command": "seq 1500000; echo small >&2"},
+        {"argv": ["seq", "900000"], "max_output_bytes": 3 << 20},
+        {"argv": ["seq", "9000"], "max_output_bytes": 999},
+    ]
+    there, here = (sup.start_batch(tasks, target=each) for each in (target, "local"))
+    assert there.wait().success and here.wait().success
+    for index in range(3):
+        ours, theirs = here.task(index), there.task(index)
+        assert ours.status().stdout_dropped_bytes == theirs.status().stdout_dropped_bytes
+        for stream in ("stdout", "stderr"):
+            assert ours.output(stream, partial=True) == theirs.output(stream, partial=True)
+
+
+def test_a_foreground_batch_prints_all_output_whatever_the_cap(target):
+    command = [RUNWARD, "batch", "--target", target, "--max-output-bytes", "100", "--", "seq", "{}"]
+    done = subprocess.run(command, input="5000\n", text=True, stdout=subprocess.PIPE, check=True)
+    assert [line.split()[-1] for line in done.stdout.splitlines()] == [*map(str, range(1, 5001))]
+
+
+def test_tasks_have_their_nodes_environment_and_directory(sup, cluster, target, monkeypatch):
+    monkeypatch.setenv("ONLY_HERE", "secret")
+    batch = sup.start_batch([{"command": 'echo "$PWD $ONLY_HERE$RAY_JOB_ID."'}], target=target)
+    batch.wait()
+    assert batch.task(0).output() == f"{cluster.home} .\n".encode()
+
+
+def test_another_machine_finds_a_batch_by_id_and_sees_its_retry(sup, cluster, target, tmp_path):
+    batch = sup.start_batch([["test", "-e", str(tmp_path / "mended")]], target=target)
+    assert batch.wait().outcome == "failed"
+    (tmp_path / "mended").touch()
+    cluster.allow(tmp_path / "elsewhere", "theirs")
+    with runward.Supervisor(tmp_path / "elsewhere") as other:
+        found = other.get_batch(batch.id)
+        assert found.retry().target == "theirs"
+        assert found.wait().success
+    assert (batch.status().outcome, batch.task(0).status().attempt) == ("completed", 2)
+
+
+def test_an_account_sees_only_its_own(target, traces):
+    service = Service(workspace="accounts")
+    ann, bob = service.for_account("ann"), service.for_account("bob")
+    fields = {"target": target, "idempotency_key": "same"}
+    try:
+        hers, his = (run_blocking(who.start_batch(traces.held(1), fields)) for who in (ann, bob))
+        assert hers.id != his.id
+        listed = run_blocking(ann.listing(runward.BatchStatus, {"state": "running"}, target))
+        assert [each.id for each in listed.items] == [hers.id]
+        for _ in ("while it runs", "and from the copy"):
+            task = Ref(f"{hers.id}/0", target)
+            for op in (
+                bob.status(Ref.of(hers)),
+                bob.stop(Ref.of(hers), {}),
+                bob.retry(Ref.of(hers), {}),
+                bob.read(task, {}),
+            ):
+                with pytest.raises(runward.NotFoundError):
+                    run_blocking(op)
+            traces.gate.touch()
+            assert run_blocking(ann.wait(Ref.of(hers), {})).success
+        assert run_blocking(service.wait(Ref.of(his), {})).account == "bob"
+    finally:
+        service.close()
+
+
+def test_an_agent_runs_a_batch_under_the_policy(target, home):
+    tasks = [{"command": 'echo "$PAGER"; exit 3'}]
+    with serve() as client:
+        listed = client.call("target_list")["targets"][1]
+        assert (listed["kind"], listed["capabilities"]["runs"]) == ("ray", False)
+        batch_id = client.call("batch_start", tasks=tasks, target=target, wait_s=45)["batch_id"]
+        assert client.call("run_poll", run_id=f"{batch_id}/0", wait_s=45)["stdout"] == "cat\n"
+    with open(home / "config.toml", "a") as settings:
+        settings.write('[policy]\ndefault = "deny"\n')
+    with serve() as client:
+        assert client.refusal("batch_start", tasks=tasks, target=target).startswith("denied")
+        assert client.refusal("batch_retry", batch_id=batch_id).startswith("denied")
+
+
+def test_the_host_gets_no_ray_no_thread_and_no_child(target):
+    code = """
+import json
+def traces():
+    handlers = [str(signal.getsignal(number)) for number in signal.valid_signals()]
+    return [sorted(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task')), handlers]
+before = traces()
+batch = sup.start_batch([], target=sys.argv[1])
+children = open(f'/proc/self/task/{os.getpid()}/children').read()
+if (child := os.fork()) == 0:
+    os._exit(not batch.wait().success)
+code = os.waitpid(child, 0)[1]
+sup.close()
+print(json.dumps([before == traces(), children, code, 'ray' in sys.modules]))
+"""
+    with python(code, target) as host:
+        assert json.load(host.stdout) == [True, "", 0, False]
+
+
+def test_the_address_auto_finds_the_cluster_of_this_machine(sup, cluster, home):
+    target = cluster.allow(home, address="auto")
+    assert sup.start_batch([["true"]], target=target).wait().success
+    copies = (home / "ray").rglob("*")
+    assert {os.stat(path).st_mode & 0o777 for path in copies} == {0o600, 0o700}
