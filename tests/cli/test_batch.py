@@ -170,10 +170,11 @@ def test_the_batch_ends_with_a_killed_command(cli, sup):
     assert batch.wait(30).outcome == "stopped"
 
 
-def test_a_batch_whose_keeper_dies_is_reported_lost(cli, sup):
-    process = begin_batch(cli, ["echo done", "sleep .5", "true"], "-j1")
+def test_a_batch_whose_keeper_dies_is_reported_lost(cli, sup, tmp_path):
+    process = begin_batch(cli, ["echo done", trees.gated("go"), "true"], "-j1")
     process.stdout.readline()
     os.kill(only_batch(sup).status().keeper_pid, signal.SIGKILL)
+    (tmp_path / "go").touch()
     assert process.wait() == 1
     assert b"lost" in process.stderr.read()
 

@@ -116,9 +116,20 @@ def test_last_words_are_printed_and_a_second_signal_kills(cli, sup):
     assert process.stdout.readline() == b"ready\n"
     process.send_signal(signal.SIGINT)
     assert process.stdout.readline() == b"cleaning\n"
+    assert b"interrupt again" in process.stderr.readline()
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
     assert only_run(sup).status().signal == "SIGKILL"
+
+
+def test_a_signal_that_a_wrapper_doubles_leaves_time_to_clean_up(cli):
+    script = "trap 'sleep .2; echo cleaned; exit' TERM; echo ready; sleep 30 & wait"
+    process = cli.begin("run", "-c", script)
+    process.stdout.readline()
+    # Held back, so that the two arrive together however busy the machine is.
+    for number in (signal.SIGSTOP, signal.SIGHUP, signal.SIGTERM, signal.SIGCONT):
+        process.send_signal(number)
+    assert process.stdout.read() == b"cleaned\n"
 
 
 def test_a_signal_is_obeyed_while_the_reader_has_stalled(cli, sup):

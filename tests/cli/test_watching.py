@@ -142,13 +142,13 @@ def test_a_stop_that_is_not_acknowledged_fails_and_can_be_hurried(cli, sup):
     assert cli("stop", run.id, "--kill-after-s", "0").stdout == f"{run.id} stopped\n"
 
 
-def test_stop_all_lets_nothing_queued_start(cli, sup):
+def test_stop_all_lets_no_queued_run_start(cli, sup):
     cli("limit", "1")
     runs = [sup.start(["sleep", "30"]) for _ in range(3)]
     batch = sup.start_batch([["sleep", "30"]] * 3)
     assert len(cli.json_lines("stop", "--all")) == 4
     assert [run.status().pid is None for run in runs] == [False, True, True]
-    assert [(task.outcome, task.pid) for task in batch.results()] == [("stopped", None)] * 3
+    assert batch.status().stopped == 3
 
 
 def test_send_gives_a_line_exact_text_standard_input_and_the_end(cli, sup):

@@ -108,8 +108,13 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
 
         def begin(fields: Json, leash: Leash | None) -> Op[BatchStatus]:
             tasks = leash.until_signalled(plan.tasks) if leash else plan.tasks
-            return service.start_batch(tasks, fields, spool=leash is not None)
+            status = yield from service.start_batch(tasks, fields, spool=leash is not None)
+            # A million tasks would otherwise stay in memory for as long as they run.
+            plan.tasks.clear()
+            return status
 
+        if not showing.tag:
+            plan.values.clear()
         _conduct(service, begin, fields, showing._replace(values=plan.values), detach, None)
 
 

@@ -26,27 +26,25 @@ _METAVARS = {
     "until_port": "PORT",
 }
 _KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N"}
+_NUMBER_AND_UNIT = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)")
 
 
-class _Quantity(click.ParamType[float]):
-    """A number, which may be followed by a unit."""
+def _quantity(name: str, units: Mapping[str, float], examples: str) -> Json:
+    """The settings of a flag that takes a number, which may be followed by a unit."""
 
-    def __init__(self, name: str, units: Mapping[str, float], examples: str) -> None:
-        self.name, self._units, self._examples = name, units, examples
+    def convert(value: str) -> float:
+        parts = _NUMBER_AND_UNIT.fullmatch(value.lower())
+        if parts is None or parts[2] not in units:
+            raise click.BadParameter(f"{value!r} is not a {name} such as {examples}.")
+        return float(parts[1]) * units[parts[2]]
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        parts = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)", str(value).lower())
-        if parts is None or parts[2] not in self._units:
-            self.fail(f"{value!r} is not a {self.name} such as {self._examples}.", param, ctx)
-        return float(parts[1]) * self._units[parts[2]]
+    return {"type": convert, "metavar": name.upper()}
 
 
-_TIME = _Quantity(
+_TIME = _quantity(
     "time", {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}, "30, 1.5s, 10m, 2h or 7d"
 )
-_SIZE = _Quantity(
+_SIZE = _quantity(
     "size",
     {"": 1}
     | {
@@ -75,9 +73,9 @@ def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
     if field.name.endswith("_s"):
         # `--timeout 10m` reads better than `--timeout-s 10m`.
         names.append(flag.removesuffix("-s"))
-        settings["type"] = _TIME
+        settings = _TIME
     elif field.name.endswith("_bytes"):
-        settings = {"type": _SIZE}
+        settings = _SIZE
     elif field.kind == "boolean":
         settings = {"is_flag": True, "callback": lambda ctx, param, value: value or None}
     elif field.kind == "env":

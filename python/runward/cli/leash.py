@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
@@ -19,6 +20,8 @@ from runward.cli import common
 #: Once the work has stopped, its last output gets this long to reach a reader that has stalled.
 _LAST_WORDS_S = 2.0
 _SLOW_STOP_S = 1.0
+#: `timeout` and other wrappers signal us and our group too, which is one request and not two.
+_ECHO_S = 0.15
 _LET_GO = 0
 
 
@@ -38,6 +41,7 @@ class Leash:
         self._ref: Ref | None = None
         self._first_signal: int | None = None
         self._has_given_up = False
+        self._deaf_until = 0.0
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -123,7 +127,10 @@ class Leash:
         while not has_passed(deadline):
             if (yield Wait([self._signals], deadline)):
                 number = os.read(self._signals, 1)[0]
-                if number == _LET_GO or number in self._earlier:
+                if number in (_LET_GO, signal.SIGTSTP):
+                    return number
+                if number in self._numbers and has_passed(self._deaf_until):
+                    self._deaf_until = time.monotonic() + _ECHO_S
                     return number
         return None
 

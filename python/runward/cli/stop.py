@@ -10,7 +10,7 @@ import click
 from runward import _fields
 from runward._errors import Error
 from runward._ops import run_blocking
-from runward._results import State
+from runward._results import State, Status
 from runward._service import Ref
 from runward.cli import common, flags, wording
 from runward.cli.ps import list_work
@@ -45,8 +45,9 @@ def stop(
         refs = [Ref(each, target) for each in ids]
         if everything:
             work = run_blocking(list_work(service, target, "unfinished", None))
-            # What is queued goes first, or it would start as the others make room.
-            refs = [Ref.of(each) for each in sorted(work, key=lambda w: w.state != State.QUEUED)]
+            # Queues go first, or they would move up as running work makes room.
+            work.sort(key=lambda each: (each.state is not State.QUEUED, isinstance(each, Status)))
+            refs = [Ref.of(each) for each in work]
         # All are told before any is waited for, and one bad id spares none of the others.
         results = []
         for ref in refs:
