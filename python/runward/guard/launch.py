@@ -14,6 +14,8 @@ from runward._requests import resolve_directory
 
 #: Where the runner looks when a run has no PATH.
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+#: No program is executed with a longer name or PATH, and a search of one would take seconds.
+_MOST_CHARS = (128 << 10) + 4096
 #: Variables that make a program's name stand for other code.
 _STEERING = re.compile(r"(PATH|LD_[^=]*|DYLD_[^=]*|GCONV_PATH|BASH_ENV|BASH_FUNC_[^=]*)=")
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"))
@@ -58,6 +60,8 @@ def find_program(
     word: str, search_path: str | None, directory: str
 ) -> tuple[str, str] | tuple[None, None]:
     """Where it is found, and the file that this leads to."""
+    if len(word) + len(search_path or "") > _MOST_CHARS:
+        return None, None
     for folder in [""] if "/" in word else folders_of(search_path):
         # Unlike normpath this keeps `..`, which a link before it gives another meaning.
         path = str(PurePath(directory, folder, word))

@@ -77,6 +77,8 @@ class _ResolvedRule(NamedTuple):
         if not (self._covers_directory(launch) and self._covers_program(launch)):
             return None
         reason = f"rule {rule.number} says {rule.decision}"
+        reason += f" for {rule.program}" if rule.program else ""
+        reason += f" in {rule.directory}" if rule.directory else ""
         if rule.directory and launch.directory is None:
             reason += ", and on another machine any directory might be the one that it names"
         return Verdict(rule.decision, reason)
