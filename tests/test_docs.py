@@ -1,4 +1,4 @@
-"""The examples in the README and the reference run as they are printed, and links lead somewhere."""
+"""The examples in the README and the reference run as printed, and links lead somewhere."""
 
 import json
 import os

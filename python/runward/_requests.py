@@ -15,6 +15,9 @@ Args: TypeAlias = Sequence[Word] | str | bytes
 Task: TypeAlias = Sequence[Word] | Mapping[str, object]
 
 
+_PATH_MAX = 4096
+
+
 class _SharedFields(TypedDict, total=False):
     cwd: Word | None
     env: Mapping[str, Word] | None
@@ -151,6 +154,9 @@ def check_poll(
 
 def resolve_directory(cwd: str | None, base: str | None = None) -> str:
     """The absolute directory, links followed, that a run on this machine would be started in."""
+    # Resolving takes time in the square of the length, and no such directory could be entered.
+    if cwd is not None and len(cwd) > _PATH_MAX:
+        raise InvalidArgumentError(f"cwd is longer than {_PATH_MAX} characters", "Check the path.")
     try:
         if cwd is None:
             return base or os.getcwd()

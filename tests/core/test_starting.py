@@ -128,6 +128,7 @@ def test_cpu_and_peak_memory_belong_to_one_run(sup):
     [
         ({"argv": ["a\0b"]}, "invalid_argument", "NUL"),
         ({"argv": []}, "invalid_argument", "no program"),
+        ({"cwd": "a/" * 200_000}, "invalid_argument", "cwd is longer"),
         ({"argv": "ls -l"}, "invalid_argument", "command"),
         ({"argv": ["ls", 1]}, "invalid_argument", "must be text"),
         ({"argv": ["\ud800"]}, "invalid_argument", "surrogate"),

@@ -199,3 +199,13 @@ def test_pruning_happens_by_itself(sup, home):
     os.utime(home / "format", (0, 0))
     new = sup.run(["true"])
     eventually(lambda: [status.run_id for status in sup.list()] == [new.run_id])
+
+
+def test_a_batch_never_counts_more_running_than_the_limit_admits(sup):
+    sup.set_max_running(1)
+    blocker = sup.start(["sleep", "30"])
+    for _ in range(10):
+        batch = sup.start_batch([["true"]] * 4, concurrency=4)
+        assert {batch.status().running for _ in range(100)} == {0}
+        assert batch.stop().status.stopped == 4
+    blocker.stop()

@@ -91,6 +91,8 @@ pub struct Assignment {
     /// Where the task's line is in the plan.
     pub line: (u64, u64),
     pub may_retry: bool,
+    /// The workspace has a running limit, so the task counts as queued until it is `Admitted`.
+    pub limited: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,8 +104,7 @@ pub enum Report {
     Refused(Error),
     /// The runner can take another run.
     Idle,
-    /// A task is waiting for the workspace's limit.
-    Held,
+    /// A task that was `limited` has started.
     Admitted,
     Done {
         tally: Tally,

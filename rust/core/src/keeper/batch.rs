@@ -8,6 +8,7 @@ use super::crew::{Crew, Departure};
 use super::opening::{self, Opened, Round};
 use crate::error::Context;
 use crate::protocol::{Assignment, Opening, Report, Shift, ToRunner};
+use crate::runner::gate;
 use crate::status::{Outcome, Tally, now_us};
 use crate::store::control::{Action, Message};
 use crate::store::record::{self, ATTEMPT_BYTES, Ended, Event, Line};
@@ -164,6 +165,8 @@ impl Keeper {
             None => self.hire()?,
         };
         let Round { scheduler, attempts, plan, .. } = &mut self.round;
+        let limited = gate::limit(&self.crew.home, &plan.header.place.workspace)?.is_some();
+        let tally = if limited { Tally::Queued } else { Tally::Running };
         let first_attempt = || {
             let task = scheduler.take()?;
             let attempt = attempts[task as usize];
@@ -176,17 +179,21 @@ impl Keeper {
             })
         };
         let Some(mut errand) = self.retries.pop().or_else(first_attempt) else { return Ok(()) };
-        scheduler.counts.shift(errand.counted_as, Tally::Running, 1);
-        (errand.counted_as, errand.journal_from) = (Tally::Running, journal_from);
+        scheduler.counts.shift(errand.counted_as, tally, 1);
+        (errand.counted_as, errand.journal_from) = (tally, journal_from);
         let Errand { task, attempt, .. } = errand;
         let may_retry = attempt - attempts[task as usize] < plan.header.options.retries;
-        let order = ToRunner::Task(Assignment { task, attempt, line: plan.line(task), may_retry });
+        let order =
+            ToRunner::Task(Assignment { task, attempt, line: plan.line(task), may_retry, limited });
         let hand = self.hands.get_mut(&seat).expect("the seat was just found");
         if hand.link.take_if(|link| link.send(&order).is_err()).is_some() {
             // The runner died while idle, so the task has certainly not begun.
             self.put_back(errand);
         } else {
             hand.errand = Some(errand);
+            if limited && self.halted {
+                self.tell(|errand| errand.counted_as == Tally::Queued, &Action::Skip);
+            }
         }
         Ok(())
     }
@@ -227,17 +234,12 @@ impl Keeper {
             hand.link = None;
         }
         let Some(errand) = &mut hand.errand else { return };
-        let counts = &mut self.round.scheduler.counts;
-        let mut count_as =
-            |tally| counts.shift(std::mem::replace(&mut errand.counted_as, tally), tally, 1);
+
         match report {
-            Some(Report::Held) => {
-                count_as(Tally::Queued);
-                if self.halted {
-                    self.tell(|errand| errand.counted_as == Tally::Queued, &Action::Skip);
-                }
+            Some(Report::Admitted) => {
+                let earlier = std::mem::replace(&mut errand.counted_as, Tally::Running);
+                self.round.scheduler.counts.shift(earlier, Tally::Running, 1);
             }
-            Some(Report::Admitted) => count_as(Tally::Running),
             Some(Report::Done { tally, again, .. }) => {
                 self.false_starts = 0;
                 hand.errand

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Seek;
 
+use super::gate;
 use super::station::Station;
 use crate::error::{Code, Context};
 use crate::protocol::Job;
@@ -67,8 +68,9 @@ pub fn accept(station: &mut Station, job: &Job) -> Result<Acceptance> {
 fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
     let Job { run_id, place, spec, .. } = job;
     let home = &station.home;
-    let row =
-        station.occupy(Address { id: run_id.clone(), task: None, attempt: 1 }, &place.workspace)?;
+    let limited = gate::limit(home, &place.workspace)?.is_some();
+    let address = Address { id: run_id.clone(), task: None, attempt: 1 };
+    let row = station.occupy(address, &place.workspace, limited)?;
     let path = home.run_record(run_id);
     let mut log = open_creating(file::private().append(true).create(true), &path)?;
     let at_us = now_us();

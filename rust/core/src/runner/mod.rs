@@ -205,10 +205,13 @@ impl Batch {
 
     /// Returns whether the runner can take another task.
     fn run_task(&mut self, station: &mut Station, assignment: Assignment) -> bool {
-        let Assignment { task, attempt, line, may_retry } = assignment;
+        let Assignment { task, attempt, line, may_retry, limited } = assignment;
         let address = Address { id: self.shift.batch_id.clone(), task: Some(task), attempt };
         let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
-            Ok((spec.over(&self.shift.defaults), station.occupy(address, &self.shift.workspace)?))
+            Ok((
+                spec.over(&self.shift.defaults),
+                station.occupy(address, &self.shift.workspace, limited)?,
+            ))
         });
         let (spec, row) = match prepared {
             // Readers take a task that no row names for lost as soon as the keeper is dead.
@@ -229,12 +232,10 @@ impl Batch {
             foreground: None,
             spool: self.shift.spool,
         };
-        let mut held = false;
+
         let conclusion = conduct(station, &mut work, &mut |station, milestone| {
-            match (milestone, std::mem::replace(&mut held, true)) {
-                (Milestone::Queued, _) => station.report(&Report::Held),
-                (Milestone::Started, true) => station.report(&Report::Admitted),
-                (Milestone::Started, false) => {}
+            if limited && milestone == Milestone::Started {
+                station.report(&Report::Admitted);
             }
             self.keeper_bells.progressed();
         });

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
-use super::gate;
 use crate::Result;
 use crate::error::Context;
 use crate::protocol::{Posting, Report, ToRunner};
@@ -130,8 +129,7 @@ impl Station {
     }
 
     /// Says in the roster what this runner answers for. It comes before any other trace of the work.
-    pub fn occupy(&self, address: Address, workspace: &str) -> Result<Row> {
-        let limited = gate::limit(&self.home, workspace)?.is_some();
+    pub fn occupy(&self, address: Address, workspace: &str, limited: bool) -> Result<Row> {
         let row =
             Row::new(if limited { Phase::Queued } else { Phase::Running }, address, workspace);
         self.roster.write(self.seat.number, &row)?;
