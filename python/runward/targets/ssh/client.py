@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import time
+from functools import partial
 from typing import NamedTuple
 
 from runward import _native
@@ -122,7 +123,8 @@ class Client:
             theirs.enter_context(complaints)
             for end in (stream, complaints):
                 end.setblocking(True)
-            self._pid = os.posix_spawnp(
+            spawn = partial(
+                os.posix_spawnp,
                 "ssh",
                 settings.argv(),
                 dict(os.environ),
@@ -130,11 +132,15 @@ class Client:
                     (os.POSIX_SPAWN_DUP2, end.fileno(), standard)
                     for standard, end in enumerate((stream, stream, complaints))
                 ],
-                # Out of reach of Ctrl-C, after which there may be a stop to send.
-                setsid=True,
                 setsigmask=(),
                 setsigdef=(signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGCHLD),
             )
+            # Out of reach of Ctrl-C, after which there may be a stop to send.
+            try:
+                self._pid = spawn(setsid=True)
+            except NotImplementedError:
+                # A Python that was built against an old C library, as conda's is.
+                self._pid = spawn(setpgroup=0)
             on_failure.pop_all()
         self.stream.setblocking(False)
         self.complaints.setblocking(False)
