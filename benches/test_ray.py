@@ -66,7 +66,7 @@ def test_short_tasks(cluster, sup, figure, rounds):
 def coordinator_work(cluster, sup, tasks, concurrency):
     """Its CPU seconds, the tasks that ended and the chunks handed out, once it had warmed up."""
     batch = sup.start_batch(tasks, target="cluster", concurrency=concurrency)
-    (journal,) = cluster.home.glob(f"ray/session_2*/runward/head/batches/{batch.id}/journal.jsonl")
+    journal = cluster.state_directory / "head/batches" / batch.id / "journal.jsonl"
 
     def reading(once_ended):
         while batch.status().succeeded < once_ended:

@@ -79,6 +79,8 @@ class RayCluster:
             self.close()
             raise
         self.address = self.nodes[0]["address"]
+        #: Where runward keeps the head's batches and each node's chunks.
+        self.state_directory = self.home / "ray/session_latest/runward"
         enter = [*_NSENTER, "--target", str(self._parent.pid), "env", "-i"]
         enter += [*(f"{name}={value}" for name, value in environment.items()), sys.executable]
         self.python.write_text(f'#!/bin/sh\nexec {shlex.join(enter)} "$@"\n')

@@ -1,6 +1,8 @@
 """Each part of the machinery is killed mid-batch."""
 
 import os
+import resource
+import shutil
 import signal
 import threading
 
@@ -115,6 +117,43 @@ def test_a_stop_is_not_acknowledged_until_every_node_has_confirmed(sup, cluster,
     stop = batch.stop(60)
     assert (stop.acknowledged, counts(stop.status)) == (True, {"stopped": 4})
     assert traces.survivors() == []
+
+
+def test_nothing_is_handed_out_that_the_head_cannot_record(sup, cluster, target, traces):
+    batch = sup.start_batch(traces.held(6), target=target)
+    await_running(batch, 2)
+    traces.await_runs(2)
+    coordinators, unlimited = cluster.actors("Coordinator"), resource.RLIM_INFINITY
+    try:
+        for pid in coordinators:
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, unlimited))
+        traces.gate.touch()
+        eventually(lambda: not traces.survivors())
+        assert batch.wait(1).succeeded == 0
+        assert traces.runs().total() == 2
+    finally:
+        for pid in filter(processes.is_alive, coordinators):
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+    assert counts(batch.wait()) == {"succeeded": 6}
+    check_that_nothing_ran_twice(batch, traces)
+
+
+def test_a_node_that_cannot_run_tasks_is_passed_over(sup, cluster, target, traces):
+    assert sup.start_batch([["true"]] * 2, target=target).wait().success
+    stores = [cluster.state_directory / node["id"] for node in cluster.nodes]
+    outcomes = []
+    try:
+        for store in stores:
+            shutil.rmtree(store / "batches", ignore_errors=True)
+            store.mkdir(exist_ok=True)
+            (store / "batches").touch()
+            outcomes.append(sup.start_batch(traces.quick(20), target=target).wait())
+    finally:
+        for store in stores:
+            (store / "batches").unlink(missing_ok=True)
+    assert [counts(status) for status in outcomes] == [{"succeeded": 20}, {"stopped": 20}]
+    assert outcomes[1].error.startswith("no node can run its tasks")
+    assert traces.runs().total() == 20
 
 
 def test_a_dead_nodes_running_tasks_are_lost_and_the_rest_go_elsewhere(

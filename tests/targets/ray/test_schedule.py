@@ -78,7 +78,7 @@ class Simulation:
         ours = self.schedule
         assert [task["attempt"] for task in page["tasks"]] == ours.attempts
         assert [task["state"] == "finished" for task in page["tasks"]] == [*map(bool, ours.tallies)]
-        assert all(page["status"][tally] == ours.counts[tally] for tally in TALLIES[2:])
+        assert {tally: page["status"][tally] for tally in TALLIES} == ours.summary()["counts"]
         assert set(self.began.values()) <= {1}
         return page["status"]
 

@@ -40,6 +40,8 @@ class ChunkLog:
         self._ended: dict[int, Event] = {}
         #: Once the batch has halted: the only tasks that can still have started.
         self._spared: set[int] | None = None
+        #: Why its keeper gave up, if it did, as when it can start no process.
+        self._fault: str | None = None
 
     def _catch_up(self) -> None:
         fresh = store.read_range(self.directory.journal, self._read_bytes, -1)
@@ -53,13 +55,15 @@ class ChunkLog:
                 self._ended.setdefault(line["task"], (event["ended"], _members(text)))
             elif "halted" in event and self._spared is None:
                 self._spared = set(event["halted"]["except"])
+                if event["halted"]["tally"] == "stopped":
+                    self._fault = event["halted"]["error"]
 
     def report(self, inquiry: Inquiry, status: Json) -> Report:
         """All that the coordinator lacks. `status` is the local batch's, from before this call."""
         self._catch_up()
         is_finished = status["state"] == "finished"
         stopped = {position for position, _ in inquiry.stops}
-        report, room = Report([], [], [], is_finished), _REPORT_BYTES
+        report, room = Report([], [], [], is_finished, refusal=self._fault), _REPORT_BYTES
         for position in sorted(inquiry.held):
             started, ended = self._started.get(position), self._ended.get(position)
             if not started and self._is_unstarted(position, ended):

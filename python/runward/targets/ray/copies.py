@@ -10,6 +10,7 @@ import contextlib
 import json
 import re
 import shutil
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from runward.targets.ray import store
 Piece = tuple[str, int, int]
 
 _MESSAGE_BYTES = 4 << 20
+_FORGOTTEN_AFTER_S = 15 * 86_400
 _OUTPUT_FILE = re.compile(r"output/[0-9a-f.]+\.(stdout|stderr|screen)")
 #: It holds the length of the journal at a time when all the output that it names was here.
 _WHOLE_AT = "whole-at"
@@ -86,7 +88,15 @@ class Copies:
             if manifest.summary:
                 store.publish(directory.path / store.SUMMARY, manifest.summary)
                 if store.is_time_to_prune(self._home):
-                    yield from blocking(partial(self.reader.client.prune, "{}"))
+                    yield from blocking(self._prune)
+
+    def _prune(self) -> None:
+        self.reader.client.prune("{}")
+        # The core spares what is unfinished, as a copy that nobody came back for is for ever.
+        for journal in self._home.glob(f"batches/*/{store.JOURNAL}"):
+            if time.time() - journal.stat().st_mtime > _FORGOTTEN_AFTER_S:
+                journal.unlink()
+                shutil.rmtree(journal.parent)
 
 
 def _what_is_lacking(

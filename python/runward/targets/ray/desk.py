@@ -16,7 +16,14 @@ from collections.abc import Coroutine
 from typing import Any
 
 from runward._async_driver import run_async
-from runward._errors import ConflictError, Error, InvalidArgumentError, UnsupportedError
+from runward._errors import (
+    ConflictError,
+    Error,
+    InvalidArgumentError,
+    StorageError,
+    TargetUnreachableError,
+    UnsupportedError,
+)
 from runward._ops import Json, deadline_after, has_passed
 from runward.targets.base import Operation
 from runward.targets.local import LocalTarget
@@ -65,7 +72,8 @@ class Round:
                 if self._desk.unfinished_round(self._batch_id) != self._number:
                     break
                 if failures == _REVIVALS:
-                    raise actors.Gone(f"{self._batch_id} has no coordinator: {gone}") from None
+                    message = f"the coordinator of {self._batch_id} does not start ({gone})"
+                    raise TargetUnreachableError(message, "See Ray's logs on the head.") from None
                 await asyncio.sleep(_AGAIN_S)
         return None
 
@@ -79,12 +87,17 @@ class Desk(actors.Actor):
         self._rounds: dict[tuple[str, int], Round] = {}
         self._nodes: dict[str, actors.Remote] = {}
 
-    async def answer(self, operation: Operation, scope: Json, request: Json, have: int) -> Json:
+    async def answer(
+        self, operation: Operation, scope: Json, request: Json, have: int, age_s: float
+    ) -> Json:
         """`have` is the length of the journal of which the client has a whole, finished copy.
+        `age_s` is how long ago the call was made.
 
         The answer has `reply`, and `manifest` if there are results to copy. Or it has `copy`,
         which is "current" or "only", and the client answers itself.
         """
+        if request.get("wait_s"):
+            request["wait_s"] = max(request["wait_s"] - age_s, 0)
         if operation == "describe":
             return {"reply": await self._describe()}
         if operation == "list":
@@ -143,7 +156,9 @@ class Desk(actors.Actor):
         if (round := self._rounds.get((batch_id, number))) is None:
             name = store.BatchDirectory(self._home, batch_id).coordinator(number)
             if name is None:
-                # It has closed since we looked.
+                if self.unfinished_round(batch_id) == number:
+                    message = f"files of {batch_id} have been removed from the head's {self._home}"
+                    raise StorageError(message, "Keep whatever cleans that disk away from them.")
                 return None
             round = self._rounds[batch_id, number] = Round(self, batch_id, number, name)
             self.spawn(self._tend(round, (batch_id, number)))
@@ -155,7 +170,7 @@ class Desk(actors.Actor):
 
     async def _tend(self, round: Round, key: tuple[str, int]) -> None:
         try:
-            with contextlib.suppress(actors.Gone, Error):
+            with contextlib.suppress(Error):
                 await round.call("until_progress", math.inf)
         finally:
             del self._rounds[key]
@@ -273,7 +288,8 @@ class Desk(actors.Actor):
         while (status := self._status(scope, request["id"]))["state"] != "finished":
             has_started = "pid" in status
             if is_overdue and operation != "wait":
-                raise actors.Gone(f"the node that runs {status['run_id']} does not answer")
+                message = f"the node that runs {status['run_id']} does not answer"
+                raise TargetUnreachableError(message, "If it has died, the task will read lost.")
             if is_overdue or (not has_started and has_passed(deadline)):
                 break
             patience = deadline

@@ -147,6 +147,7 @@ class Dispatcher:
         try:
             while self._backlog:
                 self._backlog = self._backlog[os.write(self._journal, self._backlog) :]
+            self._directory.summarise(self._schedule.round, self._schedule.summary())
         except OSError:
             return False
         return True

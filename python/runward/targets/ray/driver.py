@@ -1,7 +1,6 @@
 """The process that joins the cluster for one host, and passes its calls on to the desk.
 
-It owns nothing, so it may end at any instant. A call is a method of the desk, its arguments, how
-long it should take at most, and a `Manner`. The answer has `result`, `error` or `unreachable`.
+It owns nothing, so it may end at any instant.
 """
 
 from __future__ import annotations
@@ -15,19 +14,16 @@ import pickle
 import signal
 import socket
 import sys
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+import time
+from typing import TYPE_CHECKING, Any
 
 from runward import _native
 from runward._errors import Error, UnsupportedError
 from runward._ops import Json
-from runward.targets.ray.link import LENGTH, frame
+from runward.targets.ray.link import LENGTH, Call, frame
 
 if TYPE_CHECKING:
     from runward.targets.ray.actors import Remote
-
-#: A query is withdrawn when its caller goes, a change is carried through, and a change that may
-#: be made only once is not sent again.
-Manner: TypeAlias = Literal["query", "change", "once"]
 
 _PROBE_EVERY_S = 2.0
 _SENDINGS = 4
@@ -143,11 +139,11 @@ class Driver:
         reader, writer = await asyncio.open_unix_connection(sock=stream)
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
             (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-            method, arguments, takes_s, manner = pickle.loads(await reader.readexactly(length))
-            answer = asyncio.ensure_future(self._answer(method, arguments, takes_s, manner))
+            call: Call = pickle.loads(await reader.readexactly(length))
+            answer = asyncio.ensure_future(self._answer(call))
             hang_up = asyncio.ensure_future(reader.read(1))
             ends: list[asyncio.Future[Any]] = [answer, self._outage]
-            ends += [hang_up] if manner == "query" else []
+            ends += [hang_up] if call.manner == "query" else []
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             hang_up.cancel()
             if answer.done():
@@ -159,23 +155,18 @@ class Driver:
                     await asyncio.wait([answer])
                     return
                 message = {"unreachable": self._outage.result()}
-            if self._outage.done() or self._desk.exception():
+            if "unreachable" in message or self._desk.exception():
                 self._retire()
             writer.write(frame(message))
             writer.close()
             await writer.wait_closed()
 
-    async def _answer(
-        self, method: str, arguments: tuple[Any, ...], takes_s: float | None, manner: Manner
-    ) -> Json:
-        patience_s = None if takes_s is None else takes_s + self._timeout_s
+    async def _answer(self, call: Call) -> Json:
+        patience_s = None if call.takes_s is None else call.takes_s + self._timeout_s
         try:
             desk = await asyncio.shield(self._desk)
             async with asyncio.timeout(patience_s):
-                if manner != "once":
-                    return {"result": await _insist(desk, _SENDINGS, method, *arguments)}
-                await _insist(desk, _SENDINGS, "ping")
-                return {"result": await _insist(desk, 1, method, *arguments)}
+                return {"result": await _deliver(desk, call)}
         except Error as error:
             return {"error": error.to_json()}
         except Unreachable as error:
@@ -184,17 +175,24 @@ class Driver:
             return {"unreachable": f"it has not answered for {patience_s:g} s"}
 
 
-async def _insist(desk: Remote, sendings: int, method: str, *arguments: object) -> Any:
-    """A desk that has left or been killed is made again by the next call."""
+async def _deliver(desk: Remote, call: Call) -> Any:
+    """A desk that has left or been killed is made again by the next sending."""
     from runward.targets.ray.actors import Gone
 
-    for pause_s in range(sendings):
-        await asyncio.sleep(pause_s / 4)
+    for sending in range(_SENDINGS):
+        await asyncio.sleep(sending / 4)
+        may_repeat = True
         try:
-            return await desk.call(method, *arguments)
+            if call.manner == "once":
+                await desk.call("ping")
+                may_repeat = False
+            age = [time.monotonic() - call.began] if call.method == "answer" else []
+            return await desk.call(call.method, *call.arguments, *age)
         except Gone as gone:
             cause = str(gone)
-    raise Unreachable(cause)
+            if not may_repeat:
+                break
+    raise Unreachable(f"its head gives no answer: {cause}")
 
 
 async def _serve(control: socket.socket, address: str, timeout_s: float) -> None:

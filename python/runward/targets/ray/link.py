@@ -16,7 +16,7 @@ import sys
 import threading
 import weakref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from runward import _native
 from runward._errors import TargetUnreachableError
@@ -71,8 +71,22 @@ class Settings(NamedTuple):
         return TargetUnreachableError(message, hint)
 
 
+class Call(NamedTuple):
+    """For a method of the desk. The answer has `result`, `error` or `unreachable`."""
+
+    method: Literal["answer", "fetch"]
+    arguments: tuple[object, ...]
+    #: `time.monotonic()` when it was first made, and how long it may rightly take.
+    began: float
+    takes_s: float | None = 0
+    #: A query is withdrawn when its caller goes, and a change is carried through. One that may be
+    #: made only once is not sent again.
+    manner: Literal["query", "change", "once"] = "query"
+
+
 class DriverDied(Exception):
-    pass
+    def __init__(self, *, was_sent: bool) -> None:
+        self.was_sent = was_sent
 
 
 class Link:
@@ -108,7 +122,7 @@ class Link:
                 on_failure.pop_all()
             self._control = ours
 
-    def call(self, message: object, *, is_large: bool = False) -> Op[Any]:
+    def call(self, message: Call, *, is_large: bool) -> Op[Any]:
         try:
             if self._control is None:
                 yield from blocking(self._start_driver)
@@ -117,7 +131,7 @@ class Link:
             hint = "Check `python` in the settings, and this process's limits."
             problem = f"{self._settings.python} cannot be run ({error.strerror})"
             raise self._settings.unreachable(problem, hint) from None
-        control = self._control
+        control, was_sent = self._control, False
         try:
             with theirs:
                 if control is None:
@@ -127,12 +141,13 @@ class Link:
             send = partial(ours.sendall, content, socket.MSG_NOSIGNAL)
             ours.setblocking(True)
             send() if len(content) < _SMALL_BYTES else (yield from blocking(send))
+            was_sent = True
             (length,) = LENGTH.unpack((yield from _receive(ours, LENGTH.size)))
             return pickle.loads((yield from _receive(ours, length)))
         except (OSError, EOFError):
             if self._control is control:
                 self.close()
-            raise DriverDied from None
+            raise DriverDied(was_sent=was_sent) from None
         finally:
             # Closing alone would be no signal if the host had forked meanwhile.
             with ours, contextlib.suppress(OSError):

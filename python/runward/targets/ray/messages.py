@@ -61,5 +61,5 @@ class Report(NamedTuple):
     is_last: bool
     #: How long a task has kept a slot, on average.
     seconds_each: float | None = None
-    #: Why the node would not take the chunk.
+    #: Why the node cannot run chunks.
     refusal: str | None = None

@@ -78,6 +78,7 @@ class Schedule:
         self._first_attempts = list(self.attempts)
         self.counts = Counter(filter(None, self.tallies))
         self.holders: dict[int, tuple[Chunk, int]] = {}
+        self._running: set[int] = set()
         self._doomed: set[int] = set()
         self._halted_as: str | None = None
         self._error: str | None = None
@@ -94,8 +95,7 @@ class Schedule:
                 for each in tasks:
                     self._let_go(each)
             case {"started": _}:
-                chunk, position = self.holders[task]
-                chunk.started.add(position)
+                self._mark_started(task)
             case "stopping":
                 self._doom(task, None)
             case {"ended": ended}:
@@ -135,6 +135,8 @@ class Schedule:
 
     def summary(self) -> Json:
         counts = {tally: self.counts[tally] for tally in TALLIES}
+        counts["running"] = len(self._running)
+        counts["queued"] = self._plan.total - self.finished - len(self._running)
         stopped = self._halted_as == "stopped"
         return {"counts": counts, "stop_requested": stopped, "error": self._error}
 
@@ -171,6 +173,7 @@ class Schedule:
             chunk, position = holder
             chunk.held.discard(position)
             chunk.started.discard(position)
+            self._running.discard(task)
 
     def _release(self, task: int) -> None:
         if task < self._frontier:
@@ -184,8 +187,12 @@ class Schedule:
     def start(self, task: int, members: str) -> None:
         """A task that a chunk holds has started. Saying so again replaces what was said."""
         self._note(task, f'{{"started":{{{members}}}}}')
+        self._mark_started(task)
+
+    def _mark_started(self, task: int) -> None:
         chunk, position = self.holders[task]
         chunk.started.add(position)
+        self._running.add(task)
 
     def end(self, task: int, tally: str, members: str) -> None:
         again = tally != "succeeded" and self._deserves_another_attempt(task, tally)

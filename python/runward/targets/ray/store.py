@@ -126,6 +126,7 @@ class Manifest(NamedTuple):
     """What there is to copy. The output that the journal speaks of is all within these sizes."""
 
     sizes: dict[str, int]
+    #: Only that of a finished batch.
     summary: bytes | None
 
 
@@ -193,14 +194,19 @@ class BatchDirectory:
         else:
             write(self.journal, line)
 
+    def summarise(self, round: int, summary: Json) -> None:
+        """Saves readers a replay of the journal. One that meets a torn summary does replay it."""
+        fixed = {"round": round, "keeper": self.keeper(round), "keeper_pid": 0}
+        text = encode({"finished": False, "journal_bytes": 0, **summary, **fixed}).encode()
+        write(self.path / SUMMARY, b"%016x %s\n" % (_checksum(text), text), 0)
+
     def close_round(self, round: int, summary: Json) -> None:
         at_us = now_us()
         line = batch_line(round, "closed", {"at_us": at_us}).encode()
-        closing = {"finished": True, "ended_us": at_us, "keeper_pid": 0}
-        # The summary counts only once the journal has this length, so both appear at once.
-        closing["journal_bytes"] = size_of(self.journal) + len(line)
-        text = encode({**summary, **closing, "round": round, "keeper": self.keeper(round)}).encode()
-        publish(self.path / SUMMARY, b"%016x %s\n" % (_checksum(text), text))
+        # This summary counts only once the journal has this length, so both appear at once.
+        length = size_of(self.journal) + len(line)
+        closing = {"finished": True, "ended_us": at_us, "journal_bytes": length}
+        self.summarise(round, summary | closing)
         write(self.journal, line)
         shutil.rmtree(self._live(round), ignore_errors=True)
 
@@ -211,8 +217,8 @@ class BatchDirectory:
             if not output.name.endswith("-spool"):
                 sizes[f"output/{output.name}"] = size_of(output)
         summary = None
-        with contextlib.suppress(FileNotFoundError):
-            sealed = (self.path / SUMMARY).read_bytes()
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+            sealed = (self.path / SUMMARY).read_bytes().partition(b"\n")[0]
             if json.loads(sealed.partition(b" ")[2])["journal_bytes"] == sizes[JOURNAL]:
                 summary = sealed
         return Manifest(sizes, summary)

@@ -22,7 +22,7 @@ from runward._ops import Json, Op, deadline_after, has_passed
 from runward._settings import Section
 from runward.targets.base import Operation, Target
 from runward.targets.ray.copies import Copies
-from runward.targets.ray.link import DriverDied, Link, Settings
+from runward.targets.ray.link import Call, DriverDied, Link, Settings
 
 _BATCH_OR_TASK = re.compile(r"(b-[0-9a-f]{12})(?:/|\Z)")
 _CHANGES = ("start_batch", "retry", "stop")
@@ -110,15 +110,15 @@ class RayTarget(Target):
 
     def _ask(self, operation: Operation, scope: Json, request: Json, have: int = 0) -> Op[Json]:
         """The desk's answer, once any results that it speaks of have been copied."""
-        takes_s: float | None = request.get("wait_s", request.get("grace_s", 0))
-        if operation == "start_batch":
-            takes_s = len(request["tasks"]) / _TASKS_ACCEPTED_PER_S
-        elif operation == "send":
-            takes_s = None
+        takes_s = request.get("wait_s", request.get("grace_s", 0))
+        call = Call("answer", (operation, scope, request, have), time.monotonic(), takes_s)
+        if operation == "send":
+            call = call._replace(manner="once", takes_s=None)
+        elif operation in _CHANGES:
+            takes_s = call.takes_s or len(request.get("tasks", ())) / _TASKS_ACCEPTED_PER_S
+            call = call._replace(manner="change", takes_s=takes_s)
         wait_ends = deadline_after(request.get("wait_s", 0))
-        manner = "once" if operation == "send" else "change" if operation in _CHANGES else "query"
         try:
-            call = ("answer", (operation, scope, request, have), takes_s, manner)
             answer: Json = yield from self._send(call, is_large=operation == "start_batch")
         except TargetUnreachableError as error:
             self._outage_ends = time.monotonic() + _OUTAGE_S
@@ -132,16 +132,18 @@ class RayTarget(Target):
                 yield from self._copies.update(
                     batch_id,
                     manifest,
-                    lambda pieces: self._send(("fetch", (batch_id, pieces), 0, "query")),
+                    lambda pieces: self._send(Call("fetch", (batch_id, pieces), time.monotonic())),
                     deadline,
                 )
         return answer
 
-    def _send(self, call: tuple[str, object, float | None, str], is_large: bool = False) -> Op[Any]:
-        for _ in range(1 if call[-1] == "once" else _DRIVERS):
+    def _send(self, call: Call, *, is_large: bool = False) -> Op[Any]:
+        for _ in range(_DRIVERS):
             try:
                 answer = yield from self._link.call(call, is_large=is_large)
-            except DriverDied:
+            except DriverDied as death:
+                if death.was_sent and call.manner == "once":
+                    break
                 continue
             if "unreachable" in answer:
                 raise self._settings.unreachable(answer["unreachable"])
