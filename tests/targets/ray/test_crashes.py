@@ -206,7 +206,7 @@ def test_what_was_fetched_stays_readable_after_the_cluster_is_gone(cluster, home
             assert later.get(f"{unfinished.id}/0").output() == b"early\n"
             assert [each.id for each in later.list_batches("finished", target=target)] == [done.id]
             for needs_the_cluster in (batch.retry, unfinished.status):
-                with pytest.raises(runward.TargetUnreachableError):
+                with pytest.raises(runward.TargetUnreachableError, match="ray status"):
                     needs_the_cluster()
             assert not later.targets()[1].reachable
 

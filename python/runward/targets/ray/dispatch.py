@@ -38,8 +38,10 @@ class Dispatcher:
         self._schedule = schedule = Schedule(plan, (line for line, _ in journal))
         self._is_over = schedule.is_closed or schedule.round != round
         self._volumes = Volumes(self._directory, round)
+        #: One advance serves all the reports that came before it, so under load chunks get wider.
+        self._due = asyncio.Event()
         self._fleet = Fleet(
-            plan.header["concurrency"], lambda: plan.total - schedule.finished, self._advance
+            plan.header["concurrency"], lambda: plan.total - schedule.finished, self._due.set
         )
         self._journal = store.open_private(self._directory.journal, os.O_APPEND)
         #: What a full disk has not taken yet. The line break seals off a predecessor's torn line.
@@ -57,14 +59,17 @@ class Dispatcher:
                 self._unsent.append(chunk)
             survey = asyncio.create_task(self._fleet.survey())
             survey.add_done_callback(restart_if_failed)
-            await self._until(lambda: False)
+            while not self._is_over:
+                await self._due.wait()
+                self._due.clear()
+                self._advance()
             survey.cancel()
             await self._fleet.disband(_FAREWELL_S)
         self._volumes.close()
         os.close(self._journal)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        """Waits until the round is over, or the condition holds and the journal shows it."""
+        """Waits until the round is over, or the condition holds and the disk is not full."""
         while not self._is_over and (self._backlog or not condition()):
             await self._changed.wait()
 
@@ -99,12 +104,10 @@ class Dispatcher:
             self._schedule.stop(kill_after_s)
         else:
             self._schedule.stop_task(task, kill_after_s)
-        self._advance()
+        self._due.set()
 
     def _advance(self) -> None:
         """Decides what follows from the state, records it, and only then acts on it."""
-        if self._is_over:
-            return
         schedule = self._schedule
         self._fill_slots()
         is_recorded = self._flush()
@@ -124,7 +127,7 @@ class Dispatcher:
         if not is_recorded:
             if self._next_try:
                 self._next_try.cancel()
-            self._next_try = asyncio.get_running_loop().call_later(_AGAIN_S, self._advance)
+            self._next_try = asyncio.get_running_loop().call_later(_AGAIN_S, self._due.set)
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
@@ -177,7 +180,7 @@ class Dispatcher:
                 self._lose(member, chunk, str(problem))
             else:
                 self._take_in(member, chunk, report, endings)
-            self._advance()
+            self._due.set()
 
     def _inquiry(self, chunk: Chunk) -> Inquiry:
         order = None

@@ -155,7 +155,8 @@ class Driver:
                     await asyncio.wait([answer])
                     return
                 message = {"unreachable": self._outage.result()}
-            if "unreachable" in message or self._desk.exception():
+            message["was_connected"] = self._desk.done() and not self._desk.exception()
+            if "unreachable" in message or not message["was_connected"]:
                 self._retire()
             writer.write(frame(message))
             writer.close()
@@ -219,6 +220,9 @@ def main(address: str, timeout_s: str, version: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)
+    # It stands in for "auto", and with this value Ray would start a cluster of its own.
+    if os.environ.get("RAY_ADDRESS") == "local":
+        del os.environ["RAY_ADDRESS"]
     asyncio.run(_serve(control, address, float(timeout_s)))
 
 

@@ -72,7 +72,10 @@ class Settings(NamedTuple):
 
 
 class Call(NamedTuple):
-    """For a method of the desk. The answer has `result`, `error` or `unreachable`."""
+    """For a method of the desk.
+
+    The answer has `was_connected`, and one of `result`, `error` and `unreachable`.
+    """
 
     method: Literal["answer", "fetch"]
     arguments: tuple[object, ...]
@@ -82,6 +85,8 @@ class Call(NamedTuple):
     #: A query is withdrawn when its caller goes, and a change is carried through. One that may be
     #: made only once is not sent again.
     manner: Literal["query", "change", "once"] = "query"
+    #: What to tell the caller if it was sent and never answered.
+    doubt: str = ""
 
 
 class DriverDied(Exception):

@@ -32,6 +32,12 @@ _DRIVERS = 3
 #: After a failure, finished copies are read for so long with no new try at the cluster.
 _OUTAGE_S = 15.0
 _TASKS_ACCEPTED_PER_S = 10_000
+_DOUBTS = {
+    "start_batch": "It may have started as {}: look that up before starting it again.",
+    "retry": "{} may have been reopened.",
+    "stop": "The stop may not have reached {}: send it again.",
+    "send": "The input may have reached {}: read its output before sending it again.",
+}
 
 
 class RayTarget(Target):
@@ -111,7 +117,9 @@ class RayTarget(Target):
     def _ask(self, operation: Operation, scope: Json, request: Json, have: int = 0) -> Op[Json]:
         """The desk's answer, once any results that it speaks of have been copied."""
         takes_s = request.get("wait_s", request.get("grace_s", 0))
-        call = Call("answer", (operation, scope, request, have), time.monotonic(), takes_s)
+        doubt = _DOUBTS.get(operation, "").format(request.get("id"))
+        arguments = (operation, scope, request, have)
+        call = Call("answer", arguments, time.monotonic(), takes_s, doubt=doubt)
         if operation == "send":
             call = call._replace(manner="once", takes_s=None)
         elif operation in _CHANGES:
@@ -120,9 +128,9 @@ class RayTarget(Target):
         wait_ends = deadline_after(request.get("wait_s", 0))
         try:
             answer: Json = yield from self._send(call, is_large=operation == "start_batch")
-        except TargetUnreachableError as error:
+        except TargetUnreachableError:
             self._outage_ends = time.monotonic() + _OUTAGE_S
-            raise _with_doubt(error, operation, request) from None
+            raise
         self._outage_ends = -math.inf
         if manifest := answer.get("manifest"):
             batch_id = answer["batch_id"]
@@ -138,19 +146,22 @@ class RayTarget(Target):
         return answer
 
     def _send(self, call: Call, *, is_large: bool = False) -> Op[Any]:
+        problem, was_sent = "the process that connects to it has died", False
         for _ in range(_DRIVERS):
             try:
                 answer = yield from self._link.call(call, is_large=is_large)
             except DriverDied as death:
-                if death.was_sent and call.manner == "once":
+                was_sent |= death.was_sent
+                if was_sent and call.manner == "once":
                     break
                 continue
-            if "unreachable" in answer:
-                raise self._settings.unreachable(answer["unreachable"])
+            if "result" in answer:
+                return answer["result"]
             if "error" in answer:
                 raise error_from_json(answer["error"])
-            return answer["result"]
-        raise self._settings.unreachable("the process that connects to it has died")
+            problem, was_sent = answer["unreachable"], was_sent or answer["was_connected"]
+            break
+        raise self._settings.unreachable(problem, call.doubt if was_sent else "")
 
 
 def _refuse_what_it_cannot_do(operation: Operation, request: Json) -> None:
@@ -178,17 +189,3 @@ def _without_keeper(reply: Json) -> Json:
     for status in (reply.get("status", {}), *reply.get("items", ())):
         status.pop("keeper_pid", None)
     return reply
-
-
-def _with_doubt(
-    cause: TargetUnreachableError, operation: Operation, request: Json
-) -> TargetUnreachableError:
-    doubt = {
-        "start_batch": "If it was accepted all the same, it is {}.",
-        "retry": "{} may have been reopened.",
-        "stop": "The stop may not have reached {}: send it again.",
-        "send": "The input may have reached {}: read its output before sending it again.",
-    }.get(operation)
-    if doubt is None:
-        return cause
-    return TargetUnreachableError(cause.message, f"{cause.hint} {doubt.format(request['id'])}")
