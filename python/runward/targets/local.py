@@ -77,10 +77,11 @@ class LocalTarget(Target):
         spec = request["spec"]
         self._require_support(spec)
         spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
-        job = _encode({**_pick(request, "id", "key", "spool"), "spec": spec})
+        key, spool = request.get("key"), bool(request.get("spool"))
+        job = _encode({"id": request["id"], "key": key, "spool": spool, "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
         submit = partial(self.client.submit_run, scope, job, defaults, foreground)
-        run_id = yield from self._submit(lambda: ready(submit()), _PATIENCE_S)
+        run_id = yield from self._submit(submit, is_quick=True)
         return (
             {"status": {"run_id": run_id}} if request.get("id_only") else self._reply(scope, run_id)
         )
@@ -109,7 +110,7 @@ class LocalTarget(Target):
 
         plan = yield from blocking(encode)
         submit = partial(self.client.submit_batch, scope, plan, _env_block(request))
-        return self._reply(scope, (yield from self._submit(partial(blocking, submit), None)))
+        return self._reply(scope, (yield from self._submit(submit, is_quick=False)))
 
     def _retry(self, scope: str, request: Json) -> Op[Json]:
         """{id, key, lifetime?, env_defaults?, spool?} -> {status}"""
@@ -117,22 +118,20 @@ class LocalTarget(Target):
         # A key of our own makes it safe to send the request again if the keeper dies.
         order["key"] = order.get("key") or os.urandom(16).hex()
         submit = partial(self.client.submit_retry, scope, _encode(order), _env_block(request))
-        return self._reply(scope, (yield from self._submit(partial(blocking, submit), None)))
+        return self._reply(scope, (yield from self._submit(submit, is_quick=False)))
 
     def _reply(self, scope: str, work_id: str) -> Json:
         return {"status": json.loads(self.client.status(scope, work_id))}
 
-    def _submit(
-        self, submit: Callable[[], Op[_native.Pending]], patience_s: float | None
-    ) -> Op[str]:
+    def _submit(self, submit: Callable[[], _native.Pending], *, is_quick: bool) -> Op[str]:
         for attempt in range(_ATTEMPTS):
-            pending = yield from submit()
+            pending = submit() if is_quick else (yield from blocking(submit))
             try:
                 # On a machine that is merely slow, ever more runners would not help.
-                deadline = deadline_after(patience_s and patience_s * 2**attempt)
-                answered = False
-                while not answered and not has_passed(deadline):
-                    answered = bool((yield Wait([pending.fileno()], deadline)))
+                deadline = deadline_after(_PATIENCE_S * 2**attempt if is_quick else None)
+                while not (answered := (yield Wait([pending.fileno()], deadline))):
+                    if has_passed(deadline):
+                        break
                 if not answered:
                     self.client.give_up_on(pending)
                 elif work_id := self.client.answer(pending):
@@ -211,7 +210,8 @@ def _pick(request: Json, *names: str) -> Json:
 
 
 def _env_block(request: Json) -> bytes:
-    return os.fsencode("".join(f"{entry}\0" for entry in request.get("env_defaults") or ()))
+    entries = request.get("env_defaults")
+    return os.fsencode("\0".join(entries) + "\0") if entries else b""
 
 
 def _decode(op: Op[str]) -> Op[Json]:

@@ -96,12 +96,13 @@ def wait(client: _native.Client, scope: str, request: Json) -> Op[Json]:
         }
     deadline = deadline_after(wait_s)
     if conditions is None and (link := client.follow(scope, work_id)):
+        ready = None
         try:
-            yield Wait([link.fileno()], deadline)
+            ready = yield Wait([link.fileno()], deadline)
         finally:
-            client.release(link)
-        if (status := decode(client.status(scope, work_id)))["state"] == "finished":
-            return {"status": status, "woke_on": "finished"}
+            final = client.unfollow(link, bool(ready))
+        if final:
+            return {"status": decode(final), "woke_on": "finished"}
     while True:
         watch = client.watch(
             scope, work_id, conditions is not None and conditions.need_progress, None
@@ -132,15 +133,16 @@ def stop(client: _native.Client, scope: str, request: Json) -> Op[Json]:
     deadline = deadline_after(request["grace_s"])
     was_running = False
     if link := client.follow(scope, work_id):
-        sent_us = time.time_ns() // 1000
+        ready, sent_us = None, time.time_ns() // 1000
         try:
             if was_running := client.send_stop(link, order["kill_after_s"]):
-                yield Wait([link.fileno()], deadline)
+                ready = yield Wait([link.fileno()], deadline)
         finally:
-            client.release(link)
-        if (status := decode(client.status(scope, work_id)))["state"] == "finished":
+            final = client.unfollow(link, bool(ready))
+        if final:
+            status = decode(final)
             # A runner stores the end a moment before it says so on the link.
-            was_running &= status.get("ended_us", 0) >= sent_us
+            was_running = status["ended_us"] >= sent_us
             return {"status": status, "acknowledged": True, "was_running": was_running}
     while True:
         watch = client.watch(scope, work_id, False, json.dumps(order))

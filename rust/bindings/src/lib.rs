@@ -155,9 +155,14 @@ impl Client {
         self.call(py, scope, |client, scope| Ok(client.follow(scope, run_id).map(Pending::new)))
     }
 
-    fn release(&self, py: Python, mut pending: PyRefMut<Pending>) {
-        let pending = pending.0.take();
-        py.detach(|| pending.into_iter().for_each(|pending| self.0.release(pending)));
+    fn unfollow(
+        &self,
+        py: Python,
+        mut followed: PyRefMut<Pending>,
+        is_readable: bool,
+    ) -> Option<String> {
+        let followed = followed.0.take()?;
+        py.detach(|| self.0.unfollow(followed, is_readable))
     }
 
     fn send_stop(

@@ -58,6 +58,9 @@ pub struct Opening {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRunner {
+    /// A run with this id is likely to follow. Waking and making its empty record then overlap
+    /// with the client's own preparations.
+    Expect(String),
     /// The caller's environment is attached, and for a foreground run its three descriptors.
     Run(Box<Job>),
     /// What all the tasks that follow have in common, with the environment attached.
@@ -102,7 +105,7 @@ pub enum Report {
     /// A batch has this id, or the run that a request turned out to repeat.
     Accepted(String),
     Refused(Error),
-    /// The runner can take another run.
+    /// The runner can take another run. The status that it has just stored, if any, is attached.
     Idle,
     /// A task that was `limited` has started.
     Admitted,

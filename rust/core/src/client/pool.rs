@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::{Client, lock};
 use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
-use crate::protocol::{Report, ToKeeper};
+use crate::protocol::{Report, ToKeeper, ToRunner};
 use crate::store::prune;
 use crate::store::roster::Seat;
 use crate::sys::channel::Channel;
@@ -32,13 +32,23 @@ pub struct Link {
     pub channel: Channel,
     /// The run that the runner at the other end has, until it reports that it is idle.
     pub run: Option<Followed>,
+    /// That report has been read.
+    pub idle: bool,
     pid: u32,
 }
 
 impl Link {
     fn pair() -> Result<(Self, OwnedFd)> {
         let (channel, far_end) = Channel::pair().doing("create a socket")?;
-        Ok((Self { channel, run: None, pid: std::process::id() }, far_end))
+        Ok((Self { channel, run: None, idle: false, pid: std::process::id() }, far_end))
+    }
+
+    /// Reads the report that the runner is idle, and returns what came with it.
+    /// None means that the runner is gone.
+    pub fn hear_idle(&mut self) -> Option<Vec<u8>> {
+        let frame = self.channel.receive().filter(|frame| matches!(frame.message, Report::Idle))?;
+        (self.run, self.idle) = (None, true);
+        Some(frame.body)
     }
 }
 
@@ -80,15 +90,20 @@ impl Pool {
         let has_it = |runner: &Link| {
             runner.run.as_ref().is_some_and(|run| run.id == run_id && scope.admits(&run.place))
         };
-        self.runners.remove(self.runners.iter().rposition(has_it)?)
+        let at = self.runners.iter().rposition(has_it)?;
+        // A report that has lain there may be out of date: the run may have been pruned.
+        (!poll::is_readable(&self.runners[at].channel)).then(|| self.runners.remove(at))?
     }
 
     fn take_idle(&mut self) -> Option<Link> {
-        while let Some(at) =
-            self.runners.iter().rposition(|runner| poll::is_readable(&runner.channel))
+        while let Some(at) = self
+            .runners
+            .iter()
+            .rposition(|runner| runner.idle || poll::is_readable(&runner.channel))
         {
-            let runner = self.runners.remove(at)?;
-            if runner.channel.receive().is_some_and(|frame| matches!(frame.message, Report::Idle)) {
+            let mut runner = self.runners.remove(at)?;
+            if runner.idle || runner.hear_idle().is_some() {
+                runner.idle = false;
                 return Some(runner);
             }
         }
@@ -108,13 +123,17 @@ impl Pool {
 
 impl Client {
     /// A link to a runner that is idle or about to be started, and the pool's generation.
-    pub(super) fn lease(&self) -> Result<(Link, u64)> {
-        let inheritance = host::inheritance();
+    pub(super) fn lease(&self, expected: Option<&str>) -> Result<(Link, u64)> {
         let mut pool = lock(&self.pool);
+        let idle = pool.take_idle();
+        if let (Some(runner), Some(run_id)) = (&idle, expected) {
+            // A dead runner is found out by the run itself.
+            let _ = runner.channel.send(&ToRunner::Expect(run_id.to_owned()));
+        }
+        let inheritance = host::inheritance();
         if pool.inheritance != inheritance {
             pool.disband();
-        }
-        if let Some(runner) = pool.take_idle() {
+        } else if let Some(runner) = idle {
             return Ok((runner, pool.generation));
         }
         let (runner, far_end) = Link::pair()?;

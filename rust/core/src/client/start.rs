@@ -14,7 +14,7 @@ use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
 use crate::spec::{BatchOptions, Lifetime, MAX_TASKS, RunSpec};
 use crate::store::control::{Action, Address};
 use crate::store::plan::{self, Header};
-use crate::sys::{file, poll};
+use crate::sys::file;
 use crate::{Error, Result};
 
 /// The caller chooses the id, so that sending a request again can never make a second run.
@@ -93,6 +93,9 @@ impl Client {
         let RunRequest { id, key, spec, spool } = request;
         check_id('r', &id)?;
         let asked = Some((id.clone(), scope.place.clone()));
+        // With a key or a name, the request may turn out to stand for another run.
+        let is_new = key.is_none() && spec.name.is_none();
+        let (link, generation) = self.lease(is_new.then_some(&id))?;
         let order = ToRunner::Run(Box::new(Job {
             run_id: id,
             place: scope.place.clone(),
@@ -100,8 +103,7 @@ impl Client {
             spec,
             spool,
         }));
-        let (mut link, generation) = self.lease()?;
-        link.run = None;
+
         if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
             // A runner that is gone has left its reason, or silence, for `answer` to read.
             use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
@@ -200,22 +202,28 @@ impl Client {
     }
 
     /// A short cut for a run that this client has just started: the result turns readable when
-    /// the run is over or its runner has died, with no look at the store. [`Client::release`] it.
+    /// the run is over or its runner has died, with no look at the store. [`Client::unfollow`] it.
     pub fn follow(&self, scope: &Scope, run_id: &str) -> Option<Pending> {
         let mut pool = lock(&self.pool);
         let link = pool.take_running(scope, run_id)?;
         Some(Pending::new(link, Some(pool.generation)))
     }
 
-    /// Sends a stop to a run that is being followed, unless it is over. Returns whether it did.
+    /// Sends a stop to a run that is being followed, and returns whether it got there.
     pub fn send_stop(&self, followed: &Pending, kill_after_s: Option<f64>) -> Result<bool> {
-        let run = followed.link.run.as_ref().filter(|_| !poll::is_readable(followed));
-        let Some(Followed { id, seat, .. }) = run else { return Ok(false) };
+        let Some(Followed { id, seat, .. }) = &followed.link.run else { return Ok(false) };
         let address = Address { id: id.clone(), task: None, attempt: 1 };
         self.tell(seat, &address, Action::Stop { kill_after_s })
     }
 
-    pub fn release(&self, pending: Pending) {
+    /// If it has turned readable, gives the run's final status as JSON, unless the runner has died.
+    pub fn unfollow(&self, mut followed: Pending, is_readable: bool) -> Option<String> {
+        let status = if is_readable { followed.link.hear_idle()? } else { Vec::new() };
+        self.release(followed);
+        String::from_utf8(status).ok().filter(|status| !status.is_empty())
+    }
+
+    fn release(&self, pending: Pending) {
         if let Some(generation) = pending.generation {
             lock(&self.pool).keep(pending.link, generation);
         }

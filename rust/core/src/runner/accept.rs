@@ -11,7 +11,7 @@ use crate::spec::fingerprint;
 use crate::status::now_us;
 use crate::store::claims::{Claim, Purpose};
 use crate::store::control::Address;
-use crate::store::home::open_creating;
+use crate::store::home::{Home, open_creating};
 use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
 use crate::store::roster::Row;
 use crate::store::run;
@@ -22,8 +22,13 @@ use crate::{Error, Result};
 const BLOCK_BYTES: u64 = 4096;
 
 pub enum Acceptance {
-    New { row: Row, log: File },
+    New { row: Row, log: File, first: Event },
     Existing(String),
+}
+
+/// A record with no line in it is no run. Pruning removes one that stays so.
+pub fn open_record(home: &Home, run_id: &str) -> Result<File> {
+    open_creating(file::private().append(true).create(true), &home.run_record(run_id))
 }
 
 pub fn accept(station: &mut Station, job: &Job) -> Result<Acceptance> {
@@ -72,7 +77,8 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
     let address = Address { id: run_id.clone(), task: None, attempt: 1 };
     let row = station.occupy(address, &place.workspace, limited)?;
     let path = home.run_record(run_id);
-    let mut log = open_creating(file::private().append(true).create(true), &path)?;
+    let expected = station.expected.take().filter(|(id, _)| id == run_id);
+    let mut log = expected.map_or_else(|| open_record(home, run_id), |(_, log)| Ok(log))?;
     let at_us = now_us();
     let accepted = Accepted {
         at_us,
@@ -81,11 +87,8 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
         runner_pid: row.pid,
         request: spec.into(),
     };
-    let bytes = record::encode(&[Line {
-        task: None,
-        attempt: 1,
-        event: Event::Accepted(Box::new(accepted)),
-    }]);
+    let line = Line { task: None, attempt: 1, event: Event::Accepted(Box::new(accepted)) };
+    let bytes = record::encode(std::slice::from_ref(&line));
     let mut write = || {
         // So that the final status can be stored even if the disk fills meanwhile.
         let needed = bytes.len() as u64 + ATTEMPT_BYTES;
@@ -105,7 +108,7 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
     let is_ours =
         |attempt: run::Attempt| attempt.seat == station.seat && attempt.created_us == at_us;
     if end == bytes.len() as u64 || run::read_record(home, run_id)?.is_some_and(is_ours) {
-        Ok(Acceptance::New { row, log })
+        Ok(Acceptance::New { row, log, first: line.event })
     } else {
         Ok(Acceptance::Existing(run_id.clone()))
     }

@@ -26,9 +26,9 @@ use crate::spec::RunSpec;
 use crate::status::Tally;
 use crate::store::control::{Address, Bells};
 use crate::store::output::{self, Volume};
-use crate::store::plan;
 use crate::store::record::{self, Ended, Event, Line};
 use crate::store::roster::{Phase, Row, Seat};
+use crate::store::{plan, run};
 use crate::sys::channel::Frame;
 use crate::sys::file;
 use crate::{Error, Result};
@@ -42,6 +42,8 @@ struct Work<'a> {
     environment: &'a [u8],
     /// The run's record or the batch's journal.
     log: &'a File,
+    /// What has been stored there about this attempt.
+    stored: Vec<Event>,
     volumes: &'a mut [Volume; 2],
     /// A foreground caller's standard input, and pipes for a copy of all output.
     foreground: Option<[OwnedFd; 3]>,
@@ -49,9 +51,12 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    fn record(&self, event: Event) -> std::io::Result<()> {
+    fn record(&mut self, event: Event) -> std::io::Result<()> {
         let Address { task, attempt, .. } = self.row.address;
-        record::append(self.log, &[Line { task, attempt, event }])
+        let line = Line { task, attempt, event };
+        record::append(self.log, std::slice::from_ref(&line))?;
+        self.stored.push(line.event);
+        Ok(())
     }
 }
 
@@ -87,6 +92,11 @@ pub fn main(posting: &str) -> Result<()> {
     while let Some(frame) = station.next_order() {
         let Frame { message, body, descriptors } = frame;
         let reusable = match (message, &mut batch) {
+            (ToRunner::Expect(run_id), _) => {
+                let record = accept::open_record(&station.home, &run_id).ok();
+                station.expected = record.map(|record| (run_id, record));
+                true
+            }
             (ToRunner::Run(job), _) => run_job(&mut station, &job, &body, descriptors),
             (ToRunner::Join(shift), _) => match Batch::join(&station, *shift, body) {
                 Ok(joined) => batch.replace(joined).is_none(),
@@ -126,8 +136,8 @@ fn run_job(
     environment: &[u8],
     descriptors: Vec<OwnedFd>,
 ) -> bool {
-    let (row, log) = match accept::accept(station, job) {
-        Ok(Acceptance::New { row, log }) => (row, log),
+    let (row, log, first) = match accept::accept(station, job) {
+        Ok(Acceptance::New { row, log, first }) => (row, log, first),
         other => {
             let cleared = station.vacate();
             station.report(&match other {
@@ -147,6 +157,7 @@ fn run_job(
         spec: &job.spec,
         environment,
         log: &log,
+        stored: vec![first],
         volumes: &mut volumes,
         foreground: descriptors.try_into().ok(),
         spool: job.spool,
@@ -161,7 +172,10 @@ fn run_job(
     let reusable = station.vacate() && !conclusion.haunted && !owes_output && station.is_sound();
     answer(station, Milestone::Started);
     if reusable {
-        station.report(&Report::Idle);
+        let attempt = run::from_events(&job.run_id, work.stored).filter(|run| run.ended.is_some());
+        let status = attempt.and_then(|attempt| attempt.status(&station.home).ok());
+        let json = status.and_then(|status| serde_json::to_vec(&status).ok());
+        station.report_with(&Report::Idle, &json.unwrap_or_default());
     }
     station.bells.state_changed();
     for tee in conclusion.streams.into_iter().flat_map(Streams::into_unsent) {
@@ -228,6 +242,7 @@ impl Batch {
             spec: &spec,
             environment: &self.environment,
             log: &self.journal,
+            stored: Vec::new(),
             volumes: &mut self.volumes,
             foreground: None,
             spool: self.shift.spool,

@@ -33,6 +33,8 @@ pub struct Station {
     pub inbox: Inbox,
     pub null: File,
     pub index: index::Writer,
+    /// The id and the record of the run that the client has announced.
+    pub expected: Option<(String, File)>,
     /// Made while there was nothing else to do, for the next run's output.
     pub spare_pipes: Vec<(OwnedFd, OwnedFd)>,
     control: Mailbox,
@@ -81,6 +83,7 @@ impl Station {
             inbox,
             null,
             index: index::Writer::default(),
+            expected: None,
             spare_pipes: Vec::new(),
             control,
             link,
@@ -102,7 +105,9 @@ impl Station {
             }
             match poll.wait(None).next() {
                 Some(Source::Link) => {
-                    return link.receive().filter(|_| self.posting.for_batch || self.is_sound());
+                    let frame = link.receive()?;
+                    let is_run = matches!(frame.message, ToRunner::Run(_));
+                    return (!is_run || self.is_sound()).then_some(frame);
                 }
                 Some(Source::Owner) => return None,
                 _ => self.inbox.clear(),
@@ -124,8 +129,12 @@ impl Station {
     }
 
     pub fn report(&self, report: &Report) {
+        self.report_with(report, &[]);
+    }
+
+    pub fn report_with(&self, report: &Report, body: &[u8]) {
         // Nothing depends on anyone listening: the store has it all.
-        let _ = self.link.as_ref().map(|link| link.send(report));
+        let _ = self.link.as_ref().map(|link| link.send_with(report, body, &[]));
     }
 
     /// Says in the roster what this runner answers for. It comes before any other trace of the work.

@@ -158,7 +158,7 @@ impl Streams {
         ]
     }
 
-    pub fn program_started(&mut self, work: &Work) {
+    pub fn program_started(&mut self, work: &mut Work) {
         self.far_input = None;
         self.feed(work);
     }
@@ -235,7 +235,7 @@ impl Streams {
         }
     }
 
-    fn feed(&mut self, work: &Work) {
+    fn feed(&mut self, work: &mut Work) {
         let is_over = |inlet: &mut Inlet| {
             !write_some(&inlet.pipe, &mut inlet.backlog)
                 || inlet.closing && inlet.backlog.is_empty()

@@ -34,7 +34,11 @@ pub fn read_record(home: &Home, run_id: &str) -> Result<Option<Attempt>> {
 }
 
 pub fn from_record(run_id: &str, bytes: &[u8]) -> Option<Attempt> {
-    let mut events = record::parse_all(bytes).map(|line| line.event);
+    from_events(run_id, record::parse_all(bytes).map(|line| line.event))
+}
+
+pub fn from_events(run_id: &str, events: impl IntoIterator<Item = Event>) -> Option<Attempt> {
+    let mut events = events.into_iter();
     let Event::Accepted(accepted) = events.next()? else { return None };
     let Accepted { at_us, place, seat, runner_pid, request } = *accepted;
     let mut attempt = Attempt {
