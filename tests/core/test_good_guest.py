@@ -138,7 +138,7 @@ def test_descriptors_and_processes_return_to_the_baseline(sup):
     for run in [sup.start(["sleep", "50"]) for _ in range(200)]:
         assert run.stop(20).acknowledged
     eventually(lambda: len(processes.descendants()) <= 5)
-    assert all(descriptors(pid) <= 16 for pid in processes.descendants())
+    assert all(descriptors(pid) <= 18 for pid in processes.descendants())
     sup.close()
     assert descriptors("self") == baseline
 

@@ -6,20 +6,18 @@ use std::collections::BTreeMap;
 
 use super::crew::{Crew, Departure};
 use super::opening::{self, Opened, Round};
+use super::room::Room;
 use crate::error::Context;
 use crate::protocol::{Assignment, Opening, Report, Shift, ToRunner};
 use crate::runner::gate;
 use crate::status::{Outcome, Tally, now_us};
 use crate::store::control::{Action, Message};
-use crate::store::record::{self, ATTEMPT_BYTES, Ended, Event, Line};
+use crate::store::record::{self, Ended, Event, Line};
 use crate::store::{plan, sealed};
 use crate::sys::channel::Channel;
 use crate::sys::file;
 use crate::sys::poll::Poll;
 use crate::{Error, Result};
-
-/// Journal space is set aside in steps of this size, ahead of the tasks that will need it.
-const RESERVE_STEP_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy)]
 enum Wake {
@@ -57,7 +55,7 @@ struct Keeper {
     /// Tasks between two attempts, which come before any other.
     retries: Vec<Errand>,
     concurrency: usize,
-    reserved_bytes: u64,
+    room: Room,
     watching_owner: bool,
     halted: bool,
     /// Runners in a row that died before they had begun anything.
@@ -93,7 +91,7 @@ pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>
         environment,
         hands: BTreeMap::new(),
         retries: Vec::new(),
-        reserved_bytes: 0,
+        room: Room::default(),
         halted: false,
         false_starts: 0,
     };
@@ -158,7 +156,7 @@ impl Keeper {
     }
 
     fn hand_out(&mut self, busy: usize) -> Result<()> {
-        let journal_from = self.reserve(busy as u64 + 1)?;
+        let journal_from = self.room.take(&self.round.journal, busy as u64)?;
         let idle = self.hands.iter().find(|(_, hand)| hand.errand.is_none() && hand.link.is_some());
         let seat = match idle {
             Some((&seat, _)) => seat,
@@ -212,19 +210,6 @@ impl Keeper {
         let _ = link.send_with(&self.shift, &self.environment, &[]);
         self.hands.insert(seat, Hand { link: Some(link), errand: None });
         Ok(seat)
-    }
-
-    /// Makes sure that the tasks in flight can store their results on a disk that fills up.
-    /// Returns the journal's length.
-    fn reserve(&mut self, in_flight: u64) -> Result<u64> {
-        let len = self.round.journal.metadata().doing("read the journal")?.len();
-        let needed = (in_flight + 1) * ATTEMPT_BYTES;
-        if len + needed > self.reserved_bytes {
-            file::reserve(&self.round.journal, len, needed + RESERVE_STEP_BYTES)
-                .doing("extend the journal")?;
-            self.reserved_bytes = len + needed + RESERVE_STEP_BYTES;
-        }
-        Ok(len)
     }
 
     fn hear(&mut self, seat: u32) {
@@ -343,33 +328,38 @@ impl Keeper {
         self.tell(|errand| errand.counted_as == Tally::Queued, &Action::Skip);
     }
 
-    fn record_skips(&self, skipped: &[(u32, u32)]) {
+    fn record_skips(&mut self, skipped: &[(u32, u32)]) {
         if skipped.is_empty() {
             return;
         }
         let plan = std::fs::File::open(self.crew.home.batch(&self.batch_id).plan()).ok();
-        let name =
-            |task| plan::read_task(plan.as_ref()?, task, self.round.plan.line(task)).ok()?.name;
         for some in skipped.chunks(256) {
-            self.record_ends(some.iter().map(|&(task, dependency)| {
-                let reason =
-                    name(dependency).map(|name| format!("its dependency {name:?} did not succeed"));
-                (
-                    task,
-                    self.round.attempts[task as usize],
-                    Ended::unstarted(Outcome::Skipped, reason),
-                )
-            }));
+            let name =
+                |task| plan::read_task(plan.as_ref()?, task, self.round.plan.line(task)).ok()?.name;
+            let ends: Vec<_> = some
+                .iter()
+                .map(|&(task, dependency)| {
+                    let reason = name(dependency)
+                        .map(|name| format!("its dependency {name:?} did not succeed"));
+                    (
+                        task,
+                        self.round.attempts[task as usize],
+                        Ended::unstarted(Outcome::Skipped, reason),
+                    )
+                })
+                .collect();
+            self.record_ends(ends);
         }
     }
 
-    fn record_ends(&self, ends: impl IntoIterator<Item = (u32, u32, Ended)>) {
+    fn record_ends(&mut self, ends: impl IntoIterator<Item = (u32, u32, Ended)>) {
         let line =
             |(task, attempt, ended)| Line { task: Some(task), attempt, event: Event::Ended(ended) };
         self.record(&ends.into_iter().map(line).collect::<Vec<_>>());
     }
 
-    fn record(&self, lines: &[Line]) {
+    fn record(&mut self, lines: &[Line]) {
+        self.room.forget();
         // A task whose line cannot be written reads as lost once the batch is over.
         let _ = record::append(&self.round.journal, lines);
     }

@@ -59,11 +59,17 @@ impl Crew {
         let seat = Seat::of_keeper(&roster::new_keeper_id()?);
         let directory = home.live().join(&seat.keeper);
         file::make_directory(&directory).at("create", &directory)?;
-        let files = Roster::join(&home, &seat)
-            .and_then(|roster| Ok((roster, Mailbox::create(&Fifo::Control.path(&home, &seat))?)));
-        let (roster, control) = files.inspect_err(|_| _ = std::fs::remove_dir_all(&directory))?;
+        let files = Roster::join(&home, &seat).and_then(|roster| {
+            Ok((
+                roster,
+                Mailbox::create(&Fifo::Control.path(&home, &seat))?,
+                Bells::of(&home, &seat)?,
+            ))
+        });
+        let (roster, control, bells) =
+            files.inspect_err(|_| _ = std::fs::remove_dir_all(&directory))?;
         Ok(Self {
-            bells: Bells::of(&home, &seat),
+            bells,
             home,
             seat,
             roster,

@@ -164,13 +164,18 @@ fn run_job(
     };
     let mut reply = Some(Report::Taken(station.seat.clone()));
     let mut answer =
-        |station: &Station, _| reply.take().iter().for_each(|reply| station.report(reply));
-    let conclusion = conduct(station, &mut work, &mut answer);
+        |station: &Station| reply.take().iter().for_each(|reply| station.report(reply));
+    let conclusion = conduct(station, &mut work, &mut |station, milestone| {
+        answer(station);
+        if milestone == Milestone::Started {
+            station.bells.state_changed();
+        }
+    });
     // If this fails, the run reads as lost once the seat is vacated.
     let _ = work.record(Event::Ended(conclusion.ended));
     let owes_output = conclusion.streams.as_ref().is_some_and(Streams::has_unsent);
     let reusable = station.vacate() && !conclusion.haunted && !owes_output && station.is_sound();
-    answer(station, Milestone::Started);
+    answer(station);
     if reusable {
         let attempt = run::from_events(&job.run_id, work.stored).filter(|run| run.ended.is_some());
         let status = attempt.and_then(|attempt| attempt.status(&station.home).ok());
@@ -210,7 +215,7 @@ impl Batch {
         Ok(Self {
             plan: File::open(directory.plan()).at("open", &directory.plan())?,
             journal: file::private().append(true).open(&journal).at("open", &journal)?,
-            keeper_bells: Bells::of(&station.home, &Seat::of_keeper(&station.seat.keeper)),
+            keeper_bells: Bells::of(&station.home, &Seat::of_keeper(&station.seat.keeper))?,
             shift,
             environment,
             volumes,
@@ -251,6 +256,7 @@ impl Batch {
         let conclusion = conduct(station, &mut work, &mut |station, milestone| {
             if limited && milestone == Milestone::Started {
                 station.report(&Report::Admitted);
+                station.bells.state_changed();
             }
             self.keeper_bells.progressed();
         });
@@ -260,7 +266,8 @@ impl Batch {
         let result = (ended.tally(), ended.again);
         let (tally, again) =
             work.record(Event::Ended(ended)).map_or((Tally::Lost, false), |()| result);
-        let retiring = !station.vacate() || haunted || !station.is_sound();
+        // Unlike a client, a keeper has no better place for the work if our files have been deleted.
+        let retiring = !station.vacate() || haunted || station.inbox.told_to_quit();
         station.bells.state_changed();
         station.report(&Report::Done { tally, again, retiring });
         !retiring

@@ -64,15 +64,17 @@ impl Station {
                 null,
                 Roster::join(&home, &seat)?,
                 Mailbox::create(&Fifo::Control.path(&home, &seat))?,
+                Bells::of(&home, &seat)?,
             ))
         };
-        let (inbox, null, roster, control) = set_up().inspect_err(|error: &crate::Error| {
-            // With its directory deleted the keeper is of no use, and silence gets it replaced.
-            if home.live().join(&seat.keeper).exists() {
-                let _ = link.send(&Report::Refused(error.clone()));
-            }
-        })?;
-        let bells = Bells::of(&home, &seat);
+        let (inbox, null, roster, control, bells) =
+            set_up().inspect_err(|error: &crate::Error| {
+                // With its directory deleted the keeper is of no use, and silence gets it replaced.
+                if home.live().join(&seat.keeper).exists() {
+                    let _ = link.send(&Report::Refused(error.clone()));
+                }
+            })?;
+
         let (link, owner) = (Some(link), Some(owner));
         Ok(Self {
             posting,

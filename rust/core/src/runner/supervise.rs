@@ -18,7 +18,6 @@ use crate::sys::signal;
 
 #[derive(Clone, Copy)]
 enum Wake {
-    Leader,
     Station(Source),
     Streams(Flow),
 }
@@ -69,7 +68,6 @@ pub(super) fn run(
         output_at: [0, 1].map(|stream| work.volumes[stream].base),
     }));
     reached(station, Milestone::Started);
-    station.bells.state_changed();
     streams.program_started(work);
     let mut supervision = Supervision {
         station,
@@ -93,13 +91,13 @@ impl Supervision<'_, '_> {
     fn turn(&mut self) {
         let mut poll = Poll::new();
         if let Some(pidfd) = &self.tree.pidfd {
-            poll.readable(Wake::Leader, pidfd);
+            // Taken for the SIGCHLD that comes with it, which would otherwise wake us once more.
+            poll.readable(Wake::Station(Source::Signals), pidfd);
         }
         self.station.watch(&mut poll, Wake::Station, self.work.spec.ends_with_owner());
         self.streams.watch(&mut poll, Wake::Streams);
         for wake in poll.wait(self.next_timer()) {
             match wake {
-                Wake::Leader => self.collect(),
                 Wake::Station(source) => {
                     let orders = self.station.orders(source, &self.work.row.address);
                     // First, so that a program which has exited is not called stopped.

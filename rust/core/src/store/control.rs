@@ -160,24 +160,27 @@ pub(crate) fn ring(bell: &Path) {
     let _ = fifo::open_writer(bell);
 }
 
+/// The bells of one seat. Ringing them from their open directory spares a walk of the whole path.
 pub(crate) struct Bells {
+    directory: File,
     state: PathBuf,
     progress: PathBuf,
 }
 
 impl Bells {
-    pub fn of(home: &Home, seat: &Seat) -> Self {
-        let [state, progress] =
-            [Fifo::StateBell, Fifo::ProgressBell].map(|bell| bell.path(home, seat));
-        Self { state, progress }
+    pub fn of(home: &Home, seat: &Seat) -> crate::Result<Self> {
+        let path = home.live().join(&seat.keeper);
+        let name = |bell: Fifo| bell.path(home, seat).file_name().unwrap_or_default().into();
+        let [state, progress] = [Fifo::StateBell, Fifo::ProgressBell].map(name);
+        Ok(Self { directory: File::open(&path).at("open", &path)?, state, progress })
     }
 
     pub fn state_changed(&self) {
-        ring(&self.state);
+        let _ = fifo::open_writer_in(&self.directory, &self.state);
     }
 
     pub fn progressed(&self) {
-        ring(&self.progress);
+        let _ = fifo::open_writer_in(&self.directory, &self.progress);
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 
 /// Succeeds if the FIFO exists already.
 pub fn make(path: &Path) -> io::Result<()> {
@@ -18,22 +18,27 @@ pub fn make(path: &Path) -> io::Result<()> {
     }
 }
 
-fn open(path: &Path, access: OFlags) -> io::Result<File> {
-    Ok(rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+fn open(directory: impl AsFd, path: &Path, access: OFlags) -> io::Result<File> {
+    let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(directory, path, flags, Mode::empty())?.into())
 }
 
 pub fn open_reader(path: &Path) -> io::Result<File> {
-    open(path, OFlags::RDONLY)
+    open(CWD, path, OFlags::RDONLY)
 }
 
 /// Fails with `ENXIO` when nobody reads.
 pub fn open_writer(path: &Path) -> io::Result<File> {
-    open(path, OFlags::WRONLY)
+    open_writer_in(CWD, path)
+}
+
+pub fn open_writer_in(directory: impl AsFd, name: &Path) -> io::Result<File> {
+    open(directory, name, OFlags::WRONLY)
 }
 
 /// Being its own reader and writer, the result sees no end of file and raises no SIGPIPE.
 pub fn open_both(path: &Path) -> io::Result<File> {
-    open(path, OFlags::RDWR)
+    open(CWD, path, OFlags::RDWR)
 }
 
 pub fn set_nonblocking(descriptor: impl AsFd) -> io::Result<()> {
