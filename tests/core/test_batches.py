@@ -286,3 +286,37 @@ def test_tasks_that_ended_in_the_queue_can_be_left_out_of_a_page(sup):
     batch.stop()
     page = run_blocking(sup._service.tasks(batch._ref, attempted=True))
     assert [task.name for task in page.tasks] == ["0", "1"]
+
+
+QUICK = ["/bin/true"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_quick_tasks_keep_their_order_their_concurrency_and_their_retries(sup, concurrency):
+    tasks = [["/bin/false"] if index % 97 == 0 else QUICK for index in range(2000)]
+    batch = sup.start_batch(tasks, concurrency=concurrency, retries=1)
+    while (status := batch.status()).state != "finished":
+        assert status.running <= concurrency
+    results = list(batch.results())
+    assert [task.attempt for task in results] == [1 + (task != QUICK) for task in tasks]
+    assert len({task.runner_pid for task in results}) == concurrency
+    for runner in {task.runner_pid for task in results}:
+        starts = [task.started_at for task in results if task.success and task.runner_pid == runner]
+        assert starts == sorted(starts)
+
+
+def test_a_slow_task_among_quick_ones_holds_up_no_other_and_is_stopped_alone(sup):
+    batch = sup.start_batch([QUICK] * 500 + [["sleep", "30"]] + [QUICK] * 500, concurrency=2)
+    eventually(lambda: batch.status().succeeded == 1000)
+    assert batch.task(500).stop().status.outcome == "stopped"
+    assert batch.wait().stopped == 1
+
+
+def test_stopping_single_tasks_in_a_stream_of_quick_ones_reaches_only_those(sup):
+    batch = sup.start_batch([QUICK] * 4000, concurrency=2)
+    stopped = set()
+    while (ahead := batch.status().succeeded + len(stopped) + 8) < 3900:
+        if batch.task(ahead).stop().status.outcome == "stopped":
+            stopped.add(str(ahead))
+    assert batch.wait().succeeded == 4000 - len(stopped)
+    assert {task.name for task in batch.results("stopped")} == stopped

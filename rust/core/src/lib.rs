@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(feature = "client"), allow(dead_code, unused_imports))]
 
+mod board;
 #[cfg(feature = "client")]
 pub mod client;
 pub mod error;

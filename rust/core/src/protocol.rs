@@ -63,11 +63,14 @@ pub enum ToRunner {
     Expect(String),
     /// The caller's environment is attached, and for a foreground run its three descriptors.
     Run(Box<Job>),
-    /// What all the tasks that follow have in common, with the environment attached.
+    /// What all the tasks that follow have in common, with the environment and the board attached.
     Join(Box<Shift>),
     Task(Assignment),
     /// From a keeper, which must not use the FIFO: that could overtake the task itself.
-    Control(Action),
+    Control {
+        task: u32,
+        action: Action,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@
 mod batch;
 mod crew;
 mod opening;
-mod room;
+
 mod runs;
 mod scheduler;
 

@@ -93,11 +93,20 @@ impl Scheduler {
 
     /// The earliest task whose dependencies have all succeeded. It now counts as running.
     pub fn take(&mut self) -> Option<u32> {
-        let task = self.peek()?;
+        self.peek().inspect(|&task| self.take_this(task))
+    }
+
+    /// Without taking it, the next in line after `task`, if nothing that happens can come between.
+    pub fn follower(&self, task: Option<u32>) -> Option<u32> {
+        let from = task.map_or(self.frontier, |task| task + 1);
+        let is_certain = self.edges.is_empty() && !self.halted;
+        is_certain.then(|| (from..self.stages.len() as u32).find(|&task| self.is_pending(task)))?
+    }
+
+    pub fn take_this(&mut self, task: u32) {
         self.stages[task as usize] = Stage::Taken;
         self.taken += 1;
         self.counts.shift(Tally::Queued, Tally::Running, 1);
-        Some(task)
     }
 
     /// Ends a task, taken or pending, that counted as `was`. Returns those skipped because of it,

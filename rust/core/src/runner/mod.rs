@@ -15,11 +15,13 @@ mod terminal;
 mod tree;
 
 use std::fs::File;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
 
 use self::accept::Acceptance;
 use self::station::Station;
 use self::streams::Streams;
+use crate::board::Board;
 use crate::error::Context;
 use crate::protocol::{Assignment, Job, Report, Shift, ToRunner};
 use crate::spec::RunSpec;
@@ -98,16 +100,18 @@ pub fn main(posting: &str) -> Result<()> {
                 true
             }
             (ToRunner::Run(job), _) => run_job(&mut station, &job, &body, descriptors),
-            (ToRunner::Join(shift), _) => match Batch::join(&station, *shift, body) {
-                Ok(joined) => batch.replace(joined).is_none(),
-                Err(error) => {
-                    station.report(&Report::Refused(error));
-                    false
+            (ToRunner::Join(shift), _) => {
+                match Batch::join(&station, *shift, body, descriptors.first()) {
+                    Ok(joined) => batch.replace(joined).is_none(),
+                    Err(error) => {
+                        station.report(&Report::Refused(error));
+                        false
+                    }
                 }
-            },
-            (ToRunner::Task(assignment), Some(batch)) => batch.run_task(&mut station, assignment),
+            }
+            (ToRunner::Task(assignment), Some(batch)) => batch.run_tasks(&mut station, assignment),
             // Meant for a task that has just ended.
-            (ToRunner::Control(_) | ToRunner::Task(_), _) => true,
+            (ToRunner::Control { .. } | ToRunner::Task(_), _) => true,
         };
         if !reusable {
             break;
@@ -199,10 +203,16 @@ struct Batch {
     journal: File,
     volumes: [Volume; 2],
     keeper_bells: Bells,
+    board: Option<Board>,
 }
 
 impl Batch {
-    fn join(station: &Station, shift: Shift, environment: Vec<u8>) -> Result<Self> {
+    fn join(
+        station: &Station,
+        shift: Shift,
+        environment: Vec<u8>,
+        board: Option<&OwnedFd>,
+    ) -> Result<Self> {
         let directory = station.home.batch(&shift.batch_id);
         let any_task = Address { id: shift.batch_id.clone(), task: Some(0), attempt: 1 };
         let volumes = [0, 1].map(|stream| {
@@ -216,14 +226,28 @@ impl Batch {
             plan: File::open(directory.plan()).at("open", &directory.plan())?,
             journal: file::private().append(true).open(&journal).at("open", &journal)?,
             keeper_bells: Bells::of(&station.home, &Seat::of_keeper(&station.seat.keeper))?,
+            board: board.and_then(|memory| Board::open(memory).ok()),
             shift,
             environment,
             volumes,
         })
     }
 
-    /// Returns whether the runner can take another task.
-    fn run_task(&mut self, station: &mut Station, assignment: Assignment) -> bool {
+    /// Runs this task and any that it can claim next. Returns whether it can take another.
+    fn run_tasks(&mut self, station: &mut Station, mut assignment: Assignment) -> bool {
+        loop {
+            match self.run_task(station, assignment) {
+                Continue(next) => assignment = next,
+                Break(reusable) => return reusable,
+            }
+        }
+    }
+
+    fn run_task(
+        &mut self,
+        station: &mut Station,
+        assignment: Assignment,
+    ) -> ControlFlow<bool, Assignment> {
         let Assignment { task, attempt, line, may_retry, limited } = assignment;
         let address = Address { id: self.shift.batch_id.clone(), task: Some(task), attempt };
         let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
@@ -234,11 +258,11 @@ impl Batch {
         });
         let (spec, row) = match prepared {
             // Readers take a task that no row names for lost as soon as the keeper is dead.
-            Ok(_) if !station.keeper_is_alive() => return false,
+            Ok(_) if !station.keeper_is_alive() => return Break(false),
             Ok(prepared) => prepared,
             Err(error) => {
                 station.report(&Report::Refused(error));
-                return false;
+                return Break(false);
             }
         };
         let mut work = Work {
@@ -269,7 +293,12 @@ impl Batch {
         // Unlike a client, a keeper has no better place for the work if our files have been deleted.
         let retiring = !station.vacate() || haunted || station.inbox.told_to_quit();
         station.bells.state_changed();
+        // Before the report, so that the keeper never takes us for idle when we are not.
+        let next = self
+            .board
+            .filter(|_| !retiring && !again)
+            .and_then(|board| board.claim(station.seat.number));
         station.report(&Report::Done { tally, again, retiring });
-        !retiring
+        next.map_or(Break(!retiring), Continue)
     }
 }

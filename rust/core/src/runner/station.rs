@@ -185,7 +185,9 @@ impl Station {
                     .collect()
             }
             Source::Link => match self.link.as_ref().and_then(Channel::receive) {
-                Some(Frame { message: ToRunner::Control(action), .. }) => vec![action],
+                Some(Frame { message: ToRunner::Control { task, action }, .. }) => {
+                    (address.task == Some(task)).then_some(action).into_iter().collect()
+                }
                 _ => {
                     self.link = None;
                     Vec::new()

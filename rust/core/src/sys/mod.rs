@@ -11,6 +11,7 @@ pub mod processes;
 pub mod pty;
 pub mod reap;
 pub mod seccomp;
+pub mod shared;
 pub mod signal;
 pub mod spawn;
 

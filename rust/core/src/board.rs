@@ -1,0 +1,144 @@
+//! A ring in shared memory, where a batch's keeper offers tasks and its runners help themselves.
+//!
+//! It spares quick tasks a round trip to the keeper. One compare-and-swap both claims an offer and
+//! names the claimant, so tasks are taken in order, and a runner may die at any instant.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::protocol::Assignment;
+use crate::sys::shared;
+
+pub const SLOTS: usize = 256;
+/// Not 0, which is what a slot holds before any offer.
+pub const FIRST_NUMBER: u32 = 1;
+/// What a slot's holder is, when it is no runner's seat.
+const OPEN: u32 = u32::MAX;
+const WITHDRAWN: u32 = 0;
+
+/// Offers are numbered in order. A slot has the number of its offer with the holder, then the task.
+#[derive(Clone, Copy)]
+pub struct Board {
+    /// No offer before this one is open.
+    oldest: &'static AtomicU64,
+    slots: &'static [[AtomicU64; 5]],
+}
+
+fn state(number: u32, holder: u32) -> u64 {
+    u64::from(number) << 32 | u64::from(holder)
+}
+
+impl Board {
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let memory = shared::create(1 + 5 * SLOTS)?;
+        let board = Self::open(&memory)?;
+        board.oldest.store(FIRST_NUMBER.into(), SeqCst);
+        Ok((board, memory))
+    }
+
+    pub fn open(memory: &OwnedFd) -> io::Result<Self> {
+        let (oldest, rest) =
+            shared::map(memory)?.split_first().ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { oldest, slots: rest.as_chunks().0 })
+    }
+
+    fn slot(&self, number: u32) -> &[AtomicU64; 5] {
+        &self.slots[number as usize % SLOTS]
+    }
+
+    /// Its slot's earlier offer must have been settled.
+    pub fn offer(&self, number: u32, assignment: &Assignment) {
+        let Assignment { task, attempt, line, may_retry, .. } = *assignment;
+        let [holder, rest @ ..] = self.slot(number);
+        let words = [state(task, attempt), line.0, line.1, may_retry.into()];
+        rest.iter().zip(words).for_each(|(cell, word)| cell.store(word, SeqCst));
+        holder.store(state(number, OPEN), SeqCst);
+    }
+
+    /// Takes the oldest open offer.
+    pub fn claim(&self, seat: u32) -> Option<Assignment> {
+        let mut number = self.oldest.load(SeqCst) as u32;
+        loop {
+            let [holder, rest @ ..] = self.slot(number);
+            let seen = holder.load(SeqCst);
+            // Passing over a slot that is about to be filled would take offers out of order.
+            ((seen >> 32) as u32 == number).then_some(())?;
+            // Read first: once it is claimed, the keeper may reuse the slot.
+            let [which, start, end, may_retry] = rest.each_ref().map(|cell| cell.load(SeqCst));
+            if holder
+                .compare_exchange(state(number, OPEN), state(number, seat), SeqCst, SeqCst)
+                .is_ok()
+            {
+                let (task, attempt) = ((which >> 32) as u32, which as u32);
+                return Some(Assignment {
+                    task,
+                    attempt,
+                    line: (start, end),
+                    may_retry: may_retry != 0,
+                    limited: false,
+                });
+            }
+            number = number.wrapping_add(1);
+        }
+    }
+
+    /// For the oldest offer: the seat that has claimed it, which settles it.
+    pub fn claimant(&self, number: u32) -> Option<u32> {
+        let holder = self.slot(number)[0].load(SeqCst) as u32;
+        (holder != OPEN).then(|| self.oldest.store(number.wrapping_add(1).into(), SeqCst))?;
+        (holder != WITHDRAWN).then_some(holder)
+    }
+
+    /// Has no effect on an offer that has been claimed.
+    pub fn withdraw(&self, number: u32) {
+        let (open, withdrawn) = (state(number, OPEN), state(number, WITHDRAWN));
+        let _ = self.slot(number)[0].compare_exchange(open, withdrawn, SeqCst, SeqCst);
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::collections::VecDeque;
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn each_offer_is_withdrawn_or_goes_whole_to_the_one_seat_that_the_keeper_sees() {
+        let (board, _memory) = Board::create().unwrap();
+        let is_over = AtomicBool::new(false);
+        let claim_all = |seat| {
+            let attempts =
+                std::iter::from_fn(|| (!is_over.load(SeqCst)).then(|| board.claim(seat)));
+            let whole = |got: &Assignment| {
+                assert_eq!(got.line, (got.task.into(), u64::from(got.attempt) * 2))
+            };
+            attempts.flatten().inspect(whole).map(|got| (got.task, seat)).collect::<Vec<_>>()
+        };
+        std::thread::scope(|scope| {
+            let runners = [1, 2].map(|seat| scope.spawn(move || claim_all(seat)));
+            let (mut open, mut seen, mut next) = (VecDeque::new(), Vec::new(), FIRST_NUMBER);
+            while seen.len() < 5000 {
+                for task in next..next + 100 {
+                    let line = (task.into(), u64::from(task) * 2);
+                    board.offer(
+                        task,
+                        &Assignment { task, attempt: task, line, may_retry: false, limited: false },
+                    );
+                    open.push_back(task);
+                }
+                next += 100;
+                open.iter().rev().for_each(|&number| board.withdraw(number));
+                seen.extend(
+                    open.drain(..).filter_map(|number| Some((number, board.claimant(number)?))),
+                );
+            }
+            is_over.store(true, SeqCst);
+            let mut claimed = runners.map(|runner| runner.join().unwrap()).concat();
+            claimed.sort_unstable();
+            assert_eq!(claimed, seen);
+        });
+    }
+}
