@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import runward
+from support import RUNWARD
+from support.mcp_client import serve
 
 HERE = Path(__file__).parent
 
@@ -56,3 +59,18 @@ def test_a_stored_batch_can_be_retried(recorded, sup):
     for task in batch.results():
         then = recorded[task.id]["status"]
         assert (task.attempt == then["attempt"]) == then["success"]
+
+
+def test_the_audit_log_is_still_read(recorded):
+    entries = json.loads(subprocess.check_output([RUNWARD, "audit", "--json"]))
+    assert [entry["decision"] for entry in entries] == ["allow", "deny"]
+
+
+@pytest.mark.parametrize("settings", sorted(HERE.glob("settings-*.toml")), ids=lambda p: p.stem)
+def test_settings_still_mean_what_they_did(settings, home):
+    home.mkdir()
+    shutil.copy(settings, home / "config.toml")
+    with serve() as client:
+        assert "deadline_at" in client.call("run_start", argv=["true"], cwd="/")
+        assert client.refusal("run_start", command="true").startswith("denied")
+        assert client.refusal("run_start", argv=["false"]).startswith("approval_required")
