@@ -320,3 +320,11 @@ def test_stopping_single_tasks_in_a_stream_of_quick_ones_reaches_only_those(sup)
             stopped.add(str(ahead))
     assert batch.wait().succeeded == 4000 - len(stopped)
     assert {task.name for task in batch.results("stopped")} == stopped
+
+
+def test_every_task_that_belongs_to_its_owner_ends_with_it(sup):
+    code = "owned = {'argv': ['sleep', '30'], 'lifetime': 'owner'}\n"
+    code += "print(sup.start_batch([owned, owned, ['true'], owned], concurrency=1).id)"
+    batch = sup.get_batch(python(code).communicate()[0].strip())
+    batch.wait(20)
+    assert [task.outcome for task in batch.results()] == ["stopped", "stopped", "exited", "stopped"]

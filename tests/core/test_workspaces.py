@@ -209,3 +209,33 @@ def test_a_batch_never_counts_more_running_than_the_limit_admits(sup):
         assert {batch.status().running for _ in range(100)} == {0}
         assert batch.stop().status.stopped == 4
     blocker.stop()
+
+
+def test_tasks_under_a_limit_start_in_input_order(sup):
+    sup.set_max_running(1)
+    for _ in range(10):
+        batch = sup.start_batch([["true"]] * 8, concurrency=6)
+        assert batch.wait().success
+        starts = [task.started_at for task in batch.results()]
+        assert starts == sorted(starts)
+
+
+def test_a_stop_lets_no_queued_task_into_the_slot_that_it_frees(sup):
+    sup.set_max_running(1)
+    for _ in range(30):
+        batch = sup.start_batch([["sleep", "30"]] + [["true"]] * 7, concurrency=8)
+        eventually(lambda batch=batch: batch.status().running)
+        assert batch.stop(kill_after_s=0).status.stopped == 8
+        assert [task.name for task in batch.results() if task.started_at] == ["0"]
+
+
+def test_max_failures_is_exact_under_a_limit_and_lifting_the_limit_wakes_that_batch(sup):
+    sup.set_max_running(1)
+    for _ in range(10):
+        status = sup.start_batch([["false"]] * 4, concurrency=4, max_failures=1).wait()
+        assert (status.failed, status.skipped) == (1, 3)
+    batch = sup.start_batch([["sleep", "30"]] * 4, concurrency=4, max_failures=1)
+    eventually(lambda: batch.status().running == 1)
+    sup.set_max_running(None)
+    eventually(lambda: batch.status().running == 4)
+    batch.stop()

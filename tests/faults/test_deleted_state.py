@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,3 +61,14 @@ def test_a_batch_whose_state_directory_is_deleted_still_ends(sup, home, tmp_path
     shutil.rmtree(home)
     (tmp_path / "go").touch()
     assert sup.start_batch([["true"]]).wait().success
+
+
+@pytest.mark.parametrize("environment_bytes", [1, 100_000])
+def test_a_batch_gives_up_when_every_new_runner_dies(sup, home, monkeypatch, environment_bytes):
+    for name in "ABC":
+        monkeypatch.setenv(name, "x" * environment_bytes)
+    batch = sup.start_batch([["sleep", "30"], ["true"]], concurrency=1)
+    runner = eventually(lambda: batch.task(0).status().runner_pid)
+    (home / "live").rename(home / "elsewhere")
+    os.kill(runner, signal.SIGKILL)
+    assert "each dies at once" in eventually(lambda: batch.status().error)

@@ -42,6 +42,11 @@ pub fn set_limit(home: &Home, workspace: &str, limit: Option<u32>) -> Result<()>
     Ok(())
 }
 
+/// A descriptor that turns ready when the limit is next set or lifted.
+pub fn listen_for_change(home: &Home, workspace: &str) -> Option<File> {
+    control::listen(&home.workspace_file(workspace, LIMIT_BELL)).ok()
+}
+
 /// Returns None when the work may start, or else how it ended without starting.
 pub(super) fn wait_turn(
     station: &mut Station,
@@ -50,9 +55,10 @@ pub(super) fn wait_turn(
 ) -> Option<Ended> {
     let mut announced = false;
     loop {
-        let (bells, complete) = match try_to_enter(station, work) {
-            Ok(Some(subscriptions)) => subscriptions,
-            Ok(None) => return None,
+        let (bells, until) = match try_to_enter(station, work) {
+            Ok(Some((bells, complete))) => (bells, (!complete).then(|| Instant::now() + RETRY)),
+            // The slot may have been freed by the very stop that is waiting for us too.
+            Ok(None) => (Vec::new(), Some(Instant::now())),
             Err(error) => {
                 return Some(Ended::unstarted(
                     Outcome::ExecFailed,
@@ -60,13 +66,14 @@ pub(super) fn wait_turn(
                 ));
             }
         };
-        if !std::mem::replace(&mut announced, true) {
+        let has_entered = work.row.phase == Phase::Running;
+        if !has_entered && !std::mem::replace(&mut announced, true) {
             reached(station, Milestone::Queued);
         }
         let mut poll = Poll::new();
         station.watch(&mut poll, Some, work.spec.ends_with_owner());
         bells.iter().for_each(|bell| poll.readable(None::<Source>, bell));
-        for source in poll.wait((!complete).then(|| Instant::now() + RETRY)).flatten() {
+        for source in poll.wait(until).flatten() {
             for order in station.orders(source, &work.row.address) {
                 match order {
                     Action::Stop { .. } => return Some(Ended::unstarted(Outcome::Stopped, None)),
@@ -74,6 +81,9 @@ pub(super) fn wait_turn(
                     _ => {}
                 }
             }
+        }
+        if has_entered {
+            return None;
         }
     }
 }
@@ -95,8 +105,7 @@ fn try_to_enter(station: &Station, work: &mut Work) -> Result<Option<(Vec<File>,
             station.bells.state_changed();
             continue;
         };
-        let mut bells =
-            vec![control::listen(&home.workspace_file(work.workspace, LIMIT_BELL)).ok()];
+        let mut bells = vec![listen_for_change(home, work.workspace)];
         for (other, _) in &blockers {
             bells.extend(control::subscribe(home, other, &[Fifo::StateBell]));
         }

@@ -25,7 +25,7 @@ use crate::board::Board;
 use crate::error::Context;
 use crate::protocol::{Assignment, Job, Report, Shift, ToRunner};
 use crate::spec::RunSpec;
-use crate::status::Tally;
+use crate::status::{Outcome, Tally};
 use crate::store::control::{Address, Bells};
 use crate::store::output::{self, Volume};
 use crate::store::record::{self, Ended, Event, Line};
@@ -125,6 +125,9 @@ fn conduct(
     work: &mut Work,
     reached: &mut dyn FnMut(&Station, Milestone),
 ) -> Conclusion {
+    if work.spec.ends_with_owner() && station.owner_is_gone() {
+        return Ended::unstarted(Outcome::Stopped, None).into();
+    }
     if work.row.phase == Phase::Queued
         && let Some(ended) = gate::wait_turn(station, work, reached)
     {
@@ -144,6 +147,7 @@ fn run_job(
         Ok(Acceptance::New { row, log, first }) => (row, log, first),
         other => {
             let cleared = station.vacate();
+            station.bells.state_changed();
             station.report(&match other {
                 Ok(Acceptance::Existing(run_id)) => Report::Accepted(run_id),
                 Ok(Acceptance::New { .. }) => unreachable!("matched above"),

@@ -12,7 +12,7 @@ use crate::store::index;
 use crate::store::roster::{Phase, Roster, Row, Seat};
 use crate::sys::channel::{Channel, Frame};
 use crate::sys::daemon;
-use crate::sys::poll::Poll;
+use crate::sys::poll::{self, Poll};
 use crate::sys::signal::Inbox;
 
 /// The places that an order can come from.
@@ -124,6 +124,10 @@ impl Station {
             && !self.inbox.told_to_quit()
             && !self.control.is_deleted()
             && !self.roster.is_deleted()
+    }
+
+    pub fn owner_is_gone(&self) -> bool {
+        self.owner.as_ref().is_none_or(poll::is_readable)
     }
 
     pub fn keeper_is_alive(&self) -> bool {

@@ -181,7 +181,13 @@ impl Keeper {
     }
 
     fn stop_errands(&mut self, chosen: impl Fn(&Errand) -> bool, kill_after_s: Option<f64>) {
-        self.tell(&chosen, &Action::Stop { kill_after_s });
+        // The queued first, or they would take the slots that the running ones leave.
+        for tally in [Tally::Queued, Tally::Running] {
+            self.tell(
+                |errand| errand.counted_as == tally && chosen(errand),
+                &Action::Stop { kill_after_s },
+            );
+        }
         let held = self.hands.values_mut().flat_map(|hand| &mut hand.errands);
         held.filter(|errand| chosen(errand)).for_each(|errand| errand.stop_requested = true);
         let between_attempts: Vec<_> =

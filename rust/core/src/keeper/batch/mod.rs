@@ -30,6 +30,7 @@ enum Wake {
     Signals,
     Owner,
     Control,
+    Limit,
     Runner(u32),
 }
 
@@ -63,6 +64,7 @@ struct Keeper {
     retries: Vec<Errand>,
     concurrency: usize,
     room: Room,
+    limit_bell: Option<std::fs::File>,
     offers: Option<Offers>,
     /// When the last two tasks were reported, the later one first.
     reported: [Option<Instant>; 2],
@@ -102,6 +104,7 @@ pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>
         hands: BTreeMap::new(),
         retries: Vec::new(),
         room: Room::default(),
+        limit_bell: None,
         offers: Offers::new(),
         reported: [None; 2],
         halted: false,
@@ -135,6 +138,7 @@ impl Keeper {
             poll.readable(Wake::Owner, &self.crew.owner);
         }
         poll.readable(Wake::Control, &self.crew.control);
+        self.limit_bell.iter().for_each(|bell| poll.readable(Wake::Limit, bell));
         for (&seat, hand) in self.hands.iter().filter(|_| to_runners) {
             hand.link.iter().for_each(|link| poll.readable(Wake::Runner(seat), link));
         }
@@ -158,6 +162,7 @@ impl Keeper {
                         self.hear(seat);
                     }
                 }
+                Wake::Limit => self.limit_bell = None,
                 Wake::Signals => must_reap = true,
             }
         }
@@ -176,7 +181,7 @@ impl Keeper {
     fn dispatch(&mut self) {
         while !self.retries.is_empty() || self.round.scheduler.has_ready() {
             let busy = self.busy();
-            if busy >= self.concurrency {
+            if busy >= self.concurrency || self.waits_for_limit(busy) {
                 return;
             }
             self.withdraw_offers();
@@ -187,6 +192,26 @@ impl Keeper {
                 Err(error) => self.give_up(&error),
             }
         }
+    }
+
+    /// Only one task at a time queues for the workspace's limit, which keeps them in order.
+    fn waits_for_limit(&mut self, busy: usize) -> bool {
+        let mut firsts = self.hands.values().filter_map(|hand| hand.errands.front());
+        if firsts.any(|errand| errand.counted_as == Tally::Queued) {
+            return true;
+        }
+        // Nor may it take the slot of a task that fails before we have counted that failure.
+        let (home, header) = (&self.crew.home, &self.round.plan.header);
+        let is_full = || {
+            header.options.max_failures.is_some()
+                && gate::limit(home, &header.place.workspace)
+                    .ok()
+                    .flatten()
+                    .is_some_and(|limit| busy >= limit as usize)
+        };
+        self.limit_bell =
+            is_full().then(|| gate::listen_for_change(home, &header.place.workspace)).flatten();
+        is_full()
     }
 
     fn hand_out(&mut self, busy: usize) -> Result<()> {
@@ -221,6 +246,7 @@ impl Keeper {
         let hand = self.hands.get_mut(&seat).expect("the seat was just found");
         if hand.link.take_if(|link| link.send(&order).is_err()).is_some() {
             // The runner died while idle, so the task has certainly not begun.
+            self.false_starts += 1;
             self.put_back(errand);
         } else {
             hand.errands.push_back(errand);
