@@ -213,18 +213,32 @@ class Supervisor:
         return Batch(self._service, expect(BatchStatus, status))
 
     def list(
-        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+        self,
+        state: str | None = None,
+        limit: int = 50,
+        *,
+        workspace: str | None = None,
+        target: str | None = None,
     ) -> builtins.list[Status]:
         """The workspace's runs, newest first. `state` may also be "unfinished"."""
         return run_blocking(
-            self._service.listing(Status, {"state": state, "limit": limit}, target)
+            self._service.within(workspace).listing(
+                Status, {"state": state, "limit": limit}, target
+            )
         ).items
 
     def list_batches(
-        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+        self,
+        state: str | None = None,
+        limit: int = 50,
+        *,
+        workspace: str | None = None,
+        target: str | None = None,
     ) -> builtins.list[BatchStatus]:
         return run_blocking(
-            self._service.listing(BatchStatus, {"state": state, "limit": limit}, target)
+            self._service.within(workspace).listing(
+                BatchStatus, {"state": state, "limit": limit}, target
+            )
         ).items
 
     def wait(
@@ -236,12 +250,14 @@ class Supervisor:
         """The statuses of runs and batches, in the order given, once all or any have finished."""
         return run_blocking(self._service.wait_many(refs_of(work), mode=mode, wait_s=wait_s))
 
-    def max_running(self, *, target: str | None = None) -> int | None:
-        return run_blocking(self._service.max_running(target))
+    def max_running(self, *, workspace: str | None = None, target: str | None = None) -> int | None:
+        return run_blocking(self._service.within(workspace).max_running(target))
 
-    def set_max_running(self, limit: int | None, *, target: str | None = None) -> None:
+    def set_max_running(
+        self, limit: int | None, *, workspace: str | None = None, target: str | None = None
+    ) -> None:
         """Stores the workspace's running limit, which all processes share. None lifts it."""
-        run_blocking(self._service.set_max_running(limit, target))
+        run_blocking(self._service.within(workspace).set_max_running(limit, target))
 
     def targets(self) -> builtins.list[TargetInfo]:
         return run_blocking(self._service.targets())

@@ -126,7 +126,8 @@ def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[
                 }
                 checked.append(_require_program(_fields.check_all(_fields.TASK, own)))
         except Error as error:
-            name = task.get("name", index) if isinstance(task, Mapping) else index
+            name = task.get("name") if isinstance(task, Mapping) else None
+            name = name if isinstance(name, str) else index
             raise type(error)(f"task {name!r:.140}: {error.message}", error.hint) from None
     return checked
 

@@ -191,8 +191,14 @@ class Service:
         return done
 
     def start_batch(
-        self, tasks: Iterable[_requests.Task], fields: Given, *, spool: bool = False
+        self,
+        tasks: Iterable[_requests.Task],
+        fields: Given,
+        *,
+        spool: bool = False,
+        lifetime: str | None = None,
     ) -> Op[BatchStatus]:
+        """A `lifetime` given beside the fields holds for this round, and not for a retry."""
         defaults = check_all(_fields.BATCH, fields)
         service, target = (
             self.within(defaults.pop("workspace", None)),
@@ -207,6 +213,7 @@ class Service:
             "options": {**options, "defaults": defaults},
             "tasks": (yield from blocking(lambda: _requests.check_tasks(tasks, placement))),
             "spool": spool,
+            "lifetime": lifetime,
         }
         reply = yield from service.dispatch(target, "start_batch", request)
         return expect(BatchStatus, status_from_wire(reply["status"], target.name))
@@ -376,7 +383,7 @@ class Service:
                     if status.output_error
                     else "outgrew max_output_bytes"
                 )
-                hint = "Pass partial=True for the part that is stored, or raise max_output_bytes."
+                hint = f"get({status.run_id!r}).output(partial=True) gives what is stored."
                 raise LimitExceededError(
                     f"the {stream} of {status.run_id} is incomplete: it {cause}", hint
                 )

@@ -194,18 +194,34 @@ class Supervisor:
         return Batch(self._service, expect(BatchStatus, status))
 
     async def list(
-        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+        self,
+        state: str | None = None,
+        limit: int = 50,
+        *,
+        workspace: str | None = None,
+        target: str | None = None,
     ) -> builtins.list[Status]:
         return (
-            await run_async(self._service.listing(Status, {"state": state, "limit": limit}, target))
+            await run_async(
+                self._service.within(workspace).listing(
+                    Status, {"state": state, "limit": limit}, target
+                )
+            )
         ).items
 
     async def list_batches(
-        self, state: str | None = None, limit: int = 50, *, target: str | None = None
+        self,
+        state: str | None = None,
+        limit: int = 50,
+        *,
+        workspace: str | None = None,
+        target: str | None = None,
     ) -> builtins.list[BatchStatus]:
         return (
             await run_async(
-                self._service.listing(BatchStatus, {"state": state, "limit": limit}, target)
+                self._service.within(workspace).listing(
+                    BatchStatus, {"state": state, "limit": limit}, target
+                )
             )
         ).items
 
@@ -217,11 +233,15 @@ class Supervisor:
     ) -> builtins.list[Status | BatchStatus]:
         return await run_async(self._service.wait_many(refs_of(work), mode=mode, wait_s=wait_s))
 
-    async def max_running(self, *, target: str | None = None) -> int | None:
-        return await run_async(self._service.max_running(target))
+    async def max_running(
+        self, *, workspace: str | None = None, target: str | None = None
+    ) -> int | None:
+        return await run_async(self._service.within(workspace).max_running(target))
 
-    async def set_max_running(self, limit: int | None, *, target: str | None = None) -> None:
-        await run_async(self._service.set_max_running(limit, target))
+    async def set_max_running(
+        self, limit: int | None, *, workspace: str | None = None, target: str | None = None
+    ) -> None:
+        await run_async(self._service.within(workspace).set_max_running(limit, target))
 
     async def targets(self) -> builtins.list[TargetInfo]:
         return await run_async(self._service.targets())

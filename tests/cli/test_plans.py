@@ -227,3 +227,21 @@ def test_a_script_takes_groups_numbers_and_its_own_arguments(plan):
     script = 'printf "[%s]" {} "{}" $(({#} * 2)) "$1"'
     (argv,) = plan("a b\nc\n", "sh", "-c", script, "sh", "own", max_args=2)
     assert subprocess.check_output(argv) == b"[a b][c][a b c][2][own]"
+
+
+@pytest.mark.parametrize("title", ["Size [MB]", "price ($)", "user's", "dc:title", "a+b", "$cost"])
+def test_a_column_may_be_called_anything(plan, title):
+    table = f"{title},n\nd/1.x,2\n"
+    assert plan(table, "echo", f"{{{title}}}") == [["echo", "d/1.x"]]
+    assert plan(table, "echo", f"{{{title}/.}}", "{n}", "{a:b}") == [["echo", "1", "2", "{a:b}"]]
+
+
+def test_a_full_row_of_totals_is_pointed_out(plan, capfd):
+    assert len(plan("name,url\na,2\nTotal,2\n", *GET)) == 2
+    assert "line 3: this row may be one of totals" in capfd.readouterr().err
+
+
+def test_a_value_is_refused_in_the_script_of_flock(plan):
+    with pytest.raises(runward.InvalidArgumentError, match="as code"):
+        plan("x\n", "flock", "-w", "5", "lock", "-c", "echo {}")
+    assert plan("x\n", "flock", "lock", "wc", "-c", "{}") == [["flock", "lock", "wc", "-c", "x"]]

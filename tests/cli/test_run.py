@@ -256,3 +256,10 @@ def test_the_module_is_the_command_and_ps_imports_nothing_heavy(cli):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith("ID") and "click" in imported
     assert imported.isdisjoint({"rich", "mcp", "asyncio", "pydantic", "csv"})
+
+
+@pytest.mark.parametrize("locale", [{}, {"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_a_program_gets_the_callers_locale_and_not_pythons(home, locale):
+    given = {"RUNWARD_HOME": str(home), **locale}
+    printed = subprocess.check_output([RUNWARD, "run", "--", "env"], env=given, text=True)
+    assert dict(line.split("=", 1) for line in printed.splitlines()) == given

@@ -62,7 +62,7 @@ def test_a_stored_batch_can_be_retried(recorded, sup):
 
 
 def test_the_audit_log_is_still_read(recorded):
-    entries = map(json.loads, subprocess.check_output([RUNWARD, "audit", "--json"]).splitlines())
+    entries = json.loads(subprocess.check_output([RUNWARD, "audit", "--json"]))
     assert [entry["decision"] for entry in entries] == ["allow", "deny"]
 
 

@@ -3,13 +3,14 @@
 import os
 import random
 import signal
+import subprocess
 from collections import Counter
 
 import pytest
 
 import runward
 from runward._ops import run_blocking
-from support import eventually, processes, python
+from support import RUNWARD, eventually, processes, python
 from support.trees import await_sleepers, gated, survivors
 
 COUNTS = ("queued", "running", "succeeded", "failed", "stopped", "skipped", "lost")
@@ -328,3 +329,18 @@ def test_every_task_that_belongs_to_its_owner_ends_with_it(sup):
     batch = sup.get_batch(python(code).communicate()[0].strip())
     batch.wait(20)
     assert [task.outcome for task in batch.results()] == ["stopped", "stopped", "exited", "stopped"]
+
+
+def test_a_task_cannot_be_detached_from_an_owned_batch(sup):
+    with pytest.raises(runward.InvalidArgumentError, match="task 1: it cannot be detached"):
+        sup.start_batch([QUICK, {"argv": QUICK, "lifetime": "detached"}], lifetime="owner")
+
+
+def test_the_retry_of_a_foreground_batch_outlives_its_caller(sup, tmp_path):
+    (tmp_path / "task").write_text(f"mkdir first && exit 1; {gated(tmp_path / 'go')}")
+    assert subprocess.run([RUNWARD, "batch", "task"], cwd=tmp_path).returncode == 1
+    batch = sup.get_batch(sup.list_batches()[0].id)
+    python(f"sup.get_batch('{batch.id}').retry()").communicate()
+    assert batch.wait(0.2).state == "running"
+    (tmp_path / "go").touch()
+    assert batch.wait().success

@@ -239,3 +239,10 @@ def test_max_failures_is_exact_under_a_limit_and_lifting_the_limit_wakes_that_ba
     sup.set_max_running(None)
     eventually(lambda: batch.status().running == 4)
     batch.stop()
+
+
+def test_lists_and_the_limit_of_another_workspace(sup):
+    sup.set_max_running(3, workspace="other")
+    run = sup.run(["true"], workspace="other")
+    assert [status.id for status in sup.list(workspace="other")] == [run.id]
+    assert (sup.max_running(workspace="other"), sup.max_running(), sup.list()) == (3, None, [])

@@ -27,5 +27,4 @@ def waiting():
 
 
 def audit(*arguments):
-    lines = command("audit", "--json", "-n", "0", *arguments).stdout.splitlines()
-    return [json.loads(line) for line in lines]
+    return json.loads(command("audit", "--json", "-n", "0", *arguments).stdout)

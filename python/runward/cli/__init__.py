@@ -96,7 +96,20 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, os.fdopen(null, "w" if descriptor else "r", closefd=False))
 
 
+def _undo_locale_coercion() -> None:
+    """In the C locale, Python sets LC_CTYPE for itself. Programs are to get the caller's."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+            given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+            del os.environ["LC_CTYPE"]
+            if b"LC_CTYPE" in given:
+                os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+
+
 def main() -> NoReturn:
+    # MCP hosts strip the user's locale, so there UTF-8 is the better guess.
+    if sys.argv[1:2] != ["mcp"]:
+        _undo_locale_coercion()
     _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         with contextlib.suppress(ValueError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import deque
 
 import click
@@ -22,7 +21,7 @@ _DECISIONS = ("allow", "ask", "deny", "approved", "refused", "failed", "repeated
 @click.option(
     "-n", "--limit", type=click.IntRange(0), default=50, help="The last N (default 50); 0 for all."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, with every field.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array, with every field.")
 def audit(
     work_id: str | None, account: str | None, decision: str | None, limit: int, as_json: bool
 ) -> None:
@@ -41,8 +40,7 @@ def audit(
 
     entries = deque(filter(is_wanted, AuditLog(resolve_home(None)).read()), limit or None)
     if as_json:
-        for entry in entries:
-            print(json.dumps(entry))
+        common.print_json(list(entries))
     else:
         headers = ("TIME", "WHO", "WHAT", "DECISION", "ID", "DETAIL")
         common.print_table(headers, [_row(entry) for entry in entries])

@@ -106,9 +106,11 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
         raise SystemExit(0)
     with common.open_service() as service:
 
-        def begin(fields: Json, leash: Leash | None) -> Op[BatchStatus]:
+        def begin(settled: Json, leash: Leash | None) -> Op[BatchStatus]:
             tasks = leash.until_signalled(plan.tasks) if leash else plan.tasks
-            status = yield from service.start_batch(tasks, fields, spool=leash is not None)
+            status = yield from service.start_batch(
+                tasks, fields, spool=leash is not None, lifetime=settled["lifetime"]
+            )
             # A million tasks would otherwise stay in memory for as long as they run.
             plan.tasks.clear()
             return status

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 from runward import _native
-from runward._errors import StorageError, UnsupportedError
+from runward._errors import InvalidArgumentError, StorageError, UnsupportedError
 from runward._ops import Json, Op, Wait, blocking, deadline_after, has_passed, ready, run_blocking
 from runward._requests import resolve_directory
 from runward.targets import local_input, local_waits
@@ -87,7 +87,7 @@ class LocalTarget(Target):
         )
 
     def _start_batch(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, options: {defaults, ...}, tasks, env_defaults?, spool?} -> {status}
+        """{id, key, options: {defaults, ...}, tasks, env_defaults?, spool?, lifetime?} -> {status}
 
         With `spool`, output that outgrows its cap is also kept whole for `read_bytes`.
         """
@@ -98,14 +98,25 @@ class LocalTarget(Target):
             base = resolve_directory(defaults.get("cwd"))
             resolve = cache(partial(resolve_directory, base=base))
             tasks = list(request["tasks"])
+            is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
             for index, task in enumerate(tasks):
                 if len(task) > 1:
-                    self._require_support(task, f"task {task.get('name', index)!r}: ")
+                    label = f"task {task.get('name', index)!r}: "
+                    self._require_support(task, label)
+                    if is_owned and task.get("lifetime") == "detached":
+                        message = (
+                            f"{label}it cannot be detached in a batch that ends with its owner"
+                        )
+                        raise InvalidArgumentError(message, "Make the batch's lifetime detached.")
                     if "cwd" in task:
                         tasks[index] = {**task, "cwd": resolve(task["cwd"])}
             options = {**request["options"], "defaults": {**defaults, "cwd": base}}
             return _encode(
-                {**_pick(request, "id", "key", "spool"), "options": options, "tasks": tasks}
+                {
+                    **_pick(request, "id", "key", "spool", "lifetime"),
+                    "options": options,
+                    "tasks": tasks,
+                }
             )
 
         plan = yield from blocking(encode)

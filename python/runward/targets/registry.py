@@ -74,7 +74,7 @@ class Registry:
         section = self._sections().get(name)
         if section is None:
             hint = f"Allowed: {', '.join(self.names()) or 'none'}."
-            if self._allowed is None:
+            if self._allowed is None or name in self._allowed:
                 hint += " Its owner adds one as [targets.NAME] in config.toml."
             raise DeniedError(f"the target {name!r} is not on the allowlist", hint)
         identity = _identity(section)

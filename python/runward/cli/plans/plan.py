@@ -63,7 +63,7 @@ def make_plan(recipe: Recipe, placement: Mapping[str, object]) -> Plan:
         columns = [str(number + 1) for number in range(len(lists))]
         rows: Rows = itertools.product(*lists)
     else:
-        columns, rows = _read_rows(recipe, names)
+        columns, rows = _read_rows(recipe, words, names)
     if recipe.max_args:
         if len(columns) > 1 or not set(columns).isdisjoint(names):
             raise click.UsageError("-n groups plain values, and does not go with columns.")
@@ -96,9 +96,12 @@ def _open(recipe: Recipe) -> Source:
     return Source("-" if recipe.file is None else recipe.file, recipe.encoding)
 
 
-def _read_rows(recipe: Recipe, names: Sequence[str]) -> tuple[list[str], Rows]:
+def _read_rows(
+    recipe: Recipe, words: Sequence[str], names: Sequence[str]
+) -> tuple[list[str], Rows]:
     """The columns that the command uses, which are none for plain lines, and their values."""
-    columns = [name for name in names if name != WHOLE]
+    possible = [] if recipe.replace else names_in(words, unusual=True)
+    columns = [name for name in possible if name != WHOLE]
     is_table = recipe.no_header or recipe.colsep is not None
     if is_table and (recipe.null or not columns or WHOLE in names):
         raise click.UsageError("A table's values are given as {column} or {1}, with no {} or -0.")
@@ -106,8 +109,8 @@ def _read_rows(recipe: Recipe, names: Sequence[str]) -> tuple[list[str], Rows]:
     if recipe.null:
         return [], zip(source.records())
     text = source.text()
-    if columns:
-        table = Table(source, text, _delimiter(recipe.colsep))
+    table = Table(source, text, _delimiter(recipe.colsep))
+    if columns := [name for name in columns if name in names or table.has_any([name])]:
         if recipe.no_header:
             numbers = [name for name in columns if name.isdecimal() and int(name)]
             if not numbers:

@@ -41,6 +41,11 @@ def find_script(words: Sequence[str]) -> tuple[int, bool] | None:
             for later in range(at + 1, len(words) - 1):
                 if _SCRIPT_OPTION.fullmatch(words[later]):
                     return later + 1, False
+        elif program == "flock":
+            # Its -c follows the lock's name, and goes to $SHELL.
+            names = [word for word in words[at + 1 : -2] if not re.match(r"[-\d]", word)]
+            if len(names) < 2 and words[at + 1 :][-2:-1] in (["-c"], ["--command"]):
+                return len(words) - 1, False
         elif program in _POSIX_SHELLS:
             takes_script, later = False, at + 1
             while later < len(words) and words[later].startswith(("-", "+")):

@@ -149,6 +149,8 @@ class Table:
             if _TOTAL.fullmatch(cells[0]) and not all(cells[:least]):
                 hint = "Remove it, or fill its empty cells if it is a task."
                 raise self._source.mistake(row.line, "this looks like a row of totals", hint)
+            if _TOTAL.fullmatch(cells[0]):
+                self._source.doubt(row.line, "this row may be one of totals")
             values = [cells[at].strip(" ") if is_padded else cells[at] for at in positions]
             for at, value in zip(positions, values, strict=True):
                 if not value or value != value.strip(" "):

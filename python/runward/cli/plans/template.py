@@ -21,10 +21,13 @@ _MODIFIERS: dict[str, Callable[[str], str]] = {
 WHOLE = ""
 _NUMBER = "#"
 #: Not `${HOME}`, `{{.Id}}`, `{print $1}`, `{a,b}`, `{1..3}` or `{ x }`: those are the program's.
-_BRACES = re.compile(
-    r"(?P<template>\{\{[^{}]*\}\})|(?<!\$)"
-    r"\{(?!\w+\.\.)(?P<name>#|\w(?:[\w ()./%#&?-]*?[\w)%#?])??|)(?P<modifier>//|/\.|/|\.|)\}"
-)
+_USUAL_NAME = r"(?!\w+\.\.)(?:#|\w(?:[\w ()./%#&?-]*?[\w)%#?])??|)"
+_ANY_NAME = r"[^{}\s](?:[^{}]*?[^{}\s])??"
+
+
+def _braces(name: str) -> re.Pattern[str]:
+    place = r"(?<!\$)\{(?P<name>" + name + r")(?P<modifier>//|/\.|/|\.|)\}"
+    return re.compile(r"\{\{[^{}]*\}\}|" + place)
 
 
 class _Place(NamedTuple):
@@ -38,9 +41,13 @@ class _Word(NamedTuple):
     places: list[_Place]
 
 
-def names_in(words: Sequence[str]) -> list[str]:
-    """What stands in braces and may be a place for a value, in order, each once."""
-    found = (match["name"] for word in words for match in _BRACES.finditer(word))
+def names_in(words: Sequence[str], *, unusual: bool = False) -> list[str]:
+    """What stands in braces and may be a place for a value, in order, each once.
+
+    An `unusual` name, such as `Size [MB]`, is one only if a table has that column.
+    """
+    braces = _braces(f"{_USUAL_NAME}|{_ANY_NAME}" if unusual else _USUAL_NAME)
+    found = (match["name"] for word in words for match in braces.finditer(word))
     return [name for name in dict.fromkeys(found) if name not in (None, _NUMBER)]
 
 
@@ -49,7 +56,7 @@ def _parse(word: str, names: Collection[str], marker: str | None) -> _Word:
         texts = word.split(marker)
         return _Word(texts, [_Place(WHOLE, "")] * (len(texts) - 1))
     parsed, position = _Word([], []), 0
-    for match in _BRACES.finditer(word):
+    for match in _braces(f"{_USUAL_NAME}|{_ANY_NAME}").finditer(word):
         if match["name"] in names or match["name"] == _NUMBER:
             parsed.texts.append(word[position : match.start()])
             parsed.places.append(_Place(match["name"], match["modifier"]))

@@ -19,7 +19,7 @@ _MOST_RESULTS = 70
 #: Roughly what a result takes besides its output, and the least output that is of any use.
 _RESULT_BYTES, _LEAST_OUTPUT_BYTES = 220, 200
 
-_COMMAND = table(
+_TASK = table(
     _fields.PROGRAM["command"]._replace(help="A line for bash -c."),
     Field("task_type", "choice", "The only type.", choices=("shell",)),
     _fields.PROGRAM["name"]._replace(help="Reported as task (default: its index)."),
@@ -31,8 +31,8 @@ _COMMAND = table(
         f"Seconds until it is ended (default {_DEFAULT_TIMEOUT_S}); 0 for never.",
     ),
     _fields.PROGRAM["max_output_bytes"],
+    _fields.TASK["depends_on"],
 )
-_TASK = _COMMAND | table(_fields.TASK["depends_on"])
 
 _UNFINISHED = {State.QUEUED: "queued", State.RUNNING: "running", State.STOPPING: "cancelling"}
 _STATUS = STRING | {"enum": [*_UNFINISHED.values(), "completed", "failed", "cancelled"]}
@@ -118,7 +118,7 @@ def _await_and_report(call: Call, ref: Ref) -> Op[Json]:
 
 
 def _execute(call: Call) -> Op[Json]:
-    reply = yield from _run_tasks(call, [call.pick(_COMMAND)])
+    reply = yield from _run_tasks(call, [call.pick(_TASK)])
     return {"batch_id": reply["batch_id"], **reply["results"][0]}
 
 
@@ -143,7 +143,7 @@ TOOLS = [
             "Run one shell command with the user's rights, and return its exit code and output."
             " If it is still running after 50 s it goes on: follow it with get_batch."
         ),
-        fields=_COMMAND | _fields.PLACEMENT,
+        fields=_TASK | _fields.PLACEMENT,
         required=("command",),
         output=object_of({"batch_id": STRING} | _RESULT, "batch_id", "task", "status"),
         annotations=RUNS_CODE,

@@ -36,6 +36,8 @@ pub struct BatchRequest<'a> {
     /// Each a [`RunSpec`] on one line. They are copied to the plan unparsed.
     #[serde(borrow)]
     pub tasks: Vec<&'a RawValue>,
+    /// For this round alone.
+    pub lifetime: Option<Lifetime>,
     /// Keep an uncapped copy of output that outgrows its cap, for a foreground reader.
     #[serde(default)]
     pub spool: bool,
@@ -127,7 +129,7 @@ impl Client {
         request: BatchRequest,
         environment: &[u8],
     ) -> Result<Pending> {
-        let BatchRequest { id, key, options, tasks, spool } = request;
+        let BatchRequest { id, key, options, tasks, lifetime, spool } = request;
         check_id('b', &id)?;
         if tasks.len() > MAX_TASKS {
             return Err(Error::new(
@@ -145,14 +147,8 @@ impl Client {
             let _ = std::fs::remove_file(directory.join(&draft));
             let _ = std::fs::remove_dir(&directory);
         })?;
-        let opening = Opening {
-            batch_id: id,
-            draft: Some(draft),
-            place: header.place,
-            key,
-            lifetime: None,
-            spool,
-        };
+        let opening =
+            Opening { batch_id: id, draft: Some(draft), place: header.place, key, lifetime, spool };
         open(keeper, opening, environment)
     }
 

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 const BLOCK_BYTES: u64 = 4096;
 
 pub enum Acceptance {
-    New { row: Row, log: File, first: Event },
+    New { row: Row, log: File, first: Box<Event> },
     Existing(String),
 }
 
@@ -108,7 +108,7 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
     let is_ours =
         |attempt: run::Attempt| attempt.seat == station.seat && attempt.created_us == at_us;
     if end == bytes.len() as u64 || run::read_record(home, run_id)?.is_some_and(is_ours) {
-        Ok(Acceptance::New { row, log, first: line.event })
+        Ok(Acceptance::New { row, log, first: Box::new(line.event) })
     } else {
         Ok(Acceptance::Existing(run_id.clone()))
     }

@@ -165,7 +165,7 @@ fn run_job(
         spec: &job.spec,
         environment,
         log: &log,
-        stored: vec![first],
+        stored: vec![*first],
         volumes: &mut volumes,
         foreground: descriptors.try_into().ok(),
         spool: job.spool,
