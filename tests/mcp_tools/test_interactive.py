@@ -40,7 +40,9 @@ def test_a_python_repl_keeps_its_state_through_an_interrupt(client):
     send("looping", text="while [print('loop' + 'ing')]:\n    while True: pass\n\n")
     assert "KeyboardInterrupt" in send(r"Interrupt\s+>>> ", keys=["ctrl-c"])
     assert send(r"42\s+>>> ", text="double(21)", keys=["enter"]) == "double(21)\n42\n>>> "
-    assert client.call("run_input", run_id=started["run_id"], keys=["ctrl-d"], wait_s=30)["success"]
+    ended = client.call("run_input", run_id=started["run_id"], keys=["ctrl-d"], wait_s=30)
+    # Python 3.15 remembers the interrupt, and ends itself with that signal.
+    assert ended["success"] or (sys.version_info >= (3, 15) and ended["signal"] == "SIGINT")
 
 
 def test_a_full_screen_program_is_read_by_its_screen(client):

@@ -95,7 +95,7 @@ class Campaign:
         for pidfd in [pidfd for pidfd, until in self.frozen.items() if until <= now]:
             del self.frozen[pidfd]
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+                processes.signal_pidfd(pidfd, signal.SIGCONT)
             os.close(pidfd)
 
     def classify(self, pid):
@@ -120,7 +120,7 @@ class Campaign:
 
     def send(self, pid, role, number):
         try:
-            pidfd = os.pidfd_open(pid)
+            pidfd = processes.open_pidfd(pid)
         except OSError:
             return
         # Long enough, now and then, for a client to give up on a runner and try another.
@@ -130,13 +130,13 @@ class Campaign:
             return
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
             # Frozen first, so that what is noted of it is what it was doing when it was killed.
-            signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+            processes.signal_pidfd(pidfd, signal.SIGSTOP)
             deadline = time.monotonic() + 0.05
             while (processes.stat(pid) or "T")[0] not in "TZ" and time.monotonic() < deadline:
                 time.sleep(0.0002)
             held = len(os.listdir(f"/proc/{pid}/fd"))
             self.note(role=role, pid=pid, signal=number.name, batch=batch_of(pid), descriptors=held)
-            signal.pidfd_send_signal(pidfd, number)
+            processes.signal_pidfd(pidfd, number)
             self.faults[f"{number.name} of a {role}"] += 1
             self.frozen[pidfd] = time.monotonic() + frozen_s * (number == signal.SIGSTOP)
 

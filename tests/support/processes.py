@@ -8,11 +8,28 @@ import time
 from collections import defaultdict
 
 _PR_SET_CHILD_SUBREAPER = 36
+# Called by number, because conda's Python is built without them.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 
 
 def adopt_orphans():
     """After this, whatever we start stays our descendant, however it detaches."""
     assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def _system_call(*arguments):
+    result = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def open_pidfd(pid):
+    return _system_call(_PIDFD_OPEN, pid, 0)
+
+
+def signal_pidfd(pidfd, number):
+    _system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
 def stat(pid):
