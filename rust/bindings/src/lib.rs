@@ -2,7 +2,7 @@
 //!
 //! Every call that touches the disk or a socket releases the GIL.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd};
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyException;
@@ -383,6 +383,12 @@ fn is_supervised() -> bool {
     client::is_supervised()
 }
 
+/// Python lacks `os.pidfd_open` where it was built against old kernel headers, as conda's is.
+#[pyfunction]
+fn open_pidfd(pid: i32) -> std::io::Result<i32> {
+    runward_core::open_pidfd(pid).map(IntoRawFd::into_raw_fd)
+}
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Client>()?;
@@ -391,6 +397,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<OutputWait>()?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;
+    module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_KILL_AFTER_S", spec::DEFAULT_KILL_AFTER_S)?;
     module.add("DEFAULT_MAX_OUTPUT_BYTES", spec::DEFAULT_MAX_OUTPUT_BYTES)?;

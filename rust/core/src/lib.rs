@@ -25,6 +25,7 @@ mod sys;
 pub mod text;
 
 pub use error::{Error, Result};
+pub use sys::signal::open_pidfd;
 
 /// Property tests see the same cases on every run.
 #[cfg(test)]

@@ -4,6 +4,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -13,6 +15,22 @@ from support import eventually, processes
 from support.ray_cluster import RayCluster
 from targets.behaviour import counts
 from targets.ray.work import await_running
+
+WORKER_WITHOUT_PIDFD_OPEN = """
+import asyncio, os, subprocess
+vars(os).pop("pidfd_open", None)
+from runward.targets.ray import actors
+
+async def work():
+    raylet = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    os.environ["RAY_RAYLET_PID"] = str(raylet.pid)
+    actors._end_with_the_raylet()
+    print("watching", flush=True)
+    raylet.stdin.close()
+    await asyncio.sleep(10)
+
+asyncio.run(work())
+"""
 
 
 def drivers():
@@ -179,6 +197,13 @@ def test_a_dead_nodes_running_tasks_are_lost_and_the_rest_go_elsewhere(
     runs = traces.runs()
     assert (runs.pop(f"brave{again}"), len(runs), set(runs.values())) == (2, 10, {1})
     assert traces.survivors() == []
+
+
+@pytest.mark.usefixtures("cluster")
+def test_an_actor_ends_with_its_raylet_on_a_python_built_without_pidfds():
+    worker = [sys.executable, "-c", WORKER_WITHOUT_PIDFD_OPEN]
+    done = subprocess.run(worker, capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "watching\n", "")
 
 
 def test_what_was_fetched_stays_readable_after_the_cluster_is_gone(cluster, home, traces):

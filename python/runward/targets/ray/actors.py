@@ -53,8 +53,8 @@ async def cpus_by_node() -> dict[str, float]:
 
 def _end_with_the_raylet() -> None:
     """A busy worker can outlive its node's raylet, and would run tasks that already read lost."""
-    with contextlib.suppress(KeyError, AttributeError, OSError):
-        raylet = os.pidfd_open(int(os.environ["RAY_RAYLET_PID"]))
+    with contextlib.suppress(KeyError, OSError):
+        raylet = _native.open_pidfd(int(os.environ["RAY_RAYLET_PID"]))
         asyncio.get_running_loop().add_reader(raylet, os._exit, 1)
 
 
