@@ -3,7 +3,7 @@
 //! The [`client`] runs inside the host. The [`keeper`] and the [`runner`] are modes of the
 //! `runward-runner` executable. All three meet in the [`store`].
 
-#![cfg_attr(not(feature = "client"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "client"), allow(dead_code))]
 
 mod board;
 #[cfg(feature = "client")]

@@ -30,6 +30,10 @@ def _braces(name: str) -> re.Pattern[str]:
     return re.compile(r"\{\{[^{}]*\}\}|" + place)
 
 
+_USUAL_BRACES = _braces(_USUAL_NAME)
+_ANY_BRACES = _braces(f"{_USUAL_NAME}|{_ANY_NAME}")
+
+
 class _Place(NamedTuple):
     name: str
     modifier: str
@@ -46,7 +50,7 @@ def names_in(words: Sequence[str], *, unusual: bool = False) -> list[str]:
 
     An `unusual` name, such as `Size [MB]`, is one only if a table has that column.
     """
-    braces = _braces(f"{_USUAL_NAME}|{_ANY_NAME}" if unusual else _USUAL_NAME)
+    braces = _ANY_BRACES if unusual else _USUAL_BRACES
     found = (match["name"] for word in words for match in braces.finditer(word))
     return [name for name in dict.fromkeys(found) if name not in (None, _NUMBER)]
 
@@ -56,7 +60,7 @@ def _parse(word: str, names: Collection[str], marker: str | None) -> _Word:
         texts = word.split(marker)
         return _Word(texts, [_Place(WHOLE, "")] * (len(texts) - 1))
     parsed, position = _Word([], []), 0
-    for match in _braces(f"{_USUAL_NAME}|{_ANY_NAME}").finditer(word):
+    for match in _ANY_BRACES.finditer(word):
         if match["name"] in names or match["name"] == _NUMBER:
             parsed.texts.append(word[position : match.start()])
             parsed.places.append(_Place(match["name"], match["modifier"]))

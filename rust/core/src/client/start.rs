@@ -105,7 +105,6 @@ impl Client {
             spec,
             spool,
         }));
-
         if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
             // A runner that is gone has left its reason, or silence, for `answer` to read.
             use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};

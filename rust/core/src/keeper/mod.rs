@@ -6,7 +6,6 @@
 mod batch;
 mod crew;
 mod opening;
-
 mod runs;
 mod scheduler;
 

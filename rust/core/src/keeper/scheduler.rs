@@ -93,7 +93,10 @@ impl Scheduler {
 
     /// The earliest task whose dependencies have all succeeded. It now counts as running.
     pub fn take(&mut self) -> Option<u32> {
-        self.peek().inspect(|&task| self.take_this(task))
+        let task = self.peek()?;
+        self.take_this(task);
+        self.counts.shift(Tally::Queued, Tally::Running, 1);
+        Some(task)
     }
 
     /// Without taking it, the next in line after `task`, if nothing that happens can come between.
@@ -103,10 +106,10 @@ impl Scheduler {
         is_certain.then(|| (from..self.stages.len() as u32).find(|&task| self.is_pending(task)))?
     }
 
+    /// It still counts as queued.
     pub fn take_this(&mut self, task: u32) {
         self.stages[task as usize] = Stage::Taken;
         self.taken += 1;
-        self.counts.shift(Tally::Queued, Tally::Running, 1);
     }
 
     /// Ends a task, taken or pending, that counted as `was`. Returns those skipped because of it,

@@ -74,7 +74,6 @@ impl Station {
                     let _ = link.send(&Report::Refused(error.clone()));
                 }
             })?;
-
         let (link, owner) = (Some(link), Some(owner));
         Ok(Self {
             posting,

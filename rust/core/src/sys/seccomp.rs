@@ -66,4 +66,5 @@ mod filter {
     }
 }
 
+#[cfg_attr(not(feature = "client"), allow(unused_imports))]
 pub use filter::{forbid_network, is_available};

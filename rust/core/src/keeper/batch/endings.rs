@@ -155,13 +155,8 @@ impl Keeper {
                     .is_none_or(|&first| to.attempt < first) => {}
             Some(task) if self.round.scheduler.is_pending(task) => {
                 let attempt = self.round.attempts[task as usize];
-                self.put_back(Errand {
-                    task,
-                    attempt,
-                    counted_as: Tally::Queued,
-                    journal_from: 0,
-                    stop_requested: true,
-                });
+                let errand = Errand::new(task, attempt, Tally::Queued, 0);
+                self.put_back(Errand { stop_requested: true, ..errand });
             }
             Some(task) => self.stop_errands(|errand| errand.task == task, kill_after_s),
         }

@@ -46,6 +46,12 @@ struct Errand {
     stop_requested: bool,
 }
 
+impl Errand {
+    fn new(task: u32, attempt: u32, counted_as: Tally, journal_from: u64) -> Self {
+        Self { task, attempt, counted_as, journal_from, stop_requested: false }
+    }
+}
+
 struct Hand {
     /// None once the runner has hung up or is about to.
     link: Option<Channel>,
@@ -209,8 +215,12 @@ impl Keeper {
                     .flatten()
                     .is_some_and(|limit| busy >= limit as usize)
         };
-        self.limit_bell =
-            is_full().then(|| gate::listen_for_change(home, &header.place.workspace)).flatten();
+        if !is_full() {
+            self.limit_bell = None;
+            return false;
+        }
+        self.limit_bell = gate::listen_for_change(home, &header.place.workspace);
+        // The limit may have changed before we listened.
         is_full()
     }
 
@@ -227,14 +237,7 @@ impl Keeper {
         let tally = if limited { Tally::Queued } else { Tally::Running };
         let first_attempt = || {
             let task = scheduler.take()?;
-            let attempt = attempts[task as usize];
-            Some(Errand {
-                task,
-                attempt,
-                counted_as: Tally::Running,
-                journal_from,
-                stop_requested: false,
-            })
+            Some(Errand::new(task, attempts[task as usize], Tally::Running, journal_from))
         };
         let Some(mut errand) = self.retries.pop().or_else(first_attempt) else { return Ok(()) };
         scheduler.counts.shift(errand.counted_as, tally, 1);

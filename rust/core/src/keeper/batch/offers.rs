@@ -81,13 +81,7 @@ impl Keeper {
             let assignment =
                 Assignment { task, attempt, line: plan.line(task), may_retry, limited: false };
             offers.board.offer(offers.number(offers.unsettled.len()), &assignment);
-            offers.unsettled.push_back(Errand {
-                task,
-                attempt,
-                counted_as: Tally::Queued,
-                journal_from,
-                stop_requested: false,
-            });
+            offers.unsettled.push_back(Errand::new(task, attempt, Tally::Queued, journal_from));
         }
     }
 
@@ -113,7 +107,6 @@ impl Keeper {
             }
             if let Some(hand) = claimant.and_then(|seat| self.hands.get_mut(&seat)) {
                 self.round.scheduler.take_this(errand.task);
-                self.round.scheduler.counts.shift(Tally::Running, Tally::Queued, 1);
                 hand.errands.push_back(errand);
             }
             offers.unsettled.pop_front();
