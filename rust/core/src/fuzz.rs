@@ -11,7 +11,8 @@ use proptest::sample::Index;
 use crate::client::{Client, ListQuery, ReadQuery, TaskQuery};
 use crate::ids::{Reference, Scope};
 use crate::os_text::OsText;
-use crate::store::control::{Action, Address, Message};
+use crate::store::address::Address;
+use crate::store::control::{Action, Message};
 
 /// Cuts, overwrites, inserts or repeats, favouring the bytes that mean something to JSON.
 fn damage() -> impl Strategy<Value = Vec<(u8, Index, Vec<u8>)>> {

@@ -5,7 +5,6 @@
 
 #![cfg_attr(not(feature = "client"), allow(dead_code))]
 
-mod board;
 #[cfg(feature = "client")]
 pub mod client;
 pub mod error;
@@ -21,6 +20,7 @@ pub mod status;
 pub mod store;
 #[allow(unsafe_code)]
 mod sys;
+mod task_ring;
 #[cfg(feature = "client")]
 pub mod text;
 

@@ -1,6 +1,6 @@
 //! Messages on the private sockets between a client, its keeper and that keeper's runners.
 //!
-//! All three come from one build, which [`Site::version`] checks. What any process may send to
+//! All three come from one build, which [`KeeperArgs::version`] checks. What any process may send to
 //! any runner, across upgrades, is in [`crate::store::control`].
 
 use serde::{Deserialize, Serialize};
@@ -10,15 +10,15 @@ use crate::ids::Place;
 use crate::os_text::OsText;
 use crate::spec::{Lifetime, RunSpec};
 use crate::status::Tally;
+use crate::store::address::Seat;
 use crate::store::control::Action;
-use crate::store::roster::Seat;
 use crate::sys::limits::SoftLimits;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The argument of a keeper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
+pub struct KeeperArgs {
     pub version: String,
     pub home: OsText,
     /// Whether pidfds and subreapers are to be used, and not just process groups.
@@ -27,8 +27,8 @@ pub struct Site {
 
 /// The argument of a runner.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Posting {
-    pub site: Site,
+pub struct RunnerArgs {
+    pub keeper_args: KeeperArgs,
     pub keeper: String,
     pub keeper_pid: i32,
     pub seat: u32,
@@ -63,8 +63,8 @@ pub enum ToRunner {
     Expect(String),
     /// The caller's environment is attached, and for a foreground run its three descriptors.
     Run(Box<Job>),
-    /// What all the tasks that follow have in common, with the environment and the board attached.
-    Join(Box<Shift>),
+    /// What all the tasks that follow have in common, with the environment and the ring attached.
+    Join(Box<BatchContext>),
     Task(Assignment),
     /// From a keeper, which must not use the FIFO: that could overtake the task itself.
     Control {
@@ -83,7 +83,7 @@ pub struct Job {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Shift {
+pub struct BatchContext {
     pub batch_id: String,
     pub workspace: String,
     pub defaults: RunSpec,

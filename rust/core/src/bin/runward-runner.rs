@@ -2,15 +2,15 @@
 
 use std::process::ExitCode;
 
-use runward_core::{keeper, runner, store};
+use runward_core::{keeper, runner};
 
 fn main() -> ExitCode {
     let arguments: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let result = match arguments.as_slice() {
-        [mode, site] if mode == "keeper" => keeper::main(site),
-        [mode, posting] if mode == "runner" => runner::main(posting),
-        [mode, site] if mode == "prune" => store::prune::main(site),
+        [mode, keeper_args] if mode == "keeper" => keeper::main(keeper_args),
+        [mode, args] if mode == "runner" => runner::main(args),
+        [mode, keeper_args] if mode == "prune" => keeper::prune_main(keeper_args),
         _ => {
             eprintln!("runward-runner is started by the runward library; try `runward --help`");
             return ExitCode::from(2);

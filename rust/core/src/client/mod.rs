@@ -23,17 +23,17 @@ pub use self::start::{BatchRequest, Pending, RetryRequest, RunRequest};
 pub use self::watch::{StopRequest, Watch};
 use crate::Result;
 use crate::ids::Scope;
-use crate::protocol::{Site, VERSION};
-use crate::runner::gate;
+use crate::protocol::{KeeperArgs, VERSION};
 use crate::store::home::{self, Home};
 use crate::store::prune;
+use crate::store::running_limit;
 pub use crate::sys::host::environment;
 use crate::sys::{daemon, host, processes, seccomp};
 
 pub struct Client {
     home: Home,
     executable: PathBuf,
-    site: Site,
+    keeper_args: KeeperArgs,
     pool: Mutex<pool::Pool>,
     ledgers: observe::Ledgers,
 }
@@ -59,20 +59,20 @@ impl Client {
     /// Creates nothing: the state directory is made by the first call that needs it.
     pub fn new(home: &Path, executable: &Path, force_fallback: bool) -> Result<Self> {
         let whole_tree = !force_fallback && host::can_track_trees();
-        let site = Site { version: VERSION.to_owned(), home: home.into(), whole_tree };
+        let keeper_args = KeeperArgs { version: VERSION.to_owned(), home: home.into(), whole_tree };
         let home = Home::new(home);
         home.is_prepared()?;
         Ok(Self {
             home,
             executable: executable.to_owned(),
-            site,
+            keeper_args,
             pool: Mutex::default(),
             ledgers: Default::default(),
         })
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        let whole_tree = self.site.whole_tree;
+        let whole_tree = self.keeper_args.whole_tree;
         Capabilities {
             whole_tree,
             pidfd: whole_tree,
@@ -86,12 +86,12 @@ impl Client {
     }
 
     pub fn max_running(&self, scope: &Scope) -> Result<Option<u32>> {
-        gate::limit(&self.home, &scope.place.workspace)
+        running_limit::read(&self.home, &scope.place.workspace)
     }
 
     pub fn set_max_running(&self, scope: &Scope, limit: Option<u32>) -> Result<()> {
         self.home.prepare()?;
-        gate::set_limit(&self.home, &scope.place.workspace, limit)
+        running_limit::write(&self.home, &scope.place.workspace, limit)
     }
 
     pub fn workspaces(&self) -> Result<Vec<String>> {
@@ -106,7 +106,7 @@ impl Client {
 
     /// Lets the idle runners and the keeper go. Runs carry on, and the client can be used again.
     pub fn close(&self) {
-        lock(&self.pool).disband();
+        lock(&self.pool).release_all();
     }
 }
 

@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 use super::{Client, lock};
 use crate::ids::{Place, Reference, Scope};
 use crate::status::Status;
+use crate::store::address::{Address, Seat};
 use crate::store::claims;
-use crate::store::control::Address;
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::Header;
-use crate::store::roster::Seat;
 use crate::store::run::{self, Attempt};
 use crate::{Error, Result};
 
@@ -106,7 +105,9 @@ impl Client {
                 Some(run_id) => run::read(&self.home, &run_id)?.map(as_run),
                 None => None,
             },
-            Reference::Batch(batch) | Reference::Task { batch, .. } if !self.home.holds(batch) => {
+            Reference::Batch(batch) | Reference::Task { batch, .. }
+                if !run::is_stored(&self.home, batch) =>
+            {
                 None
             }
             Reference::Batch(batch_id) => {

@@ -10,8 +10,8 @@ use super::{Client, lock};
 use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
 use crate::protocol::{Report, ToKeeper, ToRunner};
+use crate::store::address::Seat;
 use crate::store::prune;
-use crate::store::roster::Seat;
 use crate::sys::channel::Channel;
 use crate::sys::{fifo, host, limits, poll};
 use crate::{Error, Result};
@@ -73,7 +73,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn disband(&mut self) {
+    pub fn release_all(&mut self) {
         *self = Self { generation: self.generation + 1, ..Self::default() };
     }
 
@@ -132,7 +132,7 @@ impl Client {
         }
         let inheritance = host::inheritance();
         if pool.inheritance != inheritance {
-            pool.disband();
+            pool.release_all();
         } else if let Some(runner) = idle {
             return Ok((runner, pool.generation));
         }
@@ -140,7 +140,7 @@ impl Client {
         let ask =
             |keeper: &Link| keeper.channel.send_with(&ToKeeper::Lease, &[], &[far_end.as_fd()]);
         if pool.keeper.as_ref().is_none_or(|keeper| ask(keeper).is_err()) {
-            pool.disband();
+            pool.release_all();
             let keeper = self.launch_keeper()?;
             ask(&keeper).doing("reach the keeper")?;
             (pool.keeper, pool.inheritance) = (Some(keeper), inheritance);
@@ -156,12 +156,12 @@ impl Client {
         }
         self.home.prepare()?;
         let (link, far_end) = Link::pair()?;
-        let owner = if self.site.whole_tree { host::own_pidfd() } else { owner_pipe() };
+        let owner = if self.keeper_args.whole_tree { host::own_pidfd() } else { owner_pipe() };
         let mut command = Command::new(&self.executable);
         // With no hook and an absolute path, std uses `posix_spawn` and never `fork`.
         command
             .arg("keeper")
-            .arg(serde_json::to_string(&self.site).expect("sites serialize"))
+            .arg(serde_json::to_string(&self.keeper_args).expect("arguments serialize"))
             .env_clear();
         command.stdin(far_end).stdout(owner.doing("start a keeper")?).stderr(Stdio::null());
         let mut launcher = command.spawn().map_err(|cause| match is_exhaustion(&cause) {

@@ -12,7 +12,8 @@ use crate::error::{Code, Context};
 use crate::ids::{self, Place, Scope};
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
 use crate::spec::{BatchOptions, Lifetime, MAX_TASKS, RunSpec};
-use crate::store::control::{Action, Address};
+use crate::store::address::Address;
+use crate::store::control::Action;
 use crate::store::plan::{self, Header};
 use crate::sys::file;
 use crate::{Error, Result};
@@ -228,7 +229,7 @@ impl Client {
     pub fn give_up_on(&self, pending: Pending) {
         let mut pool = lock(&self.pool);
         if pending.generation == Some(pool.generation) {
-            pool.disband();
+            pool.release_all();
         }
     }
 }

@@ -10,9 +10,10 @@ use crate::error::Code;
 use crate::ids::Scope;
 use crate::spec::fingerprint;
 use crate::status::Status;
+use crate::store::address::{Address, KEEPER_SEAT, Seat};
 use crate::store::claims::{Claim, Purpose};
-use crate::store::control::{self, Action, Address, Fifo};
-use crate::store::roster::{self, KEEPER_SEAT, Origin, Seat};
+use crate::store::control::{self, Action, Fifo};
+use crate::store::roster::{self, Origin};
 use crate::{Error, Result};
 
 #[derive(Debug, Deserialize)]

@@ -4,31 +4,48 @@
 //! its client is gone and its work is done.
 
 mod batch;
-mod crew;
 mod opening;
+mod runners;
 mod runs;
 mod scheduler;
 
 use crate::error::{Code, Context};
-use crate::protocol::{Report, Site, ToKeeper, VERSION};
+use crate::protocol::{KeeperArgs, Report, ToKeeper, VERSION};
+use crate::store::home::Home;
+use crate::store::prune;
 use crate::sys::daemon;
 use crate::{Error, Result};
 
 /// The `keeper` mode of the executable. The first message decides which kind it becomes.
-pub fn main(site: &str) -> Result<()> {
+pub fn main(keeper_args: &str) -> Result<()> {
     daemon::detach().doing("start a keeper")?;
-    let (client, owner) = daemon::take_lifelines().doing("start a keeper")?;
-    let site = serde_json::from_str::<Site>(site).ok().filter(|site| site.version == VERSION);
-    let crew = site.ok_or_else(upgraded).and_then(|site| crew::Crew::assemble(site, owner));
+    let (client, owner) = daemon::take_link_and_owner().doing("start a keeper")?;
+    let keeper_args = serde_json::from_str::<KeeperArgs>(keeper_args)
+        .ok()
+        .filter(|keeper_args| keeper_args.version == VERSION);
+    let runners = keeper_args
+        .ok_or_else(upgraded)
+        .and_then(|keeper_args| runners::Runners::new(keeper_args, owner));
     let Some(first) = client.receive::<ToKeeper>() else { return Ok(()) };
-    match (crew, first.message) {
-        (Ok(crew), ToKeeper::Open(opening)) => batch::keep(crew, client, &opening, first.body),
-        (Ok(crew), _) => runs::keep(crew, client, first.descriptors),
+    match (runners, first.message) {
+        (Ok(runners), ToKeeper::Open(opening)) => {
+            batch::keep(runners, client, &opening, first.body)
+        }
+        (Ok(runners), _) => runs::keep(runners, client, first.descriptors),
         (Err(error), _) => {
             let asker = first.descriptors.into_iter().next().map_or(client, Into::into);
             asker.send(&Report::Refused(error)).doing("answer the client")
         }
     }
+}
+
+/// The `prune` mode of the executable: a process of its own, so that no start waits for it.
+pub fn prune_main(keeper_args: &str) -> Result<()> {
+    let keeper_args: KeeperArgs =
+        serde_json::from_str(keeper_args).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
+    daemon::restore_name();
+    let _ = rustix::process::nice(19);
+    prune::prune(&Home::new(keeper_args.home.as_path()), &prune::Policy::default()).map(drop)
 }
 
 fn upgraded() -> Error {

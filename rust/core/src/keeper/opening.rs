@@ -3,18 +3,18 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::crew::Crew;
+use super::runners::Runners;
 use super::scheduler::Scheduler;
 use crate::error::{Code, Context};
 use crate::protocol::Opening;
 use crate::status::Tally;
+use crate::store::address::{Address, KEEPER_SEAT};
 use crate::store::claims::{Claim, Purpose};
-use crate::store::control::Address;
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::{self, Plan};
 use crate::store::record::{self, Event, Line};
-use crate::store::roster::{KEEPER_SEAT, Phase, Row};
-use crate::store::{index, sealed};
+use crate::store::roster::{Activity, Row};
+use crate::store::{index, run, sealed};
 use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
 
@@ -35,13 +35,13 @@ pub enum Opened {
     Already(String),
 }
 
-pub fn open(crew: &Crew, opening: &Opening) -> Result<Opened> {
-    let Some(draft) = &opening.draft else { return reopen(crew, opening) };
-    let directory = crew.home.batch(&opening.batch_id);
+pub fn open(runners: &Runners, opening: &Opening) -> Result<Opened> {
+    let Some(draft) = &opening.draft else { return reopen(runners, opening) };
+    let directory = runners.home.batch(&opening.batch_id);
     let draft = directory.0.join(draft);
-    let opened = create(crew, opening, &draft);
+    let opened = create(runners, opening, &draft);
     if !matches!(opened, Ok(Opened::Round(_))) {
-        let _ = match crew.home.holds(&opening.batch_id) {
+        let _ = match run::is_stored(&runners.home, &opening.batch_id) {
             true => fs::remove_file(draft),
             false => fs::remove_dir_all(&directory.0),
         };
@@ -49,9 +49,9 @@ pub fn open(crew: &Crew, opening: &Opening) -> Result<Opened> {
     opened
 }
 
-fn create(crew: &Crew, opening: &Opening, draft: &Path) -> Result<Opened> {
+fn create(runners: &Runners, opening: &Opening, draft: &Path) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
-    let (home, directory) = (&crew.home, crew.home.batch(batch_id));
+    let (home, directory) = (&runners.home, runners.home.batch(batch_id));
     let plan = Plan::load(draft)?;
     let edges = plan.edges(draft)?;
     if let Some(task) = Scheduler::find_cycle(plan.header.total, &edges) {
@@ -76,21 +76,21 @@ fn create(crew: &Crew, opening: &Opening, draft: &Path) -> Result<Opened> {
     });
     let _lock = lock(&directory.plan())?;
     let _ = fs::remove_file(draft);
-    if home.holds(batch_id) {
+    if run::is_stored(home, batch_id) {
         return Ok(Opened::Already(batch_id.clone()));
     }
     key.iter().try_for_each(|claim| claim.grant(batch_id, 1, request))?;
     index::Writer::default().add(home, &place.workspace, batch_id, crate::status::now_us())?;
     // The journal is what makes the batch visible, so it appears with its first line in it.
     let unseen = directory.journal().with_extension("new");
-    let round = begin(crew, Ledger::blank(batch_id, plan), edges, &unseen)?;
+    let round = begin(runners, Ledger::blank(batch_id, plan), edges, &unseen)?;
     fs::rename(&unseen, directory.journal()).at("create", &directory.journal())?;
     Ok(round)
 }
 
-fn reopen(crew: &Crew, opening: &Opening) -> Result<Opened> {
+fn reopen(runners: &Runners, opening: &Opening) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
-    let (home, directory) = (&crew.home, crew.home.batch(batch_id));
+    let (home, directory) = (&runners.home, runners.home.batch(batch_id));
     let key = key
         .as_ref()
         .map(|key| Claim::take_key(home, place, Purpose::Retry, key, batch_id))
@@ -116,7 +116,7 @@ fn reopen(crew: &Crew, opening: &Opening) -> Result<Opened> {
         return Ok(Opened::Already(batch_id.clone()));
     }
     let edges = ledger.plan.edges(&directory.plan())?;
-    begin(crew, ledger, edges, &directory.journal())
+    begin(runners, ledger, edges, &directory.journal())
 }
 
 fn lock(plan: &Path) -> Result<Exclusive> {
@@ -124,22 +124,25 @@ fn lock(plan: &Path) -> Result<Exclusive> {
 }
 
 fn begin(
-    crew: &Crew,
+    runners: &Runners,
     mut ledger: Ledger,
     edges: Vec<(u32, u32)>,
     journal_path: &Path,
 ) -> Result<Opened> {
-    let directory = crew.home.batch(&ledger.batch_id);
+    let directory = runners.home.batch(&ledger.batch_id);
     let round = ledger.summary.round + 1;
-    let event =
-        Event::Opened { keeper: crew.seat.keeper.clone(), keeper_pid: std::process::id() as i32 };
+    let event = Event::Opened {
+        keeper: runners.seat.keeper.clone(),
+        keeper_pid: std::process::id() as i32,
+    };
     ledger.apply_to_batch(round, event.clone());
     let Ledger { batch_id, mut plan, summary, entries, .. } = ledger;
     plan.forget_names();
 
     let address = Address { id: batch_id, task: None, attempt: round };
-    crew.roster
-        .write(KEEPER_SEAT, &Row::new(Phase::Keeping, address, &plan.header.place.workspace))?;
+    runners
+        .roster
+        .write(KEEPER_SEAT, &Row::new(Activity::Keeping, address, &plan.header.place.workspace))?;
     file::make_directory(&directory.output()).at("create", &directory.output())?;
     let summary_path = directory.summary();
     let summary_file =

@@ -3,7 +3,7 @@
 
 use std::os::fd::OwnedFd;
 
-use super::crew::{Crew, Departure};
+use super::runners::{Departure, Runners};
 use crate::Result;
 use crate::protocol::{Report, ToKeeper};
 use crate::store::record::{self, Ended, Event, Line};
@@ -19,58 +19,58 @@ enum Wake {
     Owner,
 }
 
-pub fn keep(mut crew: Crew, client: Channel, first_lease: Vec<OwnedFd>) -> Result<()> {
-    lease(&mut crew, first_lease);
+pub fn keep(mut runners: Runners, client: Channel, first_lease: Vec<OwnedFd>) -> Result<()> {
+    lease(&mut runners, first_lease);
     let mut client = Some(client);
-    while client.is_some() || !crew.is_empty() {
+    while client.is_some() || !runners.is_empty() {
         let mut poll = Poll::new();
-        poll.readable(Wake::Signals, &crew.inbox);
+        poll.readable(Wake::Signals, &runners.inbox);
         if let Some(client) = &client {
             poll.readable(Wake::Client, client);
-            poll.readable(Wake::Owner, &crew.owner);
+            poll.readable(Wake::Owner, &runners.owner);
         }
-        let wakes: Vec<Wake> = poll.wait(crew.next_sweep()).collect();
+        let wakes: Vec<Wake> = poll.wait(runners.next_sweep()).collect();
         if wakes.contains(&Wake::Client) {
             match client
                 .as_ref()
                 .and_then(Channel::receive)
                 .map(|frame| (frame.message, frame.descriptors))
             {
-                Some((ToKeeper::Lease, links)) => lease(&mut crew, links),
-                Some((ToKeeper::PruneIfDue, _)) => crew.prune_if_due(),
+                Some((ToKeeper::Lease, links)) => lease(&mut runners, links),
+                Some((ToKeeper::PruneIfDue, _)) => runners.prune_if_due(),
                 Some((ToKeeper::Open(_), _)) | None => client = None,
             }
         } else if wakes.contains(&Wake::Owner) {
             client = None;
         }
-        for departure in crew.departures() {
-            record_loss(&crew, &departure);
-            crew.release(departure.seat);
+        for departure in runners.departures() {
+            record_loss(&runners, &departure);
+            runners.release(departure.seat);
         }
-        if crew.inbox.told_to_quit() {
+        if runners.inbox.told_to_quit() {
             client = None;
-            crew.dismiss();
+            runners.terminate_all();
         }
     }
     Ok(())
 }
 
-fn lease(crew: &mut Crew, links: Vec<OwnedFd>) {
+fn lease(runners: &mut Runners, links: Vec<OwnedFd>) {
     for link in links {
-        if let Err(error) = crew.hire(&link, false) {
+        if let Err(error) = runners.start_runner(&link, false) {
             let _ = Channel::from(link).send(&Report::Refused(error));
         }
     }
 }
 
 /// If this cannot be written, the run still reads as lost, without the proof of a clean tree.
-fn record_loss(crew: &Crew, departure: &Departure) -> Option<()> {
+fn record_loss(runners: &Runners, departure: &Departure) -> Option<()> {
     let run_id = &departure.row.as_ref()?.address.id;
-    let attempt = run::read_record(&crew.home, run_id).ok()??;
+    let attempt = run::read_record(&runners.home, run_id).ok()??;
     let was_its_own =
-        attempt.seat.keeper == crew.seat.keeper && attempt.seat.number == departure.seat;
+        attempt.seat.keeper == runners.seat.keeper && attempt.seat.number == departure.seat;
     (was_its_own && attempt.ended.is_none()).then_some(())?;
-    let log = file::private().append(true).open(crew.home.run_record(run_id)).ok()?;
+    let log = file::private().append(true).open(runners.home.run_record(run_id)).ok()?;
     let event = Event::Ended(Ended::lost(departure.tree_clean));
     record::append(&log, &[Line { task: None, attempt: 1, event }]).ok()
 }

@@ -3,18 +3,18 @@
 use std::fs::File;
 use std::io::Seek;
 
-use super::gate;
-use super::station::Station;
+use super::context::RunnerContext;
 use crate::error::{Code, Context};
 use crate::protocol::Job;
 use crate::spec::fingerprint;
 use crate::status::now_us;
+use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
-use crate::store::control::Address;
 use crate::store::home::{Home, open_creating};
 use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
 use crate::store::roster::Row;
 use crate::store::run;
+use crate::store::running_limit;
 use crate::sys::file;
 use crate::{Error, Result};
 
@@ -31,12 +31,12 @@ pub fn open_record(home: &Home, run_id: &str) -> Result<File> {
     open_creating(file::private().append(true).create(true), &home.run_record(run_id))
 }
 
-pub fn accept(station: &mut Station, job: &Job) -> Result<Acceptance> {
+pub fn accept(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     let Job { run_id, place, key, spec, .. } = job;
     if key.is_none() && spec.name.is_none() {
-        return publish(station, job);
+        return publish(runner, job);
     }
-    let (home, request) = (&station.home.clone(), fingerprint(&spec.canonical()));
+    let (home, request) = (&runner.home.clone(), fingerprint(&spec.canonical()));
     // Always the key before the name, so that two runners cannot deadlock.
     let key = key
         .as_ref()
@@ -65,25 +65,25 @@ pub fn accept(station: &mut Station, job: &Job) -> Result<Acceptance> {
         return Ok(Acceptance::Existing(holder.id.clone()));
     }
     key.iter().chain(&name).try_for_each(|claim| claim.grant(run_id, 1, &request))?;
-    publish(station, job)
+    publish(runner, job)
 }
 
 /// A client that gets no answer sends the same id to another runner. Whichever of them appends
 /// the record's first line has the run, so a request is never lost and never run twice.
-fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
+fn publish(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     let Job { run_id, place, spec, .. } = job;
-    let home = &station.home;
-    let limited = gate::limit(home, &place.workspace)?.is_some();
+    let home = &runner.home;
+    let limited = running_limit::read(home, &place.workspace)?.is_some();
     let address = Address { id: run_id.clone(), task: None, attempt: 1 };
-    let row = station.occupy(address, &place.workspace, limited)?;
+    let row = runner.occupy(address, &place.workspace, limited)?;
     let path = home.run_record(run_id);
-    let expected = station.expected.take().filter(|(id, _)| id == run_id);
+    let expected = runner.expected.take().filter(|(id, _)| id == run_id);
     let mut log = expected.map_or_else(|| open_record(home, run_id), |(_, log)| Ok(log))?;
     let at_us = now_us();
     let accepted = Accepted {
         at_us,
         place: place.clone(),
-        seat: station.seat.clone(),
+        seat: runner.seat.clone(),
         runner_pid: row.pid,
         request: spec.into(),
     };
@@ -95,7 +95,7 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
         if needed > BLOCK_BYTES {
             file::reserve(&log, 0, needed).at("write", &path)?;
         }
-        station.index.add(home, &place.workspace, run_id, at_us)?;
+        runner.index.add(home, &place.workspace, run_id, at_us)?;
         std::io::Write::write_all(&mut log, &bytes)
             .and_then(|()| log.stream_position())
             .at("write", &path)
@@ -106,7 +106,7 @@ fn publish(station: &mut Station, job: &Job) -> Result<Acceptance> {
         }
     })?;
     let is_ours =
-        |attempt: run::Attempt| attempt.seat == station.seat && attempt.created_us == at_us;
+        |attempt: run::Attempt| attempt.seat == runner.seat && attempt.created_us == at_us;
     if end == bytes.len() as u64 || run::read_record(home, run_id)?.is_some_and(is_ours) {
         Ok(Acceptance::New { row, log, first: Box::new(line.event) })
     } else {

@@ -23,7 +23,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Event {
+pub enum Trigger {
     /// With no cause, the program has exited by itself and its leftovers are to go.
     End {
         cause: Option<Cause>,
@@ -48,15 +48,15 @@ impl Lifecycle {
     pub const START: Self = Self { phase: Phase::Running, cause: None };
 
     /// The run is over when its tree is empty, which can happen in any phase.
-    pub fn next(self, event: Event, now: Instant) -> (Self, Option<Step>) {
+    pub fn next(self, event: Trigger, now: Instant) -> (Self, Option<Step>) {
         let (cause, kill_at, first) = match (self.phase, event) {
-            (Phase::Killing, _) | (Phase::Running, Event::TimePassed) => return (self, None),
-            (Phase::Running, Event::End { cause, grace }) => (cause, now + grace, true),
+            (Phase::Killing, _) | (Phase::Running, Trigger::TimePassed) => return (self, None),
+            (Phase::Running, Trigger::End { cause, grace }) => (cause, now + grace, true),
             // The first cause wins. A later one can bring the KILL forward and never put it off.
-            (Phase::Terminating { kill_at }, Event::End { grace, .. }) => {
+            (Phase::Terminating { kill_at }, Trigger::End { grace, .. }) => {
                 (self.cause, kill_at.min(now + grace), false)
             }
-            (Phase::Terminating { kill_at }, Event::TimePassed) => (self.cause, kill_at, false),
+            (Phase::Terminating { kill_at }, Trigger::TimePassed) => (self.cause, kill_at, false),
         };
         if kill_at <= now {
             (Self { phase: Phase::Killing, cause }, Some(Step::Kill))
@@ -73,16 +73,16 @@ impl Lifecycle {
 mod tests {
     use super::*;
 
-    fn end(cause: Option<Cause>, grace_s: u64) -> Event {
-        Event::End { cause, grace: Duration::from_secs(grace_s) }
+    fn end(cause: Option<Cause>, grace_s: u64) -> Trigger {
+        Trigger::End { cause, grace: Duration::from_secs(grace_s) }
     }
 
     /// Plays events at given seconds, and returns the steps with their times, and the cause.
-    fn play(events: &[(u64, Event)]) -> (Vec<(u64, Step)>, Option<Cause>) {
+    fn play(events: &[(u64, Trigger)]) -> (Vec<(u64, Step)>, Option<Cause>) {
         let (start, mut lifecycle, mut steps) = (Instant::now(), Lifecycle::START, Vec::new());
         for second in 0..60 {
             let due = events.iter().filter(|(at, _)| *at == second).map(|(_, event)| *event);
-            for event in due.chain([Event::TimePassed]) {
+            for event in due.chain([Trigger::TimePassed]) {
                 let step;
                 (lifecycle, step) = lifecycle.next(event, start + Duration::from_secs(second));
                 steps.extend(step.map(|step| (second, step)));

@@ -4,11 +4,11 @@
 //! empty. Only then does it take another run.
 
 mod accept;
-pub(crate) mod gate;
+mod context;
+mod gate;
 mod lifecycle;
 mod program;
 mod sampler;
-mod station;
 mod streams;
 mod supervise;
 mod terminal;
@@ -19,20 +19,21 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
 
 use self::accept::Acceptance;
-use self::station::Station;
+use self::context::RunnerContext;
 use self::streams::Streams;
-use crate::board::Board;
 use crate::error::Context;
-use crate::protocol::{Assignment, Job, Report, Shift, ToRunner};
+use crate::protocol::{Assignment, BatchContext, Job, Report, ToRunner};
 use crate::spec::RunSpec;
 use crate::status::{Outcome, Tally};
-use crate::store::control::{Address, Bells};
-use crate::store::output::{self, Volume};
+use crate::store::address::{Address, Seat};
+use crate::store::control::Bells;
+use crate::store::output::{self, OutputFile};
 use crate::store::record::{self, Ended, Event, Line};
-use crate::store::roster::{Phase, Row, Seat};
+use crate::store::roster::{Activity, Row};
 use crate::store::{plan, run};
 use crate::sys::channel::Frame;
 use crate::sys::file;
+use crate::task_ring::TaskRing;
 use crate::{Error, Result};
 
 /// One attempt of a run or a task.
@@ -46,7 +47,7 @@ struct Work<'a> {
     log: &'a File,
     /// What has been stored there about this attempt.
     stored: Vec<Event>,
-    volumes: &'a mut [Volume; 2],
+    outputs: &'a mut [OutputFile; 2],
     /// A foreground caller's standard input, and pipes for a copy of all output.
     foreground: Option<[OwnedFd; 3]>,
     spool: bool,
@@ -74,42 +75,41 @@ struct Conclusion {
     ended: Ended,
     stop_seen: bool,
     /// Processes that we may not signal remain, so this runner can prove nothing any more.
-    haunted: bool,
+    has_unkillable: bool,
     /// Closing them can wait until the result has been reported.
     streams: Option<Streams>,
 }
 
 impl From<Ended> for Conclusion {
     fn from(ended: Ended) -> Self {
-        Self { ended, stop_seen: false, haunted: false, streams: None }
+        Self { ended, stop_seen: false, has_unkillable: false, streams: None }
     }
 }
 
 /// The `runner` mode of the executable.
-pub fn main(posting: &str) -> Result<()> {
-    let posting =
-        serde_json::from_str(posting).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
-    let mut station = Station::open(posting)?;
+pub fn main(args: &str) -> Result<()> {
+    let args = serde_json::from_str(args).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
+    let mut runner = RunnerContext::open(args)?;
     let mut batch = None;
-    while let Some(frame) = station.next_order() {
+    while let Some(frame) = runner.next_order() {
         let Frame { message, body, descriptors } = frame;
         let reusable = match (message, &mut batch) {
             (ToRunner::Expect(run_id), _) => {
-                let record = accept::open_record(&station.home, &run_id).ok();
-                station.expected = record.map(|record| (run_id, record));
+                let record = accept::open_record(&runner.home, &run_id).ok();
+                runner.expected = record.map(|record| (run_id, record));
                 true
             }
-            (ToRunner::Run(job), _) => run_job(&mut station, &job, &body, descriptors),
-            (ToRunner::Join(shift), _) => {
-                match Batch::join(&station, *shift, body, descriptors.first()) {
+            (ToRunner::Run(job), _) => run_job(&mut runner, &job, &body, descriptors),
+            (ToRunner::Join(context), _) => {
+                match Batch::join(&runner, *context, body, descriptors.first()) {
                     Ok(joined) => batch.replace(joined).is_none(),
                     Err(error) => {
-                        station.report(&Report::Refused(error));
+                        runner.report(&Report::Refused(error));
                         false
                     }
                 }
             }
-            (ToRunner::Task(assignment), Some(batch)) => batch.run_tasks(&mut station, assignment),
+            (ToRunner::Task(assignment), Some(batch)) => batch.run_tasks(&mut runner, assignment),
             // Meant for a task that has just ended.
             (ToRunner::Control { .. } | ToRunner::Task(_), _) => true,
         };
@@ -120,45 +120,45 @@ pub fn main(posting: &str) -> Result<()> {
     Ok(())
 }
 
-fn conduct(
-    station: &mut Station,
+fn carry_out(
+    runner: &mut RunnerContext,
     work: &mut Work,
-    reached: &mut dyn FnMut(&Station, Milestone),
+    reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
-    if work.spec.ends_with_owner() && station.owner_is_gone() {
+    if work.spec.ends_with_owner() && runner.owner_is_gone() {
         return Ended::unstarted(Outcome::Stopped, None).into();
     }
-    if work.row.phase == Phase::Queued
-        && let Some(ended) = gate::wait_turn(station, work, reached)
+    if work.row.activity == Activity::Queued
+        && let Some(ended) = gate::wait_turn(runner, work, reached)
     {
         return ended.into();
     }
-    supervise::run(station, work, reached)
+    supervise::run(runner, work, reached)
 }
 
 /// Returns whether the runner can take another run.
 fn run_job(
-    station: &mut Station,
+    runner: &mut RunnerContext,
     job: &Job,
     environment: &[u8],
     descriptors: Vec<OwnedFd>,
 ) -> bool {
-    let (row, log, first) = match accept::accept(station, job) {
+    let (row, log, first) = match accept::accept(runner, job) {
         Ok(Acceptance::New { row, log, first }) => (row, log, first),
         other => {
-            let cleared = station.vacate();
-            station.bells.state_changed();
-            station.report(&match other {
+            let cleared = runner.vacate();
+            runner.bells.state_changed();
+            runner.report(&match other {
                 Ok(Acceptance::Existing(run_id)) => Report::Accepted(run_id),
                 Ok(Acceptance::New { .. }) => unreachable!("matched above"),
                 Err(error) => Report::Refused(error),
             });
-            station.report(&Report::Idle);
+            runner.report(&Report::Idle);
             return cleared;
         }
     };
-    let path = |stream| output::stream_path(&station.home, &row.address, &station.seat, stream);
-    let mut volumes = [0, 1].map(|stream| Volume::new(path(stream), 0));
+    let path = |stream| output::stream_path(&runner.home, &row.address, &runner.seat, stream);
+    let mut outputs = [0, 1].map(|stream| OutputFile::new(path(stream), 0));
     let mut work = Work {
         row,
         workspace: &job.place.workspace,
@@ -166,81 +166,82 @@ fn run_job(
         environment,
         log: &log,
         stored: vec![*first],
-        volumes: &mut volumes,
+        outputs: &mut outputs,
         foreground: descriptors.try_into().ok(),
         spool: job.spool,
     };
-    let mut reply = Some(Report::Taken(station.seat.clone()));
+    let mut reply = Some(Report::Taken(runner.seat.clone()));
     let mut answer =
-        |station: &Station| reply.take().iter().for_each(|reply| station.report(reply));
-    let conclusion = conduct(station, &mut work, &mut |station, milestone| {
-        answer(station);
+        |runner: &RunnerContext| reply.take().iter().for_each(|reply| runner.report(reply));
+    let conclusion = carry_out(runner, &mut work, &mut |runner, milestone| {
+        answer(runner);
         if milestone == Milestone::Started {
-            station.bells.state_changed();
+            runner.bells.state_changed();
         }
     });
     // If this fails, the run reads as lost once the seat is vacated.
     let _ = work.record(Event::Ended(conclusion.ended));
     let owes_output = conclusion.streams.as_ref().is_some_and(Streams::has_unsent);
-    let reusable = station.vacate() && !conclusion.haunted && !owes_output && station.is_sound();
-    answer(station);
+    let reusable =
+        runner.vacate() && !conclusion.has_unkillable && !owes_output && runner.is_sound();
+    answer(runner);
     if reusable {
         let attempt = run::from_events(&job.run_id, work.stored).filter(|run| run.ended.is_some());
-        let status = attempt.and_then(|attempt| attempt.status(&station.home).ok());
+        let status = attempt.and_then(|attempt| attempt.status(&runner.home).ok());
         let json = status.and_then(|status| serde_json::to_vec(&status).ok());
-        station.report_with(&Report::Idle, &json.unwrap_or_default());
+        runner.report_with(&Report::Idle, &json.unwrap_or_default());
     }
-    station.bells.state_changed();
+    runner.bells.state_changed();
     for tee in conclusion.streams.into_iter().flat_map(Streams::into_unsent) {
-        tee.flush(&station.inbox);
+        tee.flush(&runner.inbox);
     }
-    let missing = station.spare_pipes.len()..2;
-    station.spare_pipes.extend(missing.filter_map(|_| streams::output_pipe().ok()));
+    let missing = runner.spare_pipes.len()..2;
+    runner.spare_pipes.extend(missing.filter_map(|_| streams::output_pipe().ok()));
     reusable
 }
 
 /// What a runner keeps open between the tasks of one batch.
 struct Batch {
-    shift: Shift,
+    context: BatchContext,
     environment: Vec<u8>,
     plan: File,
     journal: File,
-    volumes: [Volume; 2],
+    outputs: [OutputFile; 2],
     keeper_bells: Bells,
-    board: Option<Board>,
+    ring: Option<TaskRing>,
 }
 
 impl Batch {
     fn join(
-        station: &Station,
-        shift: Shift,
+        runner: &RunnerContext,
+        context: BatchContext,
         environment: Vec<u8>,
-        board: Option<&OwnedFd>,
+        ring: Option<&OwnedFd>,
     ) -> Result<Self> {
-        let directory = station.home.batch(&shift.batch_id);
-        let any_task = Address { id: shift.batch_id.clone(), task: Some(0), attempt: 1 };
-        let volumes = [0, 1].map(|stream| {
-            let path = output::stream_path(&station.home, &any_task, &station.seat, stream);
+        let directory = runner.home.batch(&context.batch_id);
+        let any_task = Address { id: context.batch_id.clone(), task: Some(0), attempt: 1 };
+        let outputs = [0, 1].map(|stream| {
+            let path = output::stream_path(&runner.home, &any_task, &runner.seat, stream);
             // An earlier runner may have had this seat.
             let end = path.metadata().map_or(0, |metadata| metadata.len());
-            Volume::new(path, end)
+            OutputFile::new(path, end)
         });
         let journal = directory.journal();
         Ok(Self {
             plan: File::open(directory.plan()).at("open", &directory.plan())?,
             journal: file::private().append(true).open(&journal).at("open", &journal)?,
-            keeper_bells: Bells::of(&station.home, &Seat::of_keeper(&station.seat.keeper))?,
-            board: board.and_then(|memory| Board::open(memory).ok()),
-            shift,
+            keeper_bells: Bells::of(&runner.home, &Seat::of_keeper(&runner.seat.keeper))?,
+            ring: ring.and_then(|memory| TaskRing::open(memory).ok()),
+            context,
             environment,
-            volumes,
+            outputs,
         })
     }
 
     /// Runs this task and any that it can claim next. Returns whether it can take another.
-    fn run_tasks(&mut self, station: &mut Station, mut assignment: Assignment) -> bool {
+    fn run_tasks(&mut self, runner: &mut RunnerContext, mut assignment: Assignment) -> bool {
         loop {
-            match self.run_task(station, assignment) {
+            match self.run_task(runner, assignment) {
                 Continue(next) => assignment = next,
                 Break(reusable) => return reusable,
             }
@@ -249,60 +250,60 @@ impl Batch {
 
     fn run_task(
         &mut self,
-        station: &mut Station,
+        runner: &mut RunnerContext,
         assignment: Assignment,
     ) -> ControlFlow<bool, Assignment> {
         let Assignment { task, attempt, line, may_retry, limited } = assignment;
-        let address = Address { id: self.shift.batch_id.clone(), task: Some(task), attempt };
+        let address = Address { id: self.context.batch_id.clone(), task: Some(task), attempt };
         let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
             Ok((
-                spec.over(&self.shift.defaults),
-                station.occupy(address, &self.shift.workspace, limited)?,
+                spec.over(&self.context.defaults),
+                runner.occupy(address, &self.context.workspace, limited)?,
             ))
         });
         let (spec, row) = match prepared {
             // Readers take a task that no row names for lost as soon as the keeper is dead.
-            Ok(_) if !station.keeper_is_alive() => return Break(false),
+            Ok(_) if !runner.keeper_is_alive() => return Break(false),
             Ok(prepared) => prepared,
             Err(error) => {
-                station.report(&Report::Refused(error));
+                runner.report(&Report::Refused(error));
                 return Break(false);
             }
         };
         let mut work = Work {
             row,
-            workspace: &self.shift.workspace,
+            workspace: &self.context.workspace,
             spec: &spec,
             environment: &self.environment,
             log: &self.journal,
             stored: Vec::new(),
-            volumes: &mut self.volumes,
+            outputs: &mut self.outputs,
             foreground: None,
-            spool: self.shift.spool,
+            spool: self.context.spool,
         };
 
-        let conclusion = conduct(station, &mut work, &mut |station, milestone| {
+        let conclusion = carry_out(runner, &mut work, &mut |runner, milestone| {
             if limited && milestone == Milestone::Started {
-                station.report(&Report::Admitted);
-                station.bells.state_changed();
+                runner.report(&Report::Admitted);
+                runner.bells.state_changed();
             }
             self.keeper_bells.progressed();
         });
-        let Conclusion { mut ended, stop_seen, haunted, .. } = conclusion;
+        let Conclusion { mut ended, stop_seen, has_unkillable, .. } = conclusion;
         let failed = ended.tally() == Tally::Failed;
-        ended.again = may_retry && failed && !stop_seen && station.keeper_is_alive();
+        ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
         let result = (ended.tally(), ended.again);
         let (tally, again) =
             work.record(Event::Ended(ended)).map_or((Tally::Lost, false), |()| result);
         // Unlike a client, a keeper has no better place for the work if our files have been deleted.
-        let retiring = !station.vacate() || haunted || station.inbox.told_to_quit();
-        station.bells.state_changed();
+        let retiring = !runner.vacate() || has_unkillable || runner.inbox.told_to_quit();
+        runner.bells.state_changed();
         // Before the report, so that the keeper never takes us for idle when we are not.
         let next = self
-            .board
+            .ring
             .filter(|_| !retiring && !again)
-            .and_then(|board| board.claim(station.seat.number));
-        station.report(&Report::Done { tally, again, retiring });
+            .and_then(|ring| ring.claim(runner.seat.number));
+        runner.report(&Report::Done { tally, again, retiring });
         next.map_or(Break(!retiring), Continue)
     }
 }

@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::protocol::Posting;
+use crate::protocol::RunnerArgs;
 use crate::spec::{RunSpec, Stdin};
 use crate::status::Outcome;
 use crate::store::record::{Ended, clip};
 use crate::sys::signal::Child;
-use crate::sys::spawn::{self, Failure, Launch, Step};
+use crate::sys::spawn::{self, Failure, Launch, SpawnStep};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
@@ -20,7 +20,7 @@ pub fn start(
     spec: &RunSpec,
     inherited: &[u8],
     stdio: [BorrowedFd; 3],
-    posting: &Posting,
+    args: &RunnerArgs,
 ) -> Result<(Child, Option<OwnedFd>), Failure> {
     let text = |bytes: &[u8]| CString::new(bytes).map_err(io::Error::from);
     let directory = text(spec.cwd.as_ref().map_or(b"/", |cwd| &cwd.0))?;
@@ -58,9 +58,9 @@ pub fn start(
         stdio,
         controlling_terminal: spec.stdin == Some(Stdin::Pty),
         no_network: spec.no_network == Some(true),
-        limits: &posting.caller_limits,
+        limits: &args.caller_limits,
     };
-    spawn::spawn(&launch, posting.site.whole_tree)
+    spawn::spawn(&launch, args.keeper_args.whole_tree)
 }
 
 fn entries(mut block: &[u8]) -> Vec<&CStr> {
@@ -117,11 +117,11 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
     let program = spec.argv.iter().flatten().next().map_or(&b"the shell"[..], |word| &word.0);
     let cwd = spec.cwd.clone().unwrap_or_default();
     let message = match (failure.step, failure.errno) {
-        (Step::EnterDirectory, _) => {
+        (SpawnStep::EnterDirectory, _) => {
             format!("cannot enter the directory {}: {reason}", show(&cwd.0))
         }
-        (Step::Prepare, _) => format!("cannot start {}: {reason}", show(program)),
-        (Step::Execute, errno) => {
+        (SpawnStep::Prepare, _) => format!("cannot start {}: {reason}", show(program)),
+        (SpawnStep::Execute, errno) => {
             let advice = match errno {
                 libc::ENOENT if !program.contains(&b'/') && program.contains(&b' ') => {
                     "; argv takes one word an item, and a whole line goes in command"
@@ -137,6 +137,6 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
         }
     };
     // Only a missing program, and not a missing directory, is a shell's exit code 127.
-    let errno = (failure.step == Step::Execute).then_some(failure.errno);
+    let errno = (failure.step == SpawnStep::Execute).then_some(failure.errno);
     Ended { errno, ..Ended::unstarted(Outcome::ExecFailed, Some(message)) }
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::Work;
-use super::station::Station;
+use super::context::RunnerContext;
 use super::terminal::Terminal;
 use crate::spec::Stdin;
 use crate::store::control::{Action, Fifo, Mailbox};
@@ -111,7 +111,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn open(station: &mut Station, work: &mut Work) -> io::Result<Self> {
+    pub fn open(runner: &mut RunnerContext, work: &mut Work) -> io::Result<Self> {
         let (spec, address) = (work.spec, &work.row.address);
         let [given_input, out, err] =
             work.foreground.take().map_or([None, None, None], |all| all.map(Some));
@@ -120,11 +120,11 @@ impl Streams {
             let (ours, theirs) = pty::open(spec.size())?;
             fifo::set_nonblocking(&ours)?;
             let terminal =
-                Terminal::new(spec.size(), output::attempt_path(&station.home, address, "screen"));
+                Terminal::new(spec.size(), output::attempt_path(&runner.home, address, "screen"));
             let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
-            let mut pipe = || station.spare_pipes.pop().map_or_else(output_pipe, Ok);
+            let mut pipe = || runner.spare_pipes.pop().map_or_else(output_pipe, Ok);
             let outlets = vec![Outlet::new(pipe()?, out)?, Outlet::new(pipe()?, err)?];
             if mode == Stdin::Pipe || spec.input.is_some() {
                 let (theirs, ours) = fifo::pipe()?;
@@ -142,10 +142,12 @@ impl Streams {
             closing: mode == Stdin::Closed,
         });
         let senders = (mode != Stdin::Closed)
-            .then(|| Mailbox::create(&Fifo::Input.path(&station.home, &station.seat)))
+            .then(|| Mailbox::create(&Fifo::Input.path(&runner.home, &runner.seat)))
             .transpose()
             .map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
-        work.volumes.iter_mut().for_each(|volume| volume.begin(address, spec.output_cap()));
+        work.outputs
+            .iter_mut()
+            .for_each(|output_file| output_file.begin(address, spec.output_cap()));
         Ok(Self { outlets, inlet, far_input, senders, terminal, buffer: Vec::new() })
     }
 
@@ -259,12 +261,12 @@ impl Streams {
         if len >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut outlet.widened, true) {
             fifo::widen(&outlet.pipe, WIDE_PIPE_BYTES);
         }
-        let (bytes, volume) = (&self.buffer[..], &mut work.volumes[stream]);
-        if work.spool && volume.would_drop(len) {
+        let (bytes, output_file) = (&self.buffer[..], &mut work.outputs[stream]);
+        if work.spool && output_file.would_drop(len) {
             let path = output::spool_path(home, &work.row.address, stream);
-            if !volume.would_drop(0) {
+            if !output_file.would_drop(0) {
                 let created = file::private().create(true).open(&path).ok();
-                outlet.spool = created.filter(|spool| volume.copy_to(spool).is_ok());
+                outlet.spool = created.filter(|spool| output_file.copy_to(spool).is_ok());
             }
             // Without a whole spool, the reader falls back on the capped copy and says so.
             if outlet.spool.as_ref().is_none_or(|mut spool| spool.write_all(bytes).is_err()) {
@@ -272,7 +274,7 @@ impl Streams {
                 let _ = std::fs::remove_file(path);
             }
         }
-        volume.write(bytes);
+        output_file.write(bytes);
         outlet.tee.take_if(|tee| {
             tee.unsent.extend(bytes);
             !write_some(&tee.pipe, &mut tee.unsent)
@@ -287,10 +289,10 @@ impl Streams {
     }
 
     /// Stores what was written before the tree ended.
-    pub fn finish(&mut self, station: &Station, work: &mut Work) {
+    pub fn finish(&mut self, runner: &RunnerContext, work: &mut Work) {
         for stream in 0..self.outlets.len() {
             let mut drained = 0;
-            while let len @ 1.. = self.read(stream, &station.home, work)
+            while let len @ 1.. = self.read(stream, &runner.home, work)
                 && drained + len < DRAIN_BYTES
             {
                 drained += len;
@@ -298,7 +300,7 @@ impl Streams {
         }
         self.terminal.iter_mut().for_each(Terminal::store);
         if self.senders.is_some() {
-            let _ = std::fs::remove_file(Fifo::Input.path(&station.home, &station.seat));
+            let _ = std::fs::remove_file(Fifo::Input.path(&runner.home, &runner.seat));
         }
     }
 

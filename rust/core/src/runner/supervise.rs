@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::lifecycle::{Cause, Event, Lifecycle, Phase, Step};
+use super::context::{OrderSource, RunnerContext};
+use super::lifecycle::{Cause, Lifecycle, Phase, Step, Trigger};
 use super::sampler::Sampler;
-use super::station::{Source, Station};
 use super::streams::{Flow, Streams};
 use super::tree::{Remains, Tree};
 use super::{Conclusion, Milestone, Work, program};
@@ -18,12 +18,12 @@ use crate::sys::signal;
 
 #[derive(Clone, Copy)]
 enum Wake {
-    Station(Source),
+    Orders(OrderSource),
     Streams(Flow),
 }
 
 struct Supervision<'a, 'w> {
-    station: &'a mut Station,
+    runner: &'a mut RunnerContext,
     work: &'a mut Work<'w>,
     tree: Tree,
     streams: Streams,
@@ -37,40 +37,36 @@ struct Supervision<'a, 'w> {
 }
 
 pub(super) fn run(
-    station: &mut Station,
+    runner: &mut RunnerContext,
     work: &mut Work,
-    reached: &mut dyn FnMut(&Station, Milestone),
+    reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
     let spec = work.spec;
     let (at_us, began) = (now_us(), Instant::now());
-    let started = Streams::open(station, work).map_err(Into::into).and_then(|streams| {
-        let spawned = program::start(
-            spec,
-            work.environment,
-            streams.far_ends(&station.null),
-            &station.posting,
-        )?;
+    let started = Streams::open(runner, work).map_err(Into::into).and_then(|streams| {
+        let spawned =
+            program::start(spec, work.environment, streams.far_ends(&runner.null), &runner.args)?;
         Ok((streams, spawned))
     });
     let (mut streams, (leader, pidfd)) = match started {
         Ok(started) => started,
         Err(failure) => return program::explain(failure, spec).into(),
     };
-    let whole_tree = station.posting.site.whole_tree;
+    let whole_tree = runner.args.keeper_args.whole_tree;
     // Its room was set aside. Should it fail even so, the program must still be supervised.
     let _ = work.record(record::Event::Started(Started {
         at_us,
         pid: leader.pid(),
         runner_pid: work.row.pid,
-        seat: station.seat.clone(),
+        seat: runner.seat.clone(),
         whole_tree,
         deadline_us: spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64),
-        output_at: [0, 1].map(|stream| work.volumes[stream].base),
+        output_at: [0, 1].map(|stream| work.outputs[stream].base),
     }));
-    reached(station, Milestone::Started);
+    reached(runner, Milestone::Started);
     streams.program_started(work);
     let mut supervision = Supervision {
-        station,
+        runner,
         work,
         tree: Tree::new(leader, pidfd, whole_tree),
         streams,
@@ -92,26 +88,26 @@ impl Supervision<'_, '_> {
         let mut poll = Poll::new();
         if let Some(pidfd) = &self.tree.pidfd {
             // Taken for the SIGCHLD that comes with it, which would otherwise wake us once more.
-            poll.readable(Wake::Station(Source::Signals), pidfd);
+            poll.readable(Wake::Orders(OrderSource::Signals), pidfd);
         }
-        self.station.watch(&mut poll, Wake::Station, self.work.spec.ends_with_owner());
+        self.runner.watch(&mut poll, Wake::Orders, self.work.spec.ends_with_owner());
         self.streams.watch(&mut poll, Wake::Streams);
         for wake in poll.wait(self.next_timer()) {
             match wake {
-                Wake::Station(source) => {
-                    let orders = self.station.orders(source, &self.work.row.address);
+                Wake::Orders(source) => {
+                    let orders = self.runner.orders(source, &self.work.row.address);
                     // First, so that a program which has exited is not called stopped.
                     self.collect();
                     orders.into_iter().for_each(|order| self.obey(order));
                 }
                 Wake::Streams(flow) => {
-                    if self.streams.serve(flow, &self.station.home, self.work) {
+                    if self.streams.serve(flow, &self.runner.home, self.work) {
                         self.idle_deadline = self
                             .idle_deadline
                             .and(self.work.spec.idle_timeout())
                             .map(|timeout| Instant::now() + timeout);
                         self.store_screen(Instant::now());
-                        self.station.bells.progressed();
+                        self.runner.bells.progressed();
                     }
                 }
             }
@@ -153,12 +149,12 @@ impl Supervision<'_, '_> {
             let repeated = cause == Cause::Memory && self.lifecycle.cause == Some(cause);
             self.end(cause, if repeated { Default::default() } else { grace }, Some(reason));
         }
-        self.advance(Event::TimePassed);
+        self.advance(Trigger::TimePassed);
         if self.tree.sweep_at.is_some_and(|at| at <= now) {
             self.tree.sweep();
         }
         if self.store_screen(now) {
-            self.station.bells.progressed();
+            self.runner.bells.progressed();
         }
     }
 
@@ -176,7 +172,7 @@ impl Supervision<'_, '_> {
             && self.lifecycle.phase == Phase::Running
             && self.work.spec.leftovers != Some(Leftovers::Wait)
         {
-            self.advance(Event::End { cause: None, grace: self.work.spec.kill_after() });
+            self.advance(Trigger::End { cause: None, grace: self.work.spec.kill_after() });
         }
     }
 
@@ -205,10 +201,10 @@ impl Supervision<'_, '_> {
         if self.lifecycle.phase == Phase::Running && self.tree.remains == Remains::Some {
             self.reason = reason;
         }
-        self.advance(Event::End { cause: Some(cause), grace });
+        self.advance(Trigger::End { cause: Some(cause), grace });
     }
 
-    fn advance(&mut self, event: Event) {
+    fn advance(&mut self, event: Trigger) {
         if self.tree.remains != Remains::Some {
             return;
         }
@@ -227,8 +223,8 @@ impl Supervision<'_, '_> {
     }
 
     fn conclude(self, began: Instant) -> Conclusion {
-        let Self { station, work, tree, mut streams, lifecycle, reason, stop_seen, .. } = self;
-        streams.finish(station, work);
+        let Self { runner, work, tree, mut streams, lifecycle, reason, stop_seen, .. } = self;
+        streams.finish(runner, work);
         let (exit_code, number) = match tree.exit {
             Some(Exit::Code(code)) => (Some(code), None),
             Some(Exit::Signal(number)) => (None, Some(number)),
@@ -242,9 +238,9 @@ impl Supervision<'_, '_> {
             (None, Some(_)) => Outcome::Killed,
             (None, None) => Outcome::Exited,
         };
-        let haunted = tree.remains == Remains::Unreachable;
-        let extents = [0, 1].map(|stream| work.volumes[stream].extent);
-        let failed_write = work.volumes.iter().find_map(|volume| volume.error.as_ref());
+        let has_unkillable = tree.remains == Remains::Unreachable;
+        let extents = [0, 1].map(|stream| work.outputs[stream].extent);
+        let failed_write = work.outputs.iter().find_map(|output_file| output_file.error.as_ref());
         let usage = Usage {
             duration_us: began.elapsed().as_micros() as u64,
             cpu_us: tree.cpu.as_micros() as u64,
@@ -262,11 +258,11 @@ impl Supervision<'_, '_> {
             exit_code,
             signal: number.map(signal::name),
             error: reason.or_else(|| {
-                haunted.then(|| "processes remain that this user may not signal".into())
+                has_unkillable.then(|| "processes remain that this user may not signal".into())
             }),
             usage: Some(usage),
             ..Ended::default()
         };
-        Conclusion { ended, stop_seen, haunted, streams: Some(streams) }
+        Conclusion { ended, stop_seen, has_unkillable, streams: Some(streams) }
     }
 }

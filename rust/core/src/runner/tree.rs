@@ -43,7 +43,7 @@ pub struct Tree {
     swept: bool,
     signalled: HashSet<(i32, u64)>,
     ending_leftovers: bool,
-    thwarted_since: Option<Instant>,
+    refused_since: Option<Instant>,
 }
 
 impl Tree {
@@ -63,7 +63,7 @@ impl Tree {
             swept: false,
             signalled: HashSet::new(),
             ending_leftovers: false,
-            thwarted_since: None,
+            refused_since: None,
         }
     }
 
@@ -204,8 +204,8 @@ impl Tree {
         }
         // Seeing nobody while children remain means that `/proc` hides them from us.
         if !refused && seen {
-            self.thwarted_since = None;
-        } else if self.thwarted_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            self.refused_since = None;
+        } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
             self.collect();
             if self.remains == Remains::Some {
                 self.remains = Remains::Unreachable;

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::home::{Home, open_creating};
+use super::run;
 use crate::error::{Code, Context, if_present};
 use crate::ids::{self, Place};
 use crate::spec::fingerprint;
@@ -45,7 +46,9 @@ pub fn latest_holder(home: &Home, bytes: &[u8]) -> Option<Holder> {
     let holders =
         bytes.rsplit(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
     let is_id = |id: &str| ids::is_id('r', id) || ids::is_id('b', id);
-    holders.into_iter().find(|holder: &Holder| is_id(&holder.id) && home.holds(&holder.id))
+    holders
+        .into_iter()
+        .find(|holder: &Holder| is_id(&holder.id) && run::is_stored(home, &holder.id))
 }
 
 /// The id of the newest run with this name.

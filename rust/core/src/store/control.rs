@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::address::{Address, KEEPER_SEAT, Seat};
 use super::home::Home;
-use super::roster::{KEEPER_SEAT, Roster, Seat};
+use super::roster::Roster;
 use crate::error::Context;
 use crate::os_text::OsText;
 use crate::sys::{fifo, file, processes};
@@ -20,16 +21,6 @@ use crate::sys::{fifo, file, processes};
 const VERSION: u32 = 1;
 /// The most input that fits one atomic write, at six bytes of JSON for each byte.
 pub(crate) const INPUT_CHUNK_BYTES: usize = (libc::PIPE_BUF - 160) / 6;
-
-/// One attempt of one run or task, or one round of a batch. Runners are reused, so a message
-/// that names anything other than the present work is dropped.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Address {
-    pub id: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub task: Option<u32>,
-    pub attempt: u32,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -101,14 +101,6 @@ impl Home {
     pub(crate) fn workspace_file(&self, workspace: &str, name: &str) -> PathBuf {
         self.0.join(format!("workspaces/{workspace}/{name}"))
     }
-
-    /// Whether a run or a batch has been made visible and not pruned since.
-    pub(crate) fn holds(&self, id: &str) -> bool {
-        if id.starts_with('b') {
-            return self.batch(id).journal().exists();
-        }
-        super::run::read_record(self, id).map_or(true, |record| record.is_some())
-    }
 }
 
 pub(crate) struct BatchDirectory(pub PathBuf);

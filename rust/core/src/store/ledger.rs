@@ -6,11 +6,11 @@ use std::io::{BufRead, BufReader, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
 
-use super::control::Address;
+use super::address::{Address, Seat};
 use super::home::Home;
 use super::plan::{self, Header, Plan};
 use super::record::{self, Ended, Event, Line};
-use super::roster::{self, Roster, Seat};
+use super::roster::{self, Roster};
 use super::run::Attempt;
 use super::sealed;
 use crate::Result;

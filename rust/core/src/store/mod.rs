@@ -1,5 +1,6 @@
 //! The state directory. `docs/format.md` describes every file in it.
 
+pub mod address;
 pub(crate) mod claims;
 pub mod control;
 pub mod home;
@@ -11,4 +12,5 @@ pub mod prune;
 pub(crate) mod record;
 pub(crate) mod roster;
 pub(crate) mod run;
+pub(crate) mod running_limit;
 pub(crate) mod sealed;

@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::control::Address;
+use super::address::{Address, Seat};
 use super::home::Home;
-use super::roster::Seat;
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::sys::file;
@@ -134,7 +133,7 @@ impl Extent {
 }
 
 /// A file that streams are written to, one after another. It is created by the first byte.
-pub struct Volume {
+pub struct OutputFile {
     path: PathBuf,
     file: Option<File>,
     /// Where the present stream begins.
@@ -143,7 +142,7 @@ pub struct Volume {
     pub error: Option<io::Error>,
 }
 
-impl Volume {
+impl OutputFile {
     pub fn new(path: PathBuf, base: u64) -> Self {
         Self { path, file: None, base, extent: Extent::default(), error: None }
     }

@@ -14,9 +14,8 @@ use super::ledger::{Ledger, Summary};
 use super::roster::{self, Roster};
 use super::{index, run};
 use crate::error::{Context, if_present};
-use crate::protocol::Site;
 use crate::sys::file::{self, Exclusive};
-use crate::{Error, Result, ids};
+use crate::{Result, ids};
 
 pub const INTERVAL: Duration = Duration::from_secs(600);
 const DAY_S: f64 = 86_400.0;
@@ -92,15 +91,6 @@ pub(crate) fn take_turn(home: &Home) -> bool {
             .open(stamp)
             .and_then(|stamp| stamp.set_modified(SystemTime::now()))
             .is_ok()
-}
-
-/// The `prune` mode of the executable: a process of its own, so that no start waits for it.
-pub fn main(site: &str) -> Result<()> {
-    let site: Site =
-        serde_json::from_str(site).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
-    crate::sys::daemon::restore_name();
-    let _ = rustix::process::nice(19);
-    prune(&Home::new(site.home.as_path()), &Policy::default()).map(drop)
 }
 
 pub fn prune(home: &Home, policy: &Policy) -> Result<Pruned> {
@@ -232,7 +222,7 @@ fn remove_index_files(home: &Home) -> Result<()> {
                 let path = directory.join(&name);
                 if name.parse().is_ok_and(|hour: u64| hour < settled)
                     && let Ok(bytes) = fs::read(&path)
-                    && !index::ids_in(&bytes, kind).any(|(_, id)| home.holds(id))
+                    && !index::ids_in(&bytes, kind).any(|(_, id)| run::is_stored(home, id))
                 {
                     if_present(fs::remove_file(&path)).at("remove", &path)?;
                 }

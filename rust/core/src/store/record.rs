@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
-use super::roster::Seat;
+use super::address::Seat;
 use crate::ids::Place;
 use crate::os_text::OsText;
 use crate::spec::{RunSpec, Stdin};

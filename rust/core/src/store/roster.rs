@@ -8,9 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-
-use super::control::Address;
+use super::address::{Address, KEEPER_SEAT, Seat};
 use super::home::{Home, names_in};
 use crate::Result;
 use crate::error::{Context, if_present};
@@ -18,23 +16,10 @@ use crate::ids::{self, checksum};
 use crate::sys::{file, host};
 
 const ROW_BYTES: usize = 64;
-pub const KEEPER_SEAT: u32 = 0;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
-    pub keeper: String,
-    pub number: u32,
-}
-
-impl Seat {
-    pub fn of_keeper(keeper: &str) -> Self {
-        Self { keeper: keeper.to_owned(), number: KEEPER_SEAT }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Phase {
+pub enum Activity {
     Queued = b'q',
     Running = b'r',
     /// A batch's keeper, which takes no slot of the running limit.
@@ -43,7 +28,7 @@ pub enum Phase {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
-    pub phase: Phase,
+    pub activity: Activity,
     pub address: Address,
     pub pid: i32,
     pub workspace_tag: u64,
@@ -56,14 +41,14 @@ pub fn workspace_tag(workspace: &str) -> u64 {
 }
 
 impl Row {
-    pub fn new(phase: Phase, address: Address, workspace: &str) -> Self {
+    pub fn new(activity: Activity, address: Address, workspace: &str) -> Self {
         let (pid, ticket) = (std::process::id() as i32, host::monotonic_ns());
-        Self { phase, address, pid, workspace_tag: workspace_tag(workspace), ticket }
+        Self { activity, address, pid, workspace_tag: workspace_tag(workspace), ticket }
     }
 
     fn encode(&self) -> [u8; ROW_BYTES] {
         let mut row = [0; ROW_BYTES];
-        row[0] = self.phase as u8;
+        row[0] = self.activity as u8;
         row[2..16].copy_from_slice(self.address.id.as_bytes());
         row[16..20].copy_from_slice(&self.address.task.unwrap_or(u32::MAX).to_le_bytes());
         row[20..24].copy_from_slice(&self.address.attempt.to_le_bytes());
@@ -76,8 +61,9 @@ impl Row {
     fn decode(row: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*row.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_le_bytes(*row.get(at..)?.first_chunk()?));
-        let phases = [Phase::Queued, Phase::Running, Phase::Keeping];
-        let phase = phases.into_iter().find(|&phase| row.first() == Some(&(phase as u8)))?;
+        let activities = [Activity::Queued, Activity::Running, Activity::Keeping];
+        let activity =
+            activities.into_iter().find(|&activity| row.first() == Some(&(activity as u8)))?;
         let id = str::from_utf8(row.get(2..16)?).ok();
         let address = Address {
             id: id.filter(|id| ids::is_id('r', id) || ids::is_id('b', id))?.to_owned(),
@@ -85,7 +71,7 @@ impl Row {
             attempt: word(20)?,
         };
         Some(Self {
-            phase,
+            activity,
             address,
             pid: word(40)? as i32,
             workspace_tag: long(24)?,

@@ -1,10 +1,10 @@
 //! Reading one run or task into a status.
 
-use super::control::Address;
+use super::address::{Address, Seat};
 use super::home::Home;
 use super::output::{self, Stored};
 use super::record::{self, Accepted, Ended, Event, Request, Started};
-use super::roster::{self, Seat};
+use super::roster;
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::ids::Place;
@@ -31,6 +31,14 @@ pub fn read_record(home: &Home, run_id: &str) -> Result<Option<Attempt>> {
     let path = home.run_record(run_id);
     let bytes = if_present(std::fs::read(&path)).at("read", &path)?.unwrap_or_default();
     Ok(from_record(run_id, &bytes))
+}
+
+/// Whether a run or a batch has been made visible and not pruned since.
+pub fn is_stored(home: &Home, id: &str) -> bool {
+    if id.starts_with('b') {
+        return home.batch(id).journal().exists();
+    }
+    read_record(home, id).map_or(true, |record| record.is_some())
 }
 
 pub fn from_record(run_id: &str, bytes: &[u8]) -> Option<Attempt> {

@@ -41,7 +41,7 @@ fn close_inherited() {
 
 /// Keepers and runners are given their socket as standard input, and as standard output a
 /// descriptor that turns readable when the owner ends. This moves both out of harm's way.
-pub fn take_lifelines() -> io::Result<(Channel, OwnedFd)> {
+pub fn take_link_and_owner() -> io::Result<(Channel, OwnedFd)> {
     let socket = io::stdin().as_fd().try_clone_to_owned()?;
     let owner = io::stdout().as_fd().try_clone_to_owned()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;

@@ -23,7 +23,7 @@ pub struct Launch<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
-pub enum Step {
+pub enum SpawnStep {
     Prepare,
     EnterDirectory,
     Execute,
@@ -31,13 +31,13 @@ pub enum Step {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Failure {
-    pub step: Step,
+    pub step: SpawnStep,
     pub errno: i32,
 }
 
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
-        Self { step: Step::Prepare, errno: cause.raw_os_error().unwrap_or(libc::EINVAL) }
+        Self { step: SpawnStep::Prepare, errno: cause.raw_os_error().unwrap_or(libc::EINVAL) }
     }
 }
 
@@ -115,7 +115,8 @@ fn by_fork(prepared: &Prepared) -> io::Result<Spawned> {
     // A successful exec closes the pipe with nothing in it.
     let mut report = [0; 2];
     let failure = reader.read_exact(&mut report).ok().map(|()| Failure {
-        step: [Step::Prepare, Step::EnterDirectory, Step::Execute][usize::from(report[0])],
+        step: [SpawnStep::Prepare, SpawnStep::EnterDirectory, SpawnStep::Execute]
+            [usize::from(report[0])],
         errno: report[1].into(),
     });
     Ok((pid, None, failure))
@@ -128,7 +129,7 @@ fn become_program(prepared: &Prepared) -> Failure {
         return cause.into();
     }
     if let Err(cause) = rustix::process::chdir(launch.directory) {
-        return Failure { step: Step::EnterDirectory, errno: cause.raw_os_error() };
+        return Failure { step: SpawnStep::EnterDirectory, errno: cause.raw_os_error() };
     }
     let mut errno = libc::ENOENT;
     let searching = launch.candidates.len() > 1;
@@ -146,7 +147,7 @@ fn become_program(prepared: &Prepared) -> Failure {
             break;
         }
     }
-    Failure { step: Step::Execute, errno }
+    Failure { step: SpawnStep::Execute, errno }
 }
 
 fn prepare(prepared: &Prepared) -> io::Result<()> {

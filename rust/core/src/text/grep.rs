@@ -29,7 +29,7 @@ pub fn grep(
 ) -> Result<Excerpt> {
     let mut search = Search {
         pattern,
-        report: Report { budget, paged, ..Report::default() },
+        report: Matches { budget, paged, ..Matches::default() },
         number: 1 + count_lines(source, from)?,
         before: VecDeque::new(),
         after: 0,
@@ -97,7 +97,7 @@ fn newlines(bytes: &[u8]) -> u64 {
 
 struct Search<'a> {
     pattern: &'a Regex,
-    report: Report,
+    report: Matches,
     /// That of the line about to be looked at.
     number: u64,
     /// The lines just passed and not shown, in case the next one matches.
@@ -187,7 +187,7 @@ impl Search<'_> {
 }
 
 #[derive(Default)]
-struct Report {
+struct Matches {
     budget: usize,
     paged: bool,
     /// Of a summary that has outgrown its budget; `text` is then its tail.
@@ -198,7 +198,7 @@ struct Report {
     matches: u64,
 }
 
-impl Report {
+impl Matches {
     /// Adds lines that belong together. False means that the page is full, and nothing was added.
     fn show<'a>(&mut self, lines: impl IntoIterator<Item = (u64, char, &'a [u8], usize)>) -> bool {
         let (start, mut last_start) = (self.text.len(), 0);

@@ -2,12 +2,12 @@ use proptest::prelude::*;
 
 use super::render::render;
 use super::*;
-use crate::store::control::Address;
-use crate::store::output::{Stored, Volume};
+use crate::store::address::Address;
+use crate::store::output::{OutputFile, Stored};
 
 struct Log {
     directory: tempfile::TempDir,
-    volume: Volume,
+    output_file: OutputFile,
     address: Address,
 }
 
@@ -15,14 +15,14 @@ impl Log {
     fn new(cap: u64) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let address = Address { id: "r-000000000000".into(), task: None, attempt: 1 };
-        let mut volume = Volume::new(directory.path().join("out"), 0);
-        volume.begin(&address, cap);
-        Self { directory, volume, address }
+        let mut output_file = OutputFile::new(directory.path().join("out"), 0);
+        output_file.begin(&address, cap);
+        Self { directory, output_file, address }
     }
 
     fn of(bytes: &[u8], chunk: usize, cap: u64) -> Stored {
         let mut log = Self::new(cap);
-        bytes.chunks(chunk).for_each(|chunk| log.volume.write(chunk));
+        bytes.chunks(chunk).for_each(|chunk| log.output_file.write(chunk));
         log.stored()
     }
 
@@ -91,7 +91,7 @@ proptest! {
     fn pages_read_between_writes_join_to_the_whole(bytes in output(QUIET.to_vec()), chunk in 1..9_usize, budget in 4..40_usize) {
         let (mut log, mut position, mut text) = (Log::new(1 << 20), 0, String::new());
         for (chunk, live) in bytes.chunks(chunk).map(|chunk| (chunk, true)).chain([(&[][..], false)]) {
-            log.volume.write(chunk);
+            log.output_file.write(chunk);
             let source = Source { stored: &log.stored(), live };
             text += &drain(&mut position, budget, |from| page(&source, from, budget, true)).0;
         }
@@ -176,7 +176,7 @@ fn grep_sees_through_colour_and_into_huge_lines() {
 fn a_pattern_is_found_across_writes_and_not_at_a_trimmed_edge() {
     let (mut log, mut scanner) = (Log::new(1 << 20), Scanner::new("^READY|^x+$").unwrap());
     let mut matches_after = |bytes: &[u8]| {
-        log.volume.write(bytes);
+        log.output_file.write(bytes);
         scanner.advance(0, &Source { stored: &log.stored(), live: true }).unwrap()
     };
     assert!(!matches_after(&[&b"y"[..], &[b'x'; 100_000]].concat()));

@@ -2,7 +2,7 @@
 
 use super::{Errand, Keeper};
 use crate::Error;
-use crate::keeper::crew::Departure;
+use crate::keeper::runners::Departure;
 use crate::protocol::ToRunner;
 use crate::status::{Outcome, Tally, now_us};
 use crate::store::control::{Action, Message};
@@ -44,7 +44,7 @@ impl Keeper {
                 }
             }
         }
-        self.crew.release(departure.seat);
+        self.runners.release(departure.seat);
     }
 
     /// A runner can die between storing a result and reporting it.
@@ -103,7 +103,7 @@ impl Keeper {
         if skipped.is_empty() {
             return;
         }
-        let plan = std::fs::File::open(self.crew.home.batch(&self.batch_id).plan()).ok();
+        let plan = std::fs::File::open(self.runners.home.batch(&self.batch_id).plan()).ok();
         for some in skipped.chunks(256) {
             let name =
                 |task| plan::read_task(plan.as_ref()?, task, self.round.plan.line(task)).ok()?.name;

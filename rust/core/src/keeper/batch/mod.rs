@@ -11,14 +11,14 @@ use std::time::Instant;
 
 use self::offers::{NAP, Offers};
 use self::room::Room;
-use super::crew::Crew;
 use super::opening::{self, Opened, Round};
+use super::runners::Runners;
 use crate::error::Context;
-use crate::protocol::{Assignment, Opening, Report, Shift, ToRunner};
-use crate::runner::gate;
+use crate::protocol::{Assignment, BatchContext, Opening, Report, ToRunner};
 use crate::status::{Tally, now_us};
 use crate::store::control::Action;
 use crate::store::record::{Event, Line};
+use crate::store::running_limit;
 use crate::store::sealed;
 use crate::sys::channel::Channel;
 use crate::sys::file;
@@ -60,9 +60,9 @@ struct Hand {
 }
 
 struct Keeper {
-    crew: Crew,
+    runners: Runners,
     round: Round,
-    shift: ToRunner,
+    context: ToRunner,
     batch_id: String,
     environment: Vec<u8>,
     hands: BTreeMap<u32, Hand>,
@@ -80,8 +80,13 @@ struct Keeper {
     false_starts: u32,
 }
 
-pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>) -> Result<()> {
-    let round = match opening::open(&crew, opening) {
+pub fn keep(
+    runners: Runners,
+    client: Channel,
+    opening: &Opening,
+    environment: Vec<u8>,
+) -> Result<()> {
+    let round = match opening::open(&runners, opening) {
         Ok(Opened::Round(round)) => *round,
         Ok(Opened::Already(batch_id)) => {
             return client.send(&Report::Accepted(batch_id)).doing("reply");
@@ -96,7 +101,7 @@ pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>
     defaults.lifetime = opening.lifetime.or(defaults.lifetime);
     let mut keeper = Keeper {
         watching_owner: defaults.ends_with_owner(),
-        shift: ToRunner::Join(Box::new(Shift {
+        context: ToRunner::Join(Box::new(BatchContext {
             batch_id: opening.batch_id.clone(),
             workspace: header.place.workspace.clone(),
             defaults,
@@ -104,7 +109,7 @@ pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>
         })),
         concurrency: header.concurrency as usize,
         batch_id: opening.batch_id.clone(),
-        crew,
+        runners,
         round,
         environment,
         hands: BTreeMap::new(),
@@ -117,7 +122,7 @@ pub fn keep(crew: Crew, client: Channel, opening: &Opening, environment: Vec<u8>
         false_starts: 0,
     };
     keeper.dispatch();
-    keeper.crew.prune_if_due();
+    keeper.runners.prune_if_due();
     while keeper.round.scheduler.counts.unfinished() > 0 {
         keeper.publish();
         keeper.turn();
@@ -141,15 +146,15 @@ impl Keeper {
     fn listen(&mut self, to_runners: bool, until: Option<Instant>) {
         let mut poll = Poll::new();
         if self.watching_owner {
-            poll.readable(Wake::Owner, &self.crew.owner);
+            poll.readable(Wake::Owner, &self.runners.owner);
         }
-        poll.readable(Wake::Control, &self.crew.control);
+        poll.readable(Wake::Control, &self.runners.control);
         self.limit_bell.iter().for_each(|bell| poll.readable(Wake::Limit, bell));
         for (&seat, hand) in self.hands.iter().filter(|_| to_runners) {
             hand.link.iter().for_each(|link| poll.readable(Wake::Runner(seat), link));
         }
-        poll.readable(Wake::Signals, &self.crew.inbox);
-        let sweep = self.crew.next_sweep();
+        poll.readable(Wake::Signals, &self.runners.inbox);
+        let sweep = self.runners.next_sweep();
         let mut must_reap = sweep.is_some();
         for wake in poll.wait(sweep.into_iter().chain(until).min()) {
             match wake {
@@ -157,9 +162,12 @@ impl Keeper {
                     self.watching_owner = false;
                     self.stop(None);
                 }
-                Wake::Control => {
-                    self.crew.control.collect().into_iter().for_each(|message| self.obey(message))
-                }
+                Wake::Control => self
+                    .runners
+                    .control
+                    .collect()
+                    .into_iter()
+                    .for_each(|message| self.obey(message)),
                 Wake::Runner(seat) => {
                     self.hear(seat);
                     while self.has_offers()
@@ -173,9 +181,9 @@ impl Keeper {
             }
         }
         if must_reap {
-            self.crew.departures().into_iter().for_each(|departure| self.part_with(&departure));
+            self.runners.departures().into_iter().for_each(|departure| self.part_with(&departure));
         }
-        if self.crew.inbox.told_to_quit() && !self.round.summary.stop_requested {
+        if self.runners.inbox.told_to_quit() && !self.round.summary.stop_requested {
             self.stop(None);
         }
     }
@@ -207,10 +215,10 @@ impl Keeper {
             return true;
         }
         // Nor may it take the slot of a task that fails before we have counted that failure.
-        let (home, header) = (&self.crew.home, &self.round.plan.header);
+        let (home, header) = (&self.runners.home, &self.round.plan.header);
         let is_full = || {
             header.options.max_failures.is_some()
-                && gate::limit(home, &header.place.workspace)
+                && running_limit::read(home, &header.place.workspace)
                     .ok()
                     .flatten()
                     .is_some_and(|limit| busy >= limit as usize)
@@ -219,7 +227,7 @@ impl Keeper {
             self.limit_bell = None;
             return false;
         }
-        self.limit_bell = gate::listen_for_change(home, &header.place.workspace);
+        self.limit_bell = running_limit::listen_for_change(home, &header.place.workspace);
         // The limit may have changed before we listened.
         is_full()
     }
@@ -230,10 +238,11 @@ impl Keeper {
             self.hands.iter().find(|(_, hand)| hand.errands.is_empty() && hand.link.is_some());
         let seat = match idle {
             Some((&seat, _)) => seat,
-            None => self.hire()?,
+            None => self.start_runner()?,
         };
         let Round { scheduler, attempts, plan, .. } = &mut self.round;
-        let limited = gate::limit(&self.crew.home, &plan.header.place.workspace)?.is_some();
+        let limited =
+            running_limit::read(&self.runners.home, &plan.header.place.workspace)?.is_some();
         let tally = if limited { Tally::Queued } else { Tally::Running };
         let first_attempt = || {
             let task = scheduler.take()?;
@@ -260,7 +269,7 @@ impl Keeper {
         Ok(())
     }
 
-    fn hire(&mut self) -> Result<u32> {
+    fn start_runner(&mut self) -> Result<u32> {
         if self.false_starts > 20 + self.concurrency as u32 {
             return Err(Error::system(
                 "start a runner",
@@ -268,11 +277,11 @@ impl Keeper {
             ));
         }
         let (link, far_end) = Channel::pair().doing("start a runner")?;
-        let seat = self.crew.hire(&far_end, true)?;
+        let seat = self.runners.start_runner(&far_end, true)?;
         drop(far_end);
         // If it is dead already, handing it a task will show that.
-        let board = self.offers.as_ref().map(Offers::memory);
-        let _ = link.send_with(&self.shift, &self.environment, board.as_slice());
+        let ring = self.offers.as_ref().map(Offers::memory);
+        let _ = link.send_with(&self.context, &self.environment, ring.as_slice());
         self.hands.insert(seat, Hand { link: Some(link), errands: VecDeque::new() });
         Ok(seat)
     }
@@ -315,13 +324,13 @@ impl Keeper {
         self.round.summary.counts = self.round.scheduler.counts;
         // A summary that is torn or stale sends readers to the journal.
         let _ = sealed::write(&self.round.summary_file, &self.round.summary);
-        self.crew.bells.progressed();
+        self.runners.bells.progressed();
     }
 
     fn close(&mut self) {
         // Without this lock, a retry could begin before our last summary lands on top of its own.
         let lock = file::private()
-            .open(self.crew.home.batch(&self.batch_id).plan())
+            .open(self.runners.home.batch(&self.batch_id).plan())
             .and_then(file::Exclusive::wait_for);
         let at_us = now_us();
         self.record(&[Line {
@@ -334,14 +343,14 @@ impl Keeper {
         (summary.finished, summary.ended_us) = (true, Some(at_us));
         self.publish();
         drop(lock);
-        let _ = self.crew.roster.clear(crate::store::roster::KEEPER_SEAT);
-        self.crew.bells.state_changed();
+        let _ = self.runners.roster.clear(crate::store::address::KEEPER_SEAT);
+        self.runners.bells.state_changed();
         self.hands.clear();
-        while !self.crew.is_empty() {
+        while !self.runners.is_empty() {
             let mut poll = Poll::new();
-            poll.readable((), &self.crew.inbox);
-            poll.wait(self.crew.next_sweep()).for_each(drop);
-            self.crew.departures();
+            poll.readable((), &self.runners.inbox);
+            poll.wait(self.runners.next_sweep()).for_each(drop);
+            self.runners.departures();
         }
     }
 }

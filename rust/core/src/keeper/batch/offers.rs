@@ -1,4 +1,4 @@
-//! Putting tasks on the [`Board`], for as long as they finish in quick succession.
+//! Putting tasks on the [`TaskRing`], for as long as they finish in quick succession.
 //!
 //! A task on offer is still pending for the scheduler. So whatever takes, stops or skips pending
 //! tasks withdraws the offers first.
@@ -8,10 +8,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use super::{Errand, Keeper};
-use crate::board::{Board, FIRST_NUMBER, SLOTS};
 use crate::protocol::Assignment;
-use crate::runner::gate;
 use crate::status::Tally;
+use crate::store::running_limit;
+use crate::task_ring::{FIRST_NUMBER, SLOTS, TaskRing};
 
 /// How long reports may wait while there are offers, which is how far the counts may lag.
 pub const NAP: Duration = Duration::from_millis(4);
@@ -19,7 +19,7 @@ pub const NAP: Duration = Duration::from_millis(4);
 const OFFERS_EACH: usize = 32;
 
 pub struct Offers {
-    board: Board,
+    ring: TaskRing,
     memory: OwnedFd,
     /// Oldest first.
     unsettled: VecDeque<Errand>,
@@ -28,8 +28,8 @@ pub struct Offers {
 
 impl Offers {
     pub fn new() -> Option<Self> {
-        let (board, memory) = Board::create().ok()?;
-        Some(Self { board, memory, unsettled: VecDeque::new(), oldest_number: FIRST_NUMBER })
+        let (ring, memory) = TaskRing::create().ok()?;
+        Some(Self { ring, memory, unsettled: VecDeque::new(), oldest_number: FIRST_NUMBER })
     }
 
     pub fn memory(&self) -> BorrowedFd<'_> {
@@ -60,7 +60,7 @@ impl Keeper {
         self.reported[1].is_some_and(|at| at.elapsed() < NAP)
             && self.retries.is_empty()
             && header.options.max_failures.is_none()
-            && gate::limit(&self.crew.home, &header.place.workspace)
+            && running_limit::read(&self.runners.home, &header.place.workspace)
                 .is_ok_and(|limit| limit.is_none())
     }
 
@@ -80,7 +80,7 @@ impl Keeper {
             let may_retry = plan.header.options.retries > 0;
             let assignment =
                 Assignment { task, attempt, line: plan.line(task), may_retry, limited: false };
-            offers.board.offer(offers.number(offers.unsettled.len()), &assignment);
+            offers.ring.offer(offers.number(offers.unsettled.len()), &assignment);
             offers.unsettled.push_back(Errand::new(task, attempt, Tally::Queued, journal_from));
         }
     }
@@ -98,10 +98,10 @@ impl Keeper {
         let Some(offers) = &mut self.offers else { return };
         // Newest first, so that what is claimed meanwhile is still the earliest.
         for position in (0..offers.unsettled.len()).rev().filter(|_| withdraw) {
-            offers.board.withdraw(offers.number(position));
+            offers.ring.withdraw(offers.number(position));
         }
         while let Some(&errand) = offers.unsettled.front() {
-            let claimant = offers.board.claimant(offers.oldest_number);
+            let claimant = offers.ring.claimant(offers.oldest_number);
             if claimant.is_none() && !withdraw {
                 return;
             }

@@ -20,7 +20,7 @@ const WITHDRAWN: u32 = 0;
 
 /// Offers are numbered in order. A slot has the number of its offer with the holder, then the task.
 #[derive(Clone, Copy)]
-pub struct Board {
+pub struct TaskRing {
     /// No offer before this one is open.
     oldest: &'static AtomicU64,
     slots: &'static [[AtomicU64; 5]],
@@ -30,12 +30,12 @@ fn state(number: u32, holder: u32) -> u64 {
     u64::from(number) << 32 | u64::from(holder)
 }
 
-impl Board {
+impl TaskRing {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let memory = shared::create(1 + 5 * SLOTS)?;
-        let board = Self::open(&memory)?;
-        board.oldest.store(FIRST_NUMBER.into(), SeqCst);
-        Ok((board, memory))
+        let ring = Self::open(&memory)?;
+        ring.oldest.store(FIRST_NUMBER.into(), SeqCst);
+        Ok((ring, memory))
     }
 
     pub fn open(memory: &OwnedFd) -> io::Result<Self> {
@@ -107,11 +107,10 @@ mod tests {
 
     #[test]
     fn each_offer_is_withdrawn_or_goes_whole_to_the_one_seat_that_the_keeper_sees() {
-        let (board, _memory) = Board::create().unwrap();
+        let (ring, _memory) = TaskRing::create().unwrap();
         let is_over = AtomicBool::new(false);
         let claim_all = |seat| {
-            let attempts =
-                std::iter::from_fn(|| (!is_over.load(SeqCst)).then(|| board.claim(seat)));
+            let attempts = std::iter::from_fn(|| (!is_over.load(SeqCst)).then(|| ring.claim(seat)));
             let whole = |got: &Assignment| {
                 assert_eq!(got.line, (got.task.into(), u64::from(got.attempt) * 2))
             };
@@ -123,16 +122,16 @@ mod tests {
             while seen.len() < 5000 {
                 for task in next..next + 100 {
                     let line = (task.into(), u64::from(task) * 2);
-                    board.offer(
+                    ring.offer(
                         task,
                         &Assignment { task, attempt: task, line, may_retry: false, limited: false },
                     );
                     open.push_back(task);
                 }
                 next += 100;
-                open.iter().rev().for_each(|&number| board.withdraw(number));
+                open.iter().rev().for_each(|&number| ring.withdraw(number));
                 seen.extend(
-                    open.drain(..).filter_map(|number| Some((number, board.claimant(number)?))),
+                    open.drain(..).filter_map(|number| Some((number, ring.claimant(number)?))),
                 );
             }
             is_over.store(true, SeqCst);

@@ -5,11 +5,12 @@ use std::os::fd::OwnedFd;
 
 use crate::Result;
 use crate::error::Context;
-use crate::protocol::{Posting, Report, ToRunner};
-use crate::store::control::{self, Action, Address, Bells, Fifo, Mailbox};
+use crate::protocol::{Report, RunnerArgs, ToRunner};
+use crate::store::address::{Address, Seat};
+use crate::store::control::{self, Action, Bells, Fifo, Mailbox};
 use crate::store::home::Home;
 use crate::store::index;
-use crate::store::roster::{Phase, Roster, Row, Seat};
+use crate::store::roster::{Activity, Roster, Row};
 use crate::sys::channel::{Channel, Frame};
 use crate::sys::daemon;
 use crate::sys::poll::{self, Poll};
@@ -17,15 +18,15 @@ use crate::sys::signal::Inbox;
 
 /// The places that an order can come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
+pub enum OrderSource {
     Signals,
     Control,
     Link,
     Owner,
 }
 
-pub struct Station {
-    pub posting: Posting,
+pub struct RunnerContext {
+    pub args: RunnerArgs,
     pub home: Home,
     pub seat: Seat,
     pub roster: Roster,
@@ -45,17 +46,17 @@ pub struct Station {
     quit_acted_on: bool,
 }
 
-impl Station {
-    pub fn open(posting: Posting) -> Result<Self> {
+impl RunnerContext {
+    pub fn open(args: RunnerArgs) -> Result<Self> {
         daemon::restore_name();
-        let (link, owner) = daemon::take_lifelines().doing("start a runner")?;
-        let home = Home::new(posting.site.home.as_path());
-        let seat = Seat { keeper: posting.keeper.clone(), number: posting.seat };
+        let (link, owner) = daemon::take_link_and_owner().doing("start a runner")?;
+        let home = Home::new(args.keeper_args.home.as_path());
+        let seat = Seat { keeper: args.keeper.clone(), number: args.seat };
         let set_up = || {
             let inbox = Inbox::install().doing("catch signals")?;
             // A session of its own keeps it from signals meant for the keeper's group.
             rustix::process::setsid().doing("start a session")?;
-            if posting.site.whole_tree {
+            if args.keeper_args.whole_tree {
                 daemon::adopt_orphans().doing("become a subreaper")?;
             }
             let null = File::open("/dev/null").doing("open /dev/null")?;
@@ -76,7 +77,7 @@ impl Station {
             })?;
         let (link, owner) = (Some(link), Some(owner));
         Ok(Self {
-            posting,
+            args,
             home,
             seat,
             roster,
@@ -98,19 +99,19 @@ impl Station {
         while !self.inbox.told_to_quit() {
             let link = self.link.as_ref()?;
             let mut poll = Poll::new();
-            poll.readable(Source::Signals, &self.inbox);
-            poll.readable(Source::Link, link);
+            poll.readable(OrderSource::Signals, &self.inbox);
+            poll.readable(OrderSource::Link, link);
             // A client's forked children keep its end of the link open, so watch it too.
-            if !self.posting.for_batch {
-                poll.readable(Source::Owner, self.owner.as_ref()?);
+            if !self.args.for_batch {
+                poll.readable(OrderSource::Owner, self.owner.as_ref()?);
             }
             match poll.wait(None).next() {
-                Some(Source::Link) => {
+                Some(OrderSource::Link) => {
                     let frame = link.receive()?;
                     let is_run = matches!(frame.message, ToRunner::Run(_));
                     return (!is_run || self.is_sound()).then_some(frame);
                 }
-                Some(Source::Owner) => return None,
+                Some(OrderSource::Owner) => return None,
                 _ => self.inbox.clear(),
             }
         }
@@ -130,7 +131,7 @@ impl Station {
     }
 
     pub fn keeper_is_alive(&self) -> bool {
-        std::os::unix::process::parent_id() as i32 == self.posting.keeper_pid
+        std::os::unix::process::parent_id() as i32 == self.args.keeper_pid
     }
 
     pub fn report(&self, report: &Report) {
@@ -144,8 +145,11 @@ impl Station {
 
     /// Says in the roster what this runner answers for. It comes before any other trace of the work.
     pub fn occupy(&self, address: Address, workspace: &str, limited: bool) -> Result<Row> {
-        let row =
-            Row::new(if limited { Phase::Queued } else { Phase::Running }, address, workspace);
+        let row = Row::new(
+            if limited { Activity::Queued } else { Activity::Running },
+            address,
+            workspace,
+        );
         self.roster.write(self.seat.number, &row)?;
         Ok(row)
     }
@@ -157,37 +161,37 @@ impl Station {
     pub fn watch<Label: Copy>(
         &self,
         poll: &mut Poll<Label>,
-        label: fn(Source) -> Label,
+        label: fn(OrderSource) -> Label,
         owner_too: bool,
     ) {
-        poll.readable(label(Source::Signals), &self.inbox);
-        poll.readable(label(Source::Control), &self.control);
-        if let Some(link) = self.link.as_ref().filter(|_| self.posting.for_batch) {
-            poll.readable(label(Source::Link), link);
+        poll.readable(label(OrderSource::Signals), &self.inbox);
+        poll.readable(label(OrderSource::Control), &self.control);
+        if let Some(link) = self.link.as_ref().filter(|_| self.args.for_batch) {
+            poll.readable(label(OrderSource::Link), link);
         }
         if let Some(owner) = self.owner.as_ref().filter(|_| owner_too) {
-            poll.readable(label(Source::Owner), owner);
+            poll.readable(label(OrderSource::Owner), owner);
         }
     }
 
     /// What a source that is ready asks of the work at `address`.
-    pub fn orders(&mut self, source: Source, address: &Address) -> Vec<Action> {
+    pub fn orders(&mut self, source: OrderSource, address: &Address) -> Vec<Action> {
         let stop = Action::Stop { kill_after_s: None };
         match source {
-            Source::Signals => {
+            OrderSource::Signals => {
                 self.inbox.clear();
                 let quit =
                     self.inbox.told_to_quit() && !std::mem::replace(&mut self.quit_acted_on, true);
                 quit.then_some(stop).into_iter().collect()
             }
-            Source::Control => {
+            OrderSource::Control => {
                 let messages = self.control.collect().into_iter();
                 messages
                     .filter(|message| message.to == *address)
                     .map(|message| message.action)
                     .collect()
             }
-            Source::Link => match self.link.as_ref().and_then(Channel::receive) {
+            OrderSource::Link => match self.link.as_ref().and_then(Channel::receive) {
                 Some(Frame { message: ToRunner::Control { task, action }, .. }) => {
                     (address.task == Some(task)).then_some(action).into_iter().collect()
                 }
@@ -196,7 +200,7 @@ impl Station {
                     Vec::new()
                 }
             },
-            Source::Owner => {
+            OrderSource::Owner => {
                 self.owner = None;
                 vec![stop]
             }
@@ -204,7 +208,7 @@ impl Station {
     }
 }
 
-impl Drop for Station {
+impl Drop for RunnerContext {
     fn drop(&mut self) {
         // A live keeper does this itself, once it has reaped us.
         if !self.keeper_is_alive() {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::error::Context;
-use crate::protocol::{Posting, Site};
+use crate::protocol::{KeeperArgs, RunnerArgs};
+use crate::store::address::Seat;
 use crate::store::control::{self, Bells, Fifo, Mailbox};
 use crate::store::home::Home;
 use crate::store::prune;
-use crate::store::roster::{self, Roster, Row, Seat};
+use crate::store::roster::{self, Roster, Row};
 use crate::sys::limits::SoftLimits;
 use crate::sys::reap::{self, Reaped};
 use crate::sys::signal::{self, Child, Delivery, Inbox, Recipient};
@@ -29,7 +30,7 @@ pub struct Departure {
     pub tree_clean: bool,
 }
 
-pub struct Crew {
+pub struct Runners {
     pub home: Home,
     pub seat: Seat,
     pub roster: Roster,
@@ -37,25 +38,25 @@ pub struct Crew {
     pub bells: Bells,
     pub inbox: Inbox,
     pub owner: OwnedFd,
-    site: Site,
+    keeper_args: KeeperArgs,
     caller_limits: SoftLimits,
     /// Our own children: a runner's seat, or None for a pruner.
     children: HashMap<i32, Option<u32>>,
     free_seats: Vec<u32>,
     seats_made: u32,
     /// Runners that died at work, whose trees are not gone yet.
-    fallen: Vec<(u32, Row)>,
-    thwarted_since: Option<Instant>,
+    died_at_work: Vec<(u32, Row)>,
+    refused_since: Option<Instant>,
 }
 
-impl Crew {
-    pub fn assemble(site: Site, owner: OwnedFd) -> Result<Self> {
+impl Runners {
+    pub fn new(keeper_args: KeeperArgs, owner: OwnedFd) -> Result<Self> {
         let caller_limits = SoftLimits::lift();
         let inbox = Inbox::install().doing("catch signals")?;
-        if site.whole_tree {
+        if keeper_args.whole_tree {
             daemon::adopt_orphans().doing("become a subreaper")?;
         }
-        let home = Home::new(site.home.as_path());
+        let home = Home::new(keeper_args.home.as_path());
         let seat = Seat::of_keeper(&roster::new_keeper_id()?);
         let directory = home.live().join(&seat.keeper);
         file::make_directory(&directory).at("create", &directory)?;
@@ -76,13 +77,13 @@ impl Crew {
             control,
             inbox,
             owner,
-            site,
+            keeper_args,
             caller_limits,
             children: HashMap::new(),
             free_seats: Vec::new(),
             seats_made: 0,
-            fallen: Vec::new(),
-            thwarted_since: None,
+            died_at_work: Vec::new(),
+            refused_since: None,
         })
     }
 
@@ -90,10 +91,10 @@ impl Crew {
     ///
     /// It is executed and not just forked, so that it is small however large we are: a program's
     /// reported peak memory starts from that of the process that spawned it.
-    pub fn hire(&mut self, link: &OwnedFd, for_batch: bool) -> Result<u32> {
+    pub fn start_runner(&mut self, link: &OwnedFd, for_batch: bool) -> Result<u32> {
         let seat = self.free_seats.last().copied().unwrap_or(self.seats_made + 1);
-        let posting = Posting {
-            site: self.site.clone(),
+        let args = RunnerArgs {
+            keeper_args: self.keeper_args.clone(),
             keeper: self.seat.keeper.clone(),
             keeper_pid: std::process::id() as i32,
             seat,
@@ -102,7 +103,7 @@ impl Crew {
         };
         let spawn = || {
             let stdio = [link.try_clone()?.into(), self.owner.try_clone()?.into()];
-            spawn_self("runner", &posting, stdio)
+            spawn_self("runner", &args, stdio)
         };
         self.children.insert(spawn().doing("start a runner")?, Some(seat));
         if self.free_seats.pop().is_none() {
@@ -113,26 +114,26 @@ impl Crew {
 
     pub fn prune_if_due(&mut self) {
         if prune::take_turn(&self.home)
-            && let Ok(pid) = spawn_self("prune", &self.site, [Stdio::null(), Stdio::null()])
+            && let Ok(pid) = spawn_self("prune", &self.keeper_args, [Stdio::null(), Stdio::null()])
         {
             self.children.insert(pid, None);
         }
     }
 
     /// Has every runner stop its work and exit.
-    pub fn dismiss(&self) {
+    pub fn terminate_all(&self) {
         for child in self.children.keys().copied().filter_map(Child::new) {
             signal::send(&Recipient::Child(child), libc::SIGTERM);
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.children.is_empty() && self.fallen.is_empty()
+        self.children.is_empty() && self.died_at_work.is_empty()
     }
 
-    /// When [`Crew::departures`] wants to be called, even with no signal.
+    /// When [`Runners::departures`] wants to be called, even with no signal.
     pub fn next_sweep(&self) -> Option<Instant> {
-        (!self.fallen.is_empty()).then(|| Instant::now() + SWEEP_INTERVAL)
+        (!self.died_at_work.is_empty()).then(|| Instant::now() + SWEEP_INTERVAL)
     }
 
     /// The caller records what each was doing as lost, and then releases its seat.
@@ -142,16 +143,16 @@ impl Crew {
         while let Reaped::Child { pid, .. } = reap::reap_one() {
             if let Some(Some(seat)) = self.children.remove(&pid) {
                 match self.roster.row(seat).ok().flatten() {
-                    Some(row) => self.fallen.push((seat, row)),
+                    Some(row) => self.died_at_work.push((seat, row)),
                     None => departures.push(Departure { seat, row: None, tree_clean: true }),
                 }
             }
         }
-        if !self.fallen.is_empty()
+        if !self.died_at_work.is_empty()
             && let Some(tree_clean) = self.end_strays()
         {
-            let fallen = self.fallen.drain(..);
-            departures.extend(fallen.map(|(seat, row)| Departure {
+            let died_at_work = self.died_at_work.drain(..);
+            departures.extend(died_at_work.map(|(seat, row)| Departure {
                 seat,
                 row: Some(row),
                 tree_clean,
@@ -163,7 +164,7 @@ impl Crew {
     /// Kills every descendant that is not under a live runner. With their output gone and their
     /// result unknowable, they get no grace. Returns, once done, whether none is left.
     fn end_strays(&mut self) -> Option<bool> {
-        if !self.site.whole_tree {
+        if !self.keeper_args.whole_tree {
             return Some(false);
         }
         let (mut seen, mut refused) = (false, false);
@@ -177,12 +178,12 @@ impl Crew {
         // We reap nothing during a scan, so any stray tree shows at least a zombie to it.
         let verdict = match (seen, refused) {
             (false, _) => Some(true),
-            (true, true) => (self.thwarted_since.get_or_insert_with(Instant::now).elapsed()
+            (true, true) => (self.refused_since.get_or_insert_with(Instant::now).elapsed()
                 > PATIENCE)
                 .then_some(false),
             (true, false) => None,
         };
-        self.thwarted_since.take_if(|_| verdict.is_some() || !refused);
+        self.refused_since.take_if(|_| verdict.is_some() || !refused);
         verdict
     }
 
@@ -196,7 +197,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for Runners {
     fn drop(&mut self) {
         // Runners that outlive us need their rows. Pruning removes whatever is left here.
         if self.is_empty() {
