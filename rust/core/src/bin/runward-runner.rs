@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use runward_core::store::troubles;
 use runward_core::{keeper, runner};
 
 fn main() -> ExitCode {
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("runward-runner: {error}");
+            troubles::note(error);
             ExitCode::FAILURE
         }
     }

@@ -12,7 +12,7 @@ mod scheduler;
 use crate::error::{Code, Context};
 use crate::protocol::{KeeperArgs, Report, ToKeeper, VERSION};
 use crate::store::home::Home;
-use crate::store::prune;
+use crate::store::{prune, troubles};
 use crate::sys::daemon;
 use crate::{Error, Result};
 
@@ -23,6 +23,10 @@ pub fn main(keeper_args: &str) -> Result<()> {
     let keeper_args = serde_json::from_str::<KeeperArgs>(keeper_args)
         .ok()
         .filter(|keeper_args| keeper_args.version == VERSION);
+    if let Some(keeper_args) = &keeper_args {
+        troubles::begin(&Home::new(keeper_args.home.as_path()), "keeper");
+    }
+
     let runners = keeper_args
         .ok_or_else(upgraded)
         .and_then(|keeper_args| runners::Runners::new(keeper_args, owner));
@@ -45,7 +49,10 @@ pub fn prune_main(keeper_args: &str) -> Result<()> {
         serde_json::from_str(keeper_args).map_err(|cause| Error::invalid(cause.to_string(), ""))?;
     daemon::restore_name();
     let _ = rustix::process::nice(19);
-    prune::prune(&Home::new(keeper_args.home.as_path()), &prune::Policy::default()).map(drop)
+    let home = Home::new(keeper_args.home.as_path());
+    troubles::begin(&home, "pruner");
+
+    prune::prune(&home, &prune::Policy::default()).map(drop)
 }
 
 fn upgraded() -> Error {

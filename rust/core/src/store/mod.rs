@@ -14,3 +14,4 @@ pub(crate) mod roster;
 pub(crate) mod run;
 pub(crate) mod running_limit;
 pub(crate) mod sealed;
+pub mod troubles;
