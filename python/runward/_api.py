@@ -54,12 +54,14 @@ class Run(Handle):
         grace_s: float = DEFAULT_GRACE_S,
         *,
         kill_after_s: float | None = None,
+        signal: str | int | None = None,
         idempotency_key: str | None = None,
     ) -> StopResult[Status]:
         """Ends the whole tree. `grace_s` is only how long this call waits for that."""
         given = {
             "grace_s": grace_s,
             "kill_after_s": kill_after_s,
+            "signal": signal,
             "idempotency_key": idempotency_key,
         }
         return run_blocking(self._service.stop(self._ref, given))
@@ -142,12 +144,14 @@ class Batch(Handle):
         grace_s: float = DEFAULT_GRACE_S,
         *,
         kill_after_s: float | None = None,
+        signal: str | int | None = None,
         idempotency_key: str | None = None,
     ) -> StopResult[BatchStatus]:
         """Queued tasks never start, running ones end together, and finished results stay."""
         given = {
             "grace_s": grace_s,
             "kill_after_s": kill_after_s,
+            "signal": signal,
             "idempotency_key": idempotency_key,
         }
         return run_blocking(self._service.stop(self._ref, given))

@@ -14,7 +14,7 @@ from runward._ops import Json
 
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
-    "boolean", "number", "integer", "choice",
+    "signal", "boolean", "number", "integer", "choice",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
@@ -144,6 +144,19 @@ def _env(field: Field, value: object) -> list[str]:
     return sorted(entries)
 
 
+def _signal(field: Field, value: object) -> str:
+    """`SIGINT` for `int`, `INT`, `SIGINT`, `2` or `signal.SIGINT`."""
+    import signal
+
+    word = str(value).upper() if isinstance(value, str | int) else ""
+    for number in signal.Signals:
+        spellings = (number.name, number.name.removeprefix("SIG"), str(number.value))
+        if word in spellings and number.name in _native.SIGNALS:
+            return number.name
+    hint = "Use a name such as SIGINT, SIGHUP or SIGUSR1."
+    raise InvalidArgumentError(f"unknown signal {value!r:.80} for {field.name}", hint)
+
+
 def _boolean(field: Field, value: object) -> bool:
     if not isinstance(value, bool):
         raise field.refuse(value, "true or false")
@@ -188,6 +201,7 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
         _word(field._replace(maximum=300), item) for item in _items(field, value)
     ],
     "env": _env,
+    "signal": _signal,
     "boolean": _boolean,
     "number": _number,
     "integer": _integer,
@@ -211,8 +225,24 @@ PROGRAM = table(
         "lifetime", "choice", "owner: stop it when its starter ends.", choices=("detached", "owner")
     ),
     Field(
-        "leftovers", "choice", "Descendants when it exits (default kill).", choices=("kill", "wait")
+        "leftovers",
+        "choice",
+        "Descendants when it exits (default kill). keep: as a new run.",
+        choices=("kill", "wait", "keep"),
     ),
+    Field(
+        "linger_s",
+        "number",
+        f"Time for descendants still working at its exit (default {_native.DEFAULT_LINGER_S:g}).",
+    ),
+    Field("stop_signal", "signal", "First signal of an ending (default SIGTERM)."),
+    Field(
+        "stop_order",
+        "choice",
+        "parents_first: one that handles the signal ends its own children.",
+        choices=("together", "parents_first"),
+    ),
+    Field("merge_output", "boolean", "Both streams in stdout, in order."),
     Field("stdin", "choice", "pipe or pty to send input later.", choices=("closed", "pipe", "pty")),
     Field("input", "data", "Text fed at the start."),
     Field(
@@ -285,7 +315,7 @@ INPUT = table(
     Field("text", "data", "Sent as it is; add \\n or the enter key to end a line."),
     Field("keys", "words", "Sent after text: enter, tab, escape, up, ctrl-c, f1..."),
     Field("eof", "boolean", "Then send end of file."),
-    Field("signal", "word", "Then signal the program's group, e.g. SIGINT."),
+    Field("signal", "signal", "Then signal the program's group, e.g. SIGINT."),
 )
 SEND = INPUT | {name: POLL[name] for name in POLL if name != "cursor"}
 
@@ -293,6 +323,7 @@ DEFAULT_GRACE_S = 5.0
 STOP = table(
     Field("grace_s", "number", f"How long to wait for it to end (default {DEFAULT_GRACE_S:g})."),
     Field("kill_after_s", "number", "From TERM to KILL; 0 kills at once."),
+    Field("signal", "signal", "In place of its stop_signal."),
     KEY,
 )
 

@@ -1,6 +1,4 @@
-"""Named keys and signals, as `run_input` takes them."""
-
-import signal
+"""Named keys, as `run_input` takes them."""
 
 from runward._errors import InvalidArgumentError
 
@@ -51,14 +49,3 @@ def encode_key(key: str, *, terminal: bool, application_cursor: bool) -> str:
             "page-up, page-down, insert, delete, f1 to f12, ctrl-X and alt-X. Send words as text.",
         )
     return _PLAIN_KEYS[name]
-
-
-def signal_name(given: str) -> str:
-    """`SIGINT` for `int`, `INT`, `SIGINT` or `2`."""
-    try:
-        if given.isdecimal():
-            return signal.Signals(int(given)).name
-        return signal.Signals["SIG" + given.upper().removeprefix("SIG")].name
-    except (KeyError, ValueError):
-        hint = "Use a name such as SIGINT, SIGHUP or SIGUSR1."
-        raise InvalidArgumentError(f"unknown signal {given!r}", hint) from None

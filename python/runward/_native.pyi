@@ -5,6 +5,8 @@ from typing import Self, final
 
 VERSION: str
 DEFAULT_KILL_AFTER_S: float
+DEFAULT_LINGER_S: float
+SIGNALS: list[str]
 DEFAULT_MAX_OUTPUT_BYTES: int
 DEFAULT_ROWS: int
 DEFAULT_COLS: int

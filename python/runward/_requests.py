@@ -26,7 +26,11 @@ class _SharedFields(TypedDict, total=False):
     kill_after_s: float | None
     idle_timeout_s: float | None
     lifetime: Literal["detached", "owner"]
-    leftovers: Literal["kill", "wait"]
+    leftovers: Literal["kill", "wait", "keep"]
+    linger_s: float | None
+    stop_signal: str | int | None
+    stop_order: Literal["together", "parents_first"]
+    merge_output: bool
     stdin: Literal["closed", "pipe", "pty"]
     input: str | bytes | None
     rows: int

@@ -30,6 +30,17 @@ def _time() -> Any:
     return _Time()
 
 
+class _Warnings:
+    """A list that the wire leaves out when it is empty."""
+
+    def __get__(self, record: object, owner: type) -> Any:
+        return () if record is None else []
+
+
+def _warnings() -> Any:
+    return _Warnings()
+
+
 class State(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
@@ -83,7 +94,7 @@ class _Record:
         flat: Json = {}
         for name in self.__dataclass_fields__:
             value = getattr(self, name)
-            if value is None or name.startswith("_"):
+            if value is None or name.startswith("_") or (name == "warnings" and not value):
                 continue
             if isinstance(value, _Record):
                 flat |= value.to_json()
@@ -132,7 +143,10 @@ class Status(_Record):
     output_pruned: bool | None = None
     output_error: str | None = None
     leftovers_killed: int | None = None
+    leftovers_run_id: str | None = None
+    leftovers_of: str | None = None
     tree_clean: bool | None = None
+    warnings: list[str] = _warnings()
     #: Set by a wait that was given an `until_` condition.
     woke_on: str | None = field(default=None, compare=False)
 
@@ -205,6 +219,7 @@ class BatchStatus(_Record):
     target: str
     account: str | None = None
     keeper_pid: int | None = None
+    warnings: list[str] = _warnings()
     created_at: datetime = _time()
     ended_at: datetime | None = _time()
 

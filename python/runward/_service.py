@@ -22,7 +22,6 @@ from runward._errors import (
     RunFailedError,
 )
 from runward._fields import check_all
-from runward._keys import signal_name
 from runward._ops import Json, Op, blocking, together
 from runward._results import (
     BatchStatus,
@@ -329,8 +328,6 @@ class Service:
         A `patient` sender waits for as long as the program reads nothing, as at a pipe.
         """
         request = check_all(_fields.INPUT, given)
-        if "signal" in request:
-            request["signal"] = signal_name(request["signal"])
         if pid is not None:
             request["pid"] = _fields.Field("pid", "integer", "", 2, 2**31 - 1).check(pid)
         if size is not None:

@@ -55,11 +55,13 @@ class Run(Handle):
         grace_s: float = DEFAULT_GRACE_S,
         *,
         kill_after_s: float | None = None,
+        signal: str | int | None = None,
         idempotency_key: str | None = None,
     ) -> StopResult[Status]:
         given = {
             "grace_s": grace_s,
             "kill_after_s": kill_after_s,
+            "signal": signal,
             "idempotency_key": idempotency_key,
         }
         return await run_async(self._service.stop(self._ref, given))
@@ -132,11 +134,13 @@ class Batch(Handle):
         grace_s: float = DEFAULT_GRACE_S,
         *,
         kill_after_s: float | None = None,
+        signal: str | int | None = None,
         idempotency_key: str | None = None,
     ) -> StopResult[BatchStatus]:
         given = {
             "grace_s": grace_s,
             "kill_after_s": kill_after_s,
+            "signal": signal,
             "idempotency_key": idempotency_key,
         }
         return await run_async(self._service.stop(self._ref, given))

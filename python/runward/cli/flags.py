@@ -25,7 +25,7 @@ _METAVARS = {
     "target": "NAME",
     "until_port": "PORT",
 }
-_KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N"}
+_KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N", "signal": "SIGNAL"}
 _NUMBER_AND_UNIT = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)")
 
 

@@ -400,6 +400,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_KILL_AFTER_S", spec::DEFAULT_KILL_AFTER_S)?;
+    module.add("DEFAULT_LINGER_S", spec::DEFAULT_LINGER_S)?;
+    module.add("SIGNALS", runward_core::signal_names())?;
     module.add("DEFAULT_MAX_OUTPUT_BYTES", spec::DEFAULT_MAX_OUTPUT_BYTES)?;
     module.add("DEFAULT_ROWS", spec::DEFAULT_ROWS)?;
     module.add("DEFAULT_COLS", spec::DEFAULT_COLS)?;

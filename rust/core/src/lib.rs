@@ -25,7 +25,7 @@ mod task_ring;
 pub mod text;
 
 pub use error::{Error, Result};
-pub use sys::signal::open_pidfd;
+pub use sys::signal::{names as signal_names, open_pidfd};
 
 /// Property tests see the same cases on every run.
 #[cfg(test)]

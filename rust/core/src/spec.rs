@@ -3,11 +3,16 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use crate::os_text::OsText;
+use crate::{Error, Result};
 
 pub const DEFAULT_KILL_AFTER_S: f64 = 4.0;
+pub const DEFAULT_LINGER_S: f64 = 10.0;
+/// What is kept loses nothing by the handover, so there is less to wait for.
+pub const DEFAULT_LINGER_KEEPING_S: f64 = 1.0;
 pub const DEFAULT_MAX_OUTPUT_BYTES: u64 = 64 << 20;
 pub const DEFAULT_ROWS: u16 = 24;
 pub const DEFAULT_COLS: u16 = 80;
@@ -29,6 +34,15 @@ pub enum Leftovers {
     #[default]
     Kill,
     Wait,
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopOrder {
+    #[default]
+    Together,
+    ParentsFirst,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +68,16 @@ macro_rules! run_spec {
             )*
         }
 
+        /// Reads a [`RunSpec`] from a request. A stored one may have fields that we do not know,
+        /// but in a request such a field could be a limit that nothing would enforce.
+        #[derive(Deserialize)]
+        #[serde(remote = "RunSpec", deny_unknown_fields)]
+        pub struct RequestedSpec {
+            #[serde(default)]
+            env: Vec<OsText>,
+            $($field: Option<$type>,)*
+        }
+
         impl RunSpec {
             pub(crate) fn over(self, defaults: &Self) -> Self {
                 Self {
@@ -76,6 +100,11 @@ run_spec! {
     idle_timeout_s: f64,
     lifetime: Lifetime,
     leftovers: Leftovers,
+    leftovers_timeout_s: f64,
+    linger_s: f64,
+    stop_signal: String,
+    stop_order: StopOrder,
+    merge_output: bool,
     stdin: Stdin,
     input: OsText,
     rows: u16,
@@ -98,6 +127,17 @@ impl RunSpec {
 
     pub(crate) fn kill_after(&self) -> Duration {
         seconds(self.kill_after_s.unwrap_or(DEFAULT_KILL_AFTER_S))
+    }
+
+    pub(crate) fn linger(&self) -> Duration {
+        seconds(self.linger_s.unwrap_or(self.default_linger_s()))
+    }
+
+    fn default_linger_s(&self) -> f64 {
+        match self.leftovers {
+            Some(Leftovers::Keep) => DEFAULT_LINGER_KEEPING_S,
+            _ => DEFAULT_LINGER_S,
+        }
     }
 
     pub(crate) fn output_cap(&self) -> u64 {
@@ -124,6 +164,10 @@ impl RunSpec {
             idle_timeout_s: unless(self.idle_timeout_s, 0.0),
             lifetime: unless(self.lifetime, Lifetime::default()),
             leftovers: unless(self.leftovers, Leftovers::default()),
+            linger_s: unless(self.linger_s, self.default_linger_s()),
+            stop_signal: unless(self.stop_signal.clone(), "SIGTERM".to_owned()),
+            stop_order: unless(self.stop_order, StopOrder::default()),
+            merge_output: unless(self.merge_output, false),
             stdin: unless(self.stdin, Stdin::default()),
             rows: unless(self.rows, DEFAULT_ROWS),
             cols: unless(self.cols, DEFAULT_COLS),
@@ -145,6 +189,30 @@ pub struct BatchOptions {
     pub max_failures: Option<u32>,
 }
 
+/// Reads [`BatchOptions`] from a request, as [`RequestedSpec`] does a run's fields.
+#[derive(Deserialize)]
+#[serde(remote = "BatchOptions", deny_unknown_fields)]
+pub struct RequestedOptions {
+    #[serde(default, with = "RequestedSpec")]
+    defaults: RunSpec,
+    concurrency: Option<u32>,
+    #[serde(default)]
+    retries: u32,
+    #[serde(default)]
+    retry_lost: bool,
+    max_failures: Option<u32>,
+}
+
+/// Tasks are copied to their plan as text, so nothing else would look at their fields in time.
+pub fn check_tasks(tasks: &[&RawValue]) -> Result<()> {
+    for (index, task) in tasks.iter().enumerate() {
+        let mut reader = serde_json::Deserializer::from_str(task.get());
+        RequestedSpec::deserialize(&mut reader)
+            .map_err(|cause| Error::invalid(format!("task {index} is malformed: {cause}"), ""))?;
+    }
+    Ok(())
+}
+
 /// Clamped to a century, so that adding it to an `Instant` cannot overflow.
 pub(crate) fn seconds(value: f64) -> Duration {
     Duration::try_from_secs_f64(value.min(3.2e9)).unwrap_or_default()
@@ -156,4 +224,22 @@ pub(crate) fn fingerprint(request: &impl Serialize) -> String {
     serde_json::to_writer(&mut hasher, request)
         .expect("requests serialize, and hashing cannot fail");
     format!("{:.32x}", hasher.finalize())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_field_is_refused_in_a_request_and_passed_over_in_a_record() {
+        let text = r#"{"argv": ["true"], "max_disk_mb": 1}"#;
+        assert!(serde_json::from_str::<RunSpec>(text).unwrap().argv.is_some());
+
+        let refusal = check_tasks(&[serde_json::from_str(text).unwrap()]).unwrap_err();
+        assert!(refusal.message.contains("task 0") && refusal.message.contains("max_disk_mb"));
+
+        let options = format!(r#"{{"defaults": {text}}}"#);
+        let mut reader = serde_json::Deserializer::from_str(&options);
+        assert!(RequestedOptions::deserialize(&mut reader).is_err());
+    }
 }

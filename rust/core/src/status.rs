@@ -45,6 +45,8 @@ macro_rules! run_status {
             pub stderr_bytes: u64,
             pub stdout_dropped_bytes: u64,
             pub stderr_dropped_bytes: u64,
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            pub warnings: Vec<String>,
             $(
                 $(#[$doc])*
                 #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,6 +78,10 @@ run_status! {
     cpu_s: f64,
     max_rss_bytes: u64,
     leftovers_killed: u32,
+    /// The run that took over what this one left.
+    leftovers_run_id: String,
+    /// The run or task whose leftovers this one took over.
+    leftovers_of: String,
     tree_clean: bool,
     output_pruned: bool,
     output_error: String,
@@ -177,6 +183,8 @@ pub struct BatchStatus {
     pub ended_us: Option<u64>,
     pub error: Option<String>,
     pub keeper_pid: Option<i32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -9,7 +9,6 @@ from typing import TypeVar
 from runward import _fields
 from runward._errors import ConflictError, Error, NotFoundError, TargetUnreachableError
 from runward._fields import Field, table
-from runward._keys import signal_name
 from runward._ops import Json, Op, Wait, deadline_after, earliest, has_passed
 from runward._results import BatchStatus, Process, State, Status
 from runward._service import Ref
@@ -77,7 +76,7 @@ def _find_process(call: Call) -> Op[Json]:
 
 
 def _stop_process(call: Call) -> Op[Json]:
-    name = signal_name(call.arguments.get("signal", "SIGTERM"))
+    name = _fields.INPUT["signal"].check(call.arguments.get("signal", "SIGTERM"))
     key = Key(call, "process_stop", ("pid", "signal", "run_id", "target"))
     process, is_first = yield from key.choose_once(_find_process(call))
     ref, pid = Ref(process["run_id"], call.arguments.get("target")), process["pid"]

@@ -85,10 +85,9 @@ impl Client {
         // Unfinished work is found through the rosters, however much has finished since it began.
         let newest = query.cursor.as_deref().map_or(Ok((u64::MAX, 0)), index::parse_cursor)?.0;
         for (_, row) in roster::unfinished(&self.home, workspace)? {
-            if row.address.id.starts_with(kind) {
-                items.extend(
-                    select(&row.address.id)?.filter(|status| state_and_birth(status).1 <= newest),
-                );
+            let ids = [row.address.id].into_iter().chain(row.leftovers_id);
+            for id in ids.filter(|id| id.starts_with(kind)) {
+                items.extend(select(&id)?.filter(|status| state_and_birth(status).1 <= newest));
             }
         }
         items.sort_by_key(|status| std::cmp::Reverse(state_and_birth(status).1));

@@ -11,9 +11,9 @@ use super::{Client, lock};
 use crate::error::{Code, Context};
 use crate::ids::{self, Place, Scope};
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
-use crate::spec::{BatchOptions, Lifetime, MAX_TASKS, RunSpec};
+use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS, RunSpec};
 use crate::store::address::Address;
-use crate::store::control::Action;
+use crate::store::control::{Action, Termination};
 use crate::store::plan::{self, Header};
 use crate::sys::file;
 use crate::{Error, Result};
@@ -23,6 +23,7 @@ use crate::{Error, Result};
 pub struct RunRequest {
     pub id: String,
     pub key: Option<String>,
+    #[serde(with = "spec::RequestedSpec")]
     pub spec: RunSpec,
     /// As for a [`BatchRequest`].
     #[serde(default)]
@@ -33,6 +34,7 @@ pub struct RunRequest {
 pub struct BatchRequest<'a> {
     pub id: String,
     pub key: Option<String>,
+    #[serde(with = "spec::RequestedOptions")]
     pub options: BatchOptions,
     /// Each a [`RunSpec`] on one line. They are copied to the plan unparsed.
     #[serde(borrow)]
@@ -138,6 +140,7 @@ impl Client {
                 "Split it.",
             ));
         }
+        spec::check_tasks(&tasks)?;
         let keeper = self.launch_keeper()?;
         let directory = self.home.batch(&id).0;
         let draft = format!("plan.{}", ids::random_hex()?);
@@ -209,7 +212,7 @@ impl Client {
     pub fn send_stop(&self, followed: &Pending, kill_after_s: Option<f64>) -> Result<bool> {
         let Some(Followed { id, seat, .. }) = &followed.link.run else { return Ok(false) };
         let address = Address { id: id.clone(), task: None, attempt: 1 };
-        self.tell(seat, &address, Action::Stop { kill_after_s })
+        self.tell(seat, &address, Action::Stop(Termination { kill_after_s, signal: None }))
     }
 
     /// If it has turned readable, gives the run's final status as JSON, unless the runner has died.

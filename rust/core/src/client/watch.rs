@@ -12,13 +12,14 @@ use crate::spec::fingerprint;
 use crate::status::Status;
 use crate::store::address::{Address, KEEPER_SEAT, Seat};
 use crate::store::claims::{Claim, Purpose};
-use crate::store::control::{self, Action, Fifo};
+use crate::store::control::{self, Action, Fifo, Termination};
 use crate::store::roster::{self, Origin};
 use crate::{Error, Result};
 
 #[derive(Debug, Deserialize)]
 pub struct StopRequest {
     pub kill_after_s: Option<f64>,
+    pub signal: Option<String>,
     /// The round of a batch that is meant. A later one is a retry, and is left alone.
     pub round: Option<u32>,
 }
@@ -63,8 +64,14 @@ impl Client {
                 stop.filter(|stop| stop.round.is_none_or(|round| round == observed.attempt()))
             {
                 for (seat, address) in &supervisors {
-                    complete &=
-                        self.tell(seat, address, Action::Stop { kill_after_s: stop.kill_after_s })?;
+                    complete &= self.tell(
+                        seat,
+                        address,
+                        Action::Stop(Termination {
+                            kill_after_s: stop.kill_after_s,
+                            signal: stop.signal.clone(),
+                        }),
+                    )?;
                 }
             }
             if !supervisors.is_empty() {

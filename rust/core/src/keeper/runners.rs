@@ -139,6 +139,13 @@ impl Runners {
     /// The caller records what each was doing as lost, and then releases its seat.
     pub fn departures(&mut self) -> Vec<Departure> {
         self.inbox.clear();
+        // A program can stop its own parent, and with it every deadline and stop.
+        while let Some(pid) = reap::next_stopped() {
+            if let Some(child) = Child::new(pid).filter(|_| self.children.contains_key(&pid)) {
+                signal::send(&Recipient::Child(child), libc::SIGCONT);
+            }
+        }
+
         let mut departures = Vec::new();
         while let Reaped::Child { pid, .. } = reap::reap_one() {
             if let Some(Some(seat)) = self.children.remove(&pid) {

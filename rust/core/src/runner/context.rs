@@ -7,7 +7,7 @@ use crate::Result;
 use crate::error::Context;
 use crate::protocol::{Report, RunnerArgs, ToRunner};
 use crate::store::address::{Address, Seat};
-use crate::store::control::{self, Action, Bells, Fifo, Mailbox};
+use crate::store::control::{self, Action, Bells, Fifo, Mailbox, Termination};
 use crate::store::home::Home;
 use crate::store::index;
 use crate::store::roster::{Activity, Roster, Row};
@@ -176,7 +176,7 @@ impl RunnerContext {
 
     /// What a source that is ready asks of the work at `address`.
     pub fn orders(&mut self, source: OrderSource, address: &Address) -> Vec<Action> {
-        let stop = Action::Stop { kill_after_s: None };
+        let stop = Action::Stop(Termination::default());
         match source {
             OrderSource::Signals => {
                 self.inbox.clear();

@@ -47,7 +47,7 @@ pub(super) fn wait_turn(
         for source in poll.wait(until).flatten() {
             for order in runner.orders(source, &work.row.address) {
                 match order {
-                    Action::Stop { .. } => return Some(Ended::unstarted(Outcome::Stopped, None)),
+                    Action::Stop(_) => return Some(Ended::unstarted(Outcome::Stopped, None)),
                     Action::Skip => return Some(Ended::unstarted(Outcome::Skipped, None)),
                     _ => {}
                 }

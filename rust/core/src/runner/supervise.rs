@@ -178,7 +178,7 @@ impl Supervision<'_, '_> {
 
     fn obey(&mut self, order: Action) {
         match order {
-            Action::Stop { kill_after_s } => {
+            Action::Stop(crate::store::control::Termination { kill_after_s, .. }) => {
                 self.stop_seen = true;
                 self.end(
                     Cause::Stop,

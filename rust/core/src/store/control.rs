@@ -22,12 +22,18 @@ const VERSION: u32 = 1;
 /// The most input that fits one atomic write, at six bytes of JSON for each byte.
 pub(crate) const INPUT_CHUNK_BYTES: usize = (libc::PIPE_BUF - 160) / 6;
 
+/// How a stop is to be carried out. What it leaves out is as the run was started with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Termination {
+    pub kill_after_s: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    Stop {
-        kill_after_s: Option<f64>,
-    },
+    Stop(Termination),
     /// Gives up a task that has not started, or sent to a batch, all such tasks.
     Skip,
     /// To one process of the tree, or without a pid, to the program's group.

@@ -9,7 +9,7 @@ use crate::error::{Code, Context, if_present};
 use crate::sys::file;
 use crate::{Error, Result};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -23,8 +23,12 @@ impl Home {
         &self.0
     }
 
-    /// Whether the directory has been set up. One from a newer runward is an error.
     pub fn is_prepared(&self) -> Result<bool> {
+        Ok(self.format()?.is_some())
+    }
+
+    /// None for a directory that has not been set up. One from a newer runward is an error.
+    pub fn format(&self) -> Result<Option<u32>> {
         let path = self.0.join("format");
         let text = if_present(fs::read_to_string(&path)).at("read", &path)?.unwrap_or_default();
         match text.trim().parse::<u32>() {
@@ -33,20 +37,21 @@ impl Home {
                 format!("{} is in format {format}; this runward reads {FORMAT}", self.0.display()),
                 "Upgrade runward, or set RUNWARD_HOME to another directory.",
             )),
-            parsed => Ok(parsed.is_ok()),
+            parsed => Ok(parsed.ok()),
         }
     }
 
     pub(crate) fn prepare(&self) -> Result<()> {
-        let prepared = self.is_prepared()?;
-        if !prepared {
+        let format = self.format()?;
+        if format.is_none() {
             file::make_directory(&self.0).at("create", &self.0)?;
             self.hide_if_ours_alone();
         }
         for directory in [self.runs(), self.batches(), self.live()] {
             file::make_directory(&directory).at("create", &directory)?;
         }
-        if !prepared {
+        // Older files stay as they are. The number keeps an older reader from misreading new ones.
+        if format != Some(FORMAT) {
             let path = self.0.join("format");
             let mut marker = file::private().create(true).open(&path).at("create", &path)?;
             marker.write_all(format!("{FORMAT}\n").as_bytes()).at("write", &path)?;

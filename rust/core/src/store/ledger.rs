@@ -69,6 +69,7 @@ impl Summary {
             ended_us: self.ended_us,
             error: self.error.clone(),
             keeper_pid: (!self.finished).then_some(self.keeper_pid),
+            warnings: Vec::new(),
         }
     }
 }

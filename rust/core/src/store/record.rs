@@ -68,6 +68,9 @@ pub struct Request {
     pub command: Option<OsText>,
     pub cwd: Option<OsText>,
     pub stdin: Stdin,
+    /// For a run that nobody asked for: the run or task whose leftovers it took over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leftovers_of: Option<String>,
 }
 
 impl From<&RunSpec> for Request {
@@ -78,6 +81,7 @@ impl From<&RunSpec> for Request {
             command: spec.command.clone(),
             cwd: spec.cwd.clone(),
             stdin: spec.stdin.unwrap_or_default(),
+            leftovers_of: None,
         }
     }
 }
@@ -113,6 +117,10 @@ pub struct Ended {
     /// None if the program never ran, or if its runner died.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leftovers_run_id: Option<String>,
     /// Another attempt follows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub again: bool,

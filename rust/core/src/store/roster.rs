@@ -24,6 +24,8 @@ pub enum Activity {
     Running = b'r',
     /// A batch's keeper, which takes no slot of the running limit.
     Keeping = b'k',
+    /// The leftovers of the row's work, as a run of their own. They take no slot either.
+    Leftovers = b'l',
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +36,9 @@ pub struct Row {
     pub workspace_tag: u64,
     /// Its place in the workspace's queue: the monotonic time of its arrival.
     pub ticket: u64,
+    /// The run that is about to take over the work's leftovers. It has its own place in the row,
+    /// so that the handover changes one byte and no reader can see half of it.
+    pub leftovers_id: Option<String>,
 }
 
 pub fn workspace_tag(workspace: &str) -> u64 {
@@ -43,7 +48,18 @@ pub fn workspace_tag(workspace: &str) -> u64 {
 impl Row {
     pub fn new(activity: Activity, address: Address, workspace: &str) -> Self {
         let (pid, ticket) = (std::process::id() as i32, host::monotonic_ns());
-        Self { activity, address, pid, workspace_tag: workspace_tag(workspace), ticket }
+        Self {
+            activity,
+            address,
+            pid,
+            workspace_tag: workspace_tag(workspace),
+            ticket,
+            leftovers_id: None,
+        }
+    }
+
+    pub fn names(&self, address: &Address) -> bool {
+        self.address == *address || self.leftovers_id.as_ref() == Some(&address.id)
     }
 
     fn encode(&self) -> [u8; ROW_BYTES] {
@@ -55,20 +71,30 @@ impl Row {
         row[24..32].copy_from_slice(&self.workspace_tag.to_le_bytes());
         row[32..40].copy_from_slice(&self.ticket.to_le_bytes());
         row[40..44].copy_from_slice(&self.pid.to_le_bytes());
+        if let Some(id) = &self.leftovers_id {
+            row[44..58].copy_from_slice(id.as_bytes());
+        }
         row
     }
 
     fn decode(row: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*row.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_le_bytes(*row.get(at..)?.first_chunk()?));
-        let activities = [Activity::Queued, Activity::Running, Activity::Keeping];
+        let activities =
+            [Activity::Queued, Activity::Running, Activity::Keeping, Activity::Leftovers];
         let activity =
             activities.into_iter().find(|&activity| row.first() == Some(&(activity as u8)))?;
-        let id = str::from_utf8(row.get(2..16)?).ok();
-        let address = Address {
-            id: id.filter(|id| ids::is_id('r', id) || ids::is_id('b', id))?.to_owned(),
-            task: Some(word(16)?).filter(|&task| task != u32::MAX),
-            attempt: word(20)?,
+        let id = |at: usize| {
+            let id = str::from_utf8(row.get(at..at + 14)?).ok()?;
+            (ids::is_id('r', id) || ids::is_id('b', id)).then(|| id.to_owned())
+        };
+        let address = match activity {
+            Activity::Leftovers => Address { id: id(44)?, task: None, attempt: 1 },
+            _ => Address {
+                id: id(2)?,
+                task: Some(word(16)?).filter(|&task| task != u32::MAX),
+                attempt: word(20)?,
+            },
         };
         Some(Self {
             activity,
@@ -76,6 +102,7 @@ impl Row {
             pid: word(40)? as i32,
             workspace_tag: long(24)?,
             ticket: long(32)?,
+            leftovers_id: id(44),
         })
     }
 }
@@ -187,7 +214,7 @@ pub fn is_supervised(home: &Home, seat: &Seat, address: &Address) -> Result<bool
     let Some(roster) = Roster::open(home, &seat.keeper)? else {
         return Ok(origin(&seat.keeper) == Origin::OtherMachine);
     };
-    Ok(roster.row(seat.number)?.is_some_and(|row| row.address == *address)
+    Ok(roster.row(seat.number)?.is_some_and(|row| row.names(address))
         && (roster.is_taken(Some(KEEPER_SEAT))? || roster.is_taken(Some(seat.number))?))
 }
 

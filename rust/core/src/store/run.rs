@@ -118,7 +118,7 @@ impl Attempt {
     }
 
     pub fn status(&self, home: &Home) -> Result<RunStatus> {
-        let Request { name, argv, command, cwd, stdin } = self.request.clone();
+        let Request { name, argv, command, cwd, stdin, leftovers_of } = self.request.clone();
         let mut status = RunStatus {
             run_id: self.public_id(),
             workspace: self.place.workspace.clone(),
@@ -133,6 +133,7 @@ impl Attempt {
             command,
             cwd,
             stdin,
+            leftovers_of,
             ..RunStatus::default()
         };
         if let Some(started) = &self.started {
@@ -146,6 +147,8 @@ impl Attempt {
             status.exit_code = ended.exit_code;
             status.signal = ended.signal.clone();
             status.error = ended.error.clone();
+            status.warnings = ended.warnings.clone();
+            status.leftovers_run_id = ended.leftovers_run_id.clone();
             status.errno = ended.errno;
             status.ended_us = ended.at_us;
             status.tree_clean = Some(ended.tree_clean);

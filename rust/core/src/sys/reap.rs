@@ -54,6 +54,17 @@ pub fn reap_one() -> Reaped {
     }
 }
 
+/// A child that a signal has stopped since this was last asked.
+pub fn next_stopped() -> Option<i32> {
+    // SAFETY: all zeroes is a valid `siginfo_t`, and `waitid` fills in the field read here.
+    let pid = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WSTOPPED | libc::WNOHANG);
+        info.si_pid()
+    };
+    (pid > 0).then_some(pid)
+}
+
 /// How a child ended, if it has. It stays a zombie, which keeps its group's id from reuse.
 pub fn peek(pid: i32) -> Option<Exit> {
     // SAFETY: all zeroes is a valid `siginfo_t`, and `waitid` fills in the fields read here.

@@ -131,6 +131,10 @@ pub fn number(name: &str) -> Option<i32> {
     CRASHES.iter().chain(OTHERS).find(|(_, known)| *known == name).map(|(number, _)| *number)
 }
 
+pub fn names() -> Vec<&'static str> {
+    CRASHES.iter().chain(OTHERS).map(|(_, name)| *name).collect()
+}
+
 pub fn is_crash(signal: i32) -> bool {
     CRASHES.iter().any(|(number, _)| *number == signal)
 }
@@ -140,9 +144,10 @@ static TOLD_TO_QUIT: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn on_signal(signal: i32) {
     match signal {
-        libc::SIGPIPE | libc::SIGXFSZ => return,
+        libc::SIGTERM | libc::SIGINT | libc::SIGHUP => TOLD_TO_QUIT.store(true, Ordering::Relaxed),
         libc::SIGCHLD => {}
-        _ => TOLD_TO_QUIT.store(true, Ordering::Relaxed),
+        // Programs send these to their parent, taking it for a shell or a server's master.
+        _ => return,
     }
     // SAFETY: the descriptor is never closed. On Linux, rustix leaves `errno` alone.
     let pipe = unsafe { BorrowedFd::borrow_raw(WAKE.load(Ordering::Relaxed)) };
@@ -150,7 +155,7 @@ extern "C" fn on_signal(signal: i32) {
     let _ = rustix::io::write(pipe, &[0]);
 }
 
-/// Turns readable when a child exits or the process is told to quit.
+/// Turns readable when a child exits or stops, or the process is told to quit.
 pub struct Inbox(OwnedFd);
 
 impl Inbox {
@@ -161,15 +166,20 @@ impl Inbox {
         fifo::set_nonblocking(&reader)?;
         fifo::set_nonblocking(&writer)?;
         WAKE.store(writer.into_raw_fd(), Ordering::Relaxed);
-        (1..=64).for_each(restore_default);
         // SAFETY: all zeroes is a valid `sigaction`, and the handler is async-signal-safe.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             action.sa_sigaction = on_signal as extern "C" fn(i32) as usize;
-            action.sa_flags = libc::SA_RESTART | libc::SA_NOCLDSTOP;
-            use libc::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGXFSZ};
-            for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGPIPE, SIGXFSZ] {
-                check(libc::sigaction(signal, &raw const action, std::ptr::null_mut()))?;
+            action.sa_flags = libc::SA_RESTART;
+            // A handler that returned from one of these would only meet the fault again.
+            use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+            const FAULTS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+            for signal in 1..=64 {
+                let is_caught = !FAULTS.contains(&signal)
+                    && libc::sigaction(signal, &raw const action, std::ptr::null_mut()) == 0;
+                if !is_caught {
+                    restore_default(signal);
+                }
             }
             let nothing = &raw const action.sa_mask;
             check(libc::sigprocmask(libc::SIG_SETMASK, nothing, std::ptr::null_mut()))?;

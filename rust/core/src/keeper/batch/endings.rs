@@ -5,7 +5,7 @@ use crate::Error;
 use crate::keeper::runners::Departure;
 use crate::protocol::ToRunner;
 use crate::status::{Outcome, Tally, now_us};
-use crate::store::control::{Action, Message};
+use crate::store::control::{Action, Message, Termination};
 use crate::store::plan;
 use crate::store::record::{self, Ended, Event, Line};
 
@@ -142,10 +142,10 @@ impl Keeper {
         if action == Action::Skip && is_this_round && !self.halted {
             self.skip_the_rest(None);
         }
-        let Action::Stop { kill_after_s } = action else { return };
+        let Action::Stop(how) = action else { return };
         match to.task {
             _ if to.id != self.batch_id => {}
-            None if is_this_round => self.stop(kill_after_s),
+            None if is_this_round => self.stop(&how),
             None => {}
             Some(task)
                 if self
@@ -158,29 +158,29 @@ impl Keeper {
                 let errand = Errand::new(task, attempt, Tally::Queued, 0);
                 self.put_back(Errand { stop_requested: true, ..errand });
             }
-            Some(task) => self.stop_errands(|errand| errand.task == task, kill_after_s),
+            Some(task) => self.stop_errands(|errand| errand.task == task, &how),
         }
     }
 
-    pub(super) fn stop(&mut self, kill_after_s: Option<f64>) {
+    pub(super) fn stop(&mut self, how: &Termination) {
         if !std::mem::replace(&mut self.round.summary.stop_requested, true) {
             self.halt(Tally::Stopped, None);
         }
-        self.stop_errands(|_| true, kill_after_s);
+        self.stop_errands(|_| true, how);
     }
 
     pub(super) fn give_up(&mut self, error: &Error) {
         self.round.summary.stop_requested = true;
         self.halt(Tally::Stopped, Some(record::clip(&error.message)));
-        self.stop_errands(|_| true, None);
+        self.stop_errands(|_| true, &Termination::default());
     }
 
-    fn stop_errands(&mut self, chosen: impl Fn(&Errand) -> bool, kill_after_s: Option<f64>) {
+    fn stop_errands(&mut self, chosen: impl Fn(&Errand) -> bool, how: &Termination) {
         // The queued first, or they would take the slots that the running ones leave.
         for tally in [Tally::Queued, Tally::Running] {
             self.tell(
                 |errand| errand.counted_as == tally && chosen(errand),
-                &Action::Stop { kill_after_s },
+                &Action::Stop(how.clone()),
             );
         }
         let held = self.hands.values_mut().flat_map(|hand| &mut hand.errands);

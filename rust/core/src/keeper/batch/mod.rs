@@ -160,7 +160,7 @@ impl Keeper {
             match wake {
                 Wake::Owner => {
                     self.watching_owner = false;
-                    self.stop(None);
+                    self.stop(&Default::default());
                 }
                 Wake::Control => self
                     .runners
@@ -184,7 +184,7 @@ impl Keeper {
             self.runners.departures().into_iter().for_each(|departure| self.part_with(&departure));
         }
         if self.runners.inbox.told_to_quit() && !self.round.summary.stop_requested {
-            self.stop(None);
+            self.stop(&Default::default());
         }
     }
 
