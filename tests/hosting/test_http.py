@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import signal
 import socket
@@ -160,3 +161,43 @@ def test_a_port_that_is_taken_is_said_to_be(oauth):
     done = subprocess.run(argv, capture_output=True, text=True, timeout=50)
     assert done.returncode == 1
     assert f"cannot listen on 127.0.0.1:{oauth.port}" in done.stderr
+
+
+def test_a_request_that_stalls_is_cut_off_and_a_long_call_is_not(home):
+    def is_closed_while_sending(connection, drip):
+        connection.settimeout(0.2)
+        for _ in range(150):
+            try:
+                connection.sendall(drip)
+                if not connection.recv(4096):
+                    return True
+            except TimeoutError:
+                continue
+            except ConnectionError:
+                return True
+        return False
+
+    with (
+        HttpServer(home, settings="[http]\nreceive_timeout_s = 1\n") as server,
+        contextlib.ExitStack() as opened,
+    ):
+        head = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\n"
+        signed = head + f"Authorization: Bearer {server.stored_token}\r\n".encode()
+        body = b"Content-Type: application/json\r\nContent-Length: 9999\r\n\r\n"
+        stalls = {
+            "silence": (b"", b""),
+            "headers": (head + b"X: ", b"x"),
+            "a second request": (head + b"\r\n" + head + b"X: ", b"x"),
+            "a refused body": (head + body, b" "),
+            "an admitted body": (signed + body, b" "),
+        }
+        connections = {}
+        for name, (beginning, _) in stalls.items():
+            address = ("127.0.0.1", server.port)
+            connections[name] = opened.enter_context(socket.create_connection(address))
+            connections[name].sendall(beginning)
+
+        with server.client(server.stored_token) as client:
+            assert client.call("run_start", argv=["sleep", "1.5"], wait_s=30)["success"]
+        for name, (_, drip) in stalls.items():
+            assert is_closed_while_sending(connections[name], drip), name

@@ -135,7 +135,7 @@ def test_the_read_scope_is_refused_on_each_writing_tool(oauth, token, marker):
             answer = oauth.post_call(reader, tool, arguments)
             assert answer.status == 403, tool
             assert 'error="insufficient_scope"' in answer.headers["WWW-Authenticate"]
-            assert f'scope="{WRITE}"' in answer.headers["WWW-Authenticate"]
+            assert f'scope="{READ} {WRITE}"' in answer.headers["WWW-Authenticate"]
         with oauth.client(reader, "legacy") as reading:
             polled = reading.call("run_poll", run_id=run["run_id"])
             assert (polled["state"], polled["stdout"]) == ("running", "")
@@ -156,7 +156,39 @@ def test_the_guard_holds_a_reader_back_even_without_the_gate(guarded, marker):
 def test_reading_needs_the_read_scope(oauth, token, scope):
     answer = oauth.post_call(token(scope=scope), "run_list", {})
     assert answer.status == 403
-    assert f'scope="{READ}"' in answer.headers["WWW-Authenticate"]
+    wanted = f"{READ} {WRITE}" if scope == WRITE else READ
+    assert f'scope="{wanted}"' in answer.headers["WWW-Authenticate"]
+    assert answer.json()["error_description"] == f"the token lacks the scope {READ}"
+
+
+@pytest.mark.parametrize(
+    ("scope", "roles", "status"),
+    [
+        (None, [WRITE], 200),
+        ("openid", [READ, WRITE], 200),
+        (None, [READ], 403),
+        (None, {WRITE: True}, 403),
+        (READ, [WRITE], 403),
+    ],
+)
+def test_roles_count_where_no_scope_was_granted(oauth, token, marker, scope, roles, status):
+    assert touch(oauth, token(scope=scope, roles=roles), marker).status == status
+    assert marker.exists() == (status == 200)
+
+
+def test_clients_are_told_the_prefix_that_tokens_leave_out(home, issuer, marker):
+    full = [f"api://APP/{READ}", f"api://APP/{WRITE}"]
+    with HttpServer(home, settings=issuer.settings(scope_prefix="api://APP/")) as server:
+        assert server.request("GET", METADATA).json()["scopes_supported"] == full
+        reader = issuer.token(server.url, scope=None, scp=f"{READ} api://OTHER/{WRITE}")
+        for token, status in ((None, 401), (reader, 403)):
+            refused = touch(server, token, marker)
+            assert refused.status == status
+            assert f'scope="{" ".join(full)}"' in refused.headers["WWW-Authenticate"]
+        assert not marker.exists()
+        for granted in (WRITE, full[1]):
+            writer = issuer.token(server.url, scope=None, scp=granted)
+            assert touch(server, writer, marker).status == 200
 
 
 def test_a_list_of_messages_does_not_hide_a_write(oauth, token, marker):
@@ -196,7 +228,7 @@ def test_scopes_and_the_audience_are_settings(home, marker):
             refused = touch(server, issuer.token(audience, scope=f"computer:read {WRITE}"), marker)
             challenge = refused.headers["WWW-Authenticate"]
             assert refused.status == 403
-            assert 'scope="computer:write"' in challenge
+            assert 'scope="computer:read computer:write"' in challenge
             path = "/.well-known/oauth-protected-resource/tools/mcp"
             assert f'resource_metadata="https://box.example{path}"' in challenge
             assert server.request("GET", path).json()["resource"] == audience

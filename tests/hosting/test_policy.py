@@ -184,3 +184,15 @@ def test_a_read_only_server_lists_and_serves_only_reads(sup, marker):
         assert client.call("run_poll", run_id=run.id)["state"] == "running"
     assert not marker.exists()
     assert run.stop().status.stdout_bytes == 0
+
+
+def test_the_policy_judges_arguments_as_they_are_read(guarded, marker, tmp_path):
+    client = guarded(DENY + rule("allow", program=["true", "echo"]))
+    argv = f'["touch", "{marker}"]'
+    assert is_denied(client, argv=argv, command="")
+    assert is_denied(client, argv=[], command=f"touch {marker}")
+    assert is_denied(client, argv=["true"], env='{"LD_PRELOAD": 1}')
+    for tasks in (f'[{{"argv": {argv}}}]', [{"argv": argv}], [argv], {"argv": argv}):
+        assert is_denied(client, "batch_start", tasks=tasks)
+    assert not marker.exists()
+    assert runs(client, argv='["echo", 1]', command="", env={"PORT": 3000})

@@ -4,6 +4,9 @@ import contextlib
 import json
 import socket
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from support import RUNWARD
 
@@ -37,6 +40,7 @@ def raw_server():
             try:
                 assert ask(0, line("initialize", HELLO, id=0), b"\n")["result"]
                 ours.sendall(line("notifications/initialized", {}) + b"\n")
+                ask.pid = server.pid
                 yield ask
             finally:
                 ours.shutdown(socket.SHUT_WR)
@@ -59,6 +63,30 @@ def test_the_server_outlives_whatever_it_is_sent():
         large = "x" * 99 + "\n"
         request = start(4, argv=["cat"], input=large * 20_000, max_bytes=3 << 20, wait_s=30)
         assert json.loads(text(ask(4, request, b"\n")))["stdout"] == large * 20_000
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads /proc")
+def test_a_line_past_the_limit_is_refused_unparsed():
+    def peak_kib(pid):
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+    params = b'"params": {"name": "batch_start", "arguments": {"tasks": [%s{"id": 9}]}}'
+    params %= b"{}," * (13 << 20)
+    with raw_server() as ask:
+        before = peak_kib(ask.pid)
+        # Python's SDK puts the id first, and TypeScript's last.
+        for number, form in (
+            (1, b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call", %s}\r\n'),
+            ("b", b'{"method":"tools/call",%s,"jsonrpc":"2.0","id":"b"}\n'),
+        ):
+            result = ask(number, form % params)["result"]
+            assert result["isError"]
+            assert result["content"][0]["text"].startswith("limit_exceeded: a request is at most 4")
+        other = ask(3, b'{"jsonrpc": "2.0", "id": 3, "method": "ping", %s}\n' % params)
+        assert other["error"]["code"] == -32600
+        assert "4 MiB" in ask(None, b"[" * (5 << 20), b"\n")["error"]["message"]
+        assert peak_kib(ask.pid) - before < 30 << 10
+        assert not ask(4, start(4, argv=["true"], wait_s=30), b"\n")["result"]["isError"]
 
 
 def test_files_serve_as_streams(tmp_path):

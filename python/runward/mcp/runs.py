@@ -34,6 +34,9 @@ def start(call: Call, fields: Json, wait_s: float, *id_names: str) -> Op[Json]:
     _requests.check_poll(call.pick(_fields.POLL))
     if call.arguments.get("view") == "screen":
         _require_terminal(fields.get("stdin"))
+    if fields.get("input") == "":
+        # It would give the program an empty pipe, which rg would search in place of the files.
+        del fields["input"]
     ref = yield from call.service.launch(fields)
     return (yield from once_started(ref, poll(call, ref, wait_s, *id_names)))
 
@@ -46,6 +49,9 @@ def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[Json]:
 
 def send(call: Call, ref: Ref, *id_names: str) -> Op[Json]:
     sending = call.pick(_fields.SEND)
+    if sending.get("text") == "" and "signal" in sending:
+        # A signal alone reaches a run that takes no input, and the policy judges it as a stop.
+        del sending["text"]
     if sending.get("view") == "screen":
         _require_terminal(expect(Status, (yield from call.service.status(ref))).stdin)
     if call.pick(_fields.WAITS):

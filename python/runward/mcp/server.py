@@ -15,7 +15,7 @@ from mcp.server import Server, ServerRequestContext
 
 from runward import __version__
 from runward._async_driver import run_async
-from runward._errors import Error, LimitExceededError, NotFoundError, TargetUnreachableError
+from runward._errors import Error, NotFoundError, TargetUnreachableError
 from runward._ops import Json
 from runward._service import Service
 from runward.mcp.budget import clip
@@ -105,12 +105,6 @@ async def carry_out(request: Request) -> types.CallToolResult:
         raise TargetUnreachableError(f"no answer in {LONGEST_CALL_S:g} s", hint) from None
 
 
-def _check_size(params: types.CallToolRequestParams) -> None:
-    if len(_encode(params.arguments).encode(errors="replace")) > MAX_REQUEST_BYTES:
-        hint = "Put large input in a file, or split the batch."
-        raise LimitExceededError(f"a request is at most {MAX_REQUEST_BYTES >> 20} MiB", hint)
-
-
 def _listed(tool: Tool) -> types.Tool:
     hints = tool.annotations
     # The other two hints have no meaning for a tool that only reads.
@@ -154,9 +148,9 @@ def build_server(
         reporter = asyncio.create_task(_report_progress(ctx)) if wants_progress else None
         try:
             if params.name not in by_name:
+                # The protocol suggests an error of its own, but callers rely on this result.
                 hint = f"This server has: {', '.join(by_name)}."
                 raise NotFoundError(f"there is no tool named {params.name!r:.80}", hint)
-            _check_size(params)
             return await proceed(Request(ctx, params, by_name[params.name], service_for(ctx)))
         except Error as error:
             return failure(error)

@@ -14,7 +14,30 @@ _ALWAYS = [
     *(f"{tool}PAGER=cat" for tool in ("", "GIT_", "MAN", "GH_", "SYSTEMD_", "AWS_", "PSQL_")),
     "PYTHONUNBUFFERED=1",
 ]
-_NO_PROMPTS = ["GIT_TERMINAL_PROMPT=0", "GCM_INTERACTIVE=never", "SSH_ASKPASS_REQUIRE=never"]
+#: Leaves the file as it is, and says so. It works with a shell or split into words.
+_NO_EDITOR = "echo runward: there is no terminal, so no editor was opened on"
+
+
+def _git_editor(setting: str, otherwise: str) -> str:
+    """Git's variables outrank the user's files, as they must here, but also `git -c`."""
+    return (
+        f"edit() {{ e=$(git config --show-scope {setting} 2>/dev/null); case $e in"
+        f" command*) e=${{e#command}};; *) e=${{{otherwise}}};; esac;"
+        """ eval "${e:-:}" '"$@"'; }; edit"""
+    )
+
+
+_NO_PROMPTS = [
+    "GIT_TERMINAL_PROMPT=0",
+    "GCM_INTERACTIVE=never",
+    "SSH_ASKPASS_REQUIRE=never",
+    # Git opens this dialog whatever SSH_ASKPASS_REQUIRE says.
+    "SSH_ASKPASS=",
+    f"EDITOR={_NO_EDITOR}",
+    f"VISUAL={_NO_EDITOR}",
+    f"GIT_EDITOR={_git_editor('core.editor', 'EDITOR')}",
+    f"GIT_SEQUENCE_EDITOR={_git_editor('sequence.editor', 'GIT_EDITOR')}",
+]
 _TERMINAL = [
     # The host's own describes another terminal, if it has one at all.
     "TERM=xterm-256color",

@@ -12,11 +12,14 @@ from runward._errors import InvalidArgumentError
 from runward._fields import Field
 from runward._ops import Json, Op
 from runward._service import Ref, Service
+from runward.mcp.coercion import coerce, coerce_all, decoded
 
 #: No call lasts longer, since some clients give up at 60 s.
 LONGEST_CALL_S = 50.0
 #: Waits end this soon after a call began, which leaves time to read and to reply.
 LONGEST_WAIT_S = LONGEST_CALL_S - 1
+#: Gemini CLI adds this to every tool's schema, acts on it, and passes it on.
+_HOSTS_OWN = "wait_for_previous"
 
 
 class Annotations(NamedTuple):
@@ -38,12 +41,22 @@ class TaskList(NamedTuple):
     help: str
     #: The fields that the schema shows.
     item_fields: Mapping[str, Field]
-    name: str = "tasks"
+    #: All that a task may have.
+    accepted: Mapping[str, Field]
 
-    def check(self, value: object) -> None:
-        if not isinstance(value, list):
+    def coerce(self, value: object) -> list[object]:
+        tasks = decoded(value)
+        if isinstance(tasks, dict) and tasks:
+            tasks = [tasks]
+        if not isinstance(tasks, list):
             hint = 'For example: [{"command": "make"}].'
-            raise InvalidArgumentError(f"{self.name} must be a list of objects", hint)
+            raise InvalidArgumentError("tasks must be a list of objects", hint)
+        return [self._coerce_task(decoded(task)) for task in tasks]
+
+    def _coerce_task(self, task: object) -> object:
+        if isinstance(task, dict):
+            return coerce_all(self.accepted, task)
+        return coerce(_fields.PROGRAM["argv"], task)
 
 
 class Call(NamedTuple):
@@ -95,14 +108,20 @@ class Tool:
         return self.annotations.read_only
 
     def check(self, arguments: Mapping[str, object]) -> Json:
-        """The arguments as given, less nulls, which some hosts send for what they leave out."""
-        given = {}
-        for name, value in arguments.items():
-            if name not in self.fields:
+        """The arguments as their sender meant them. Handlers and the guard see no others."""
+        plain = {name: field for name, field in self.fields.items() if isinstance(field, Field)}
+        given = coerce_all(plain, arguments, self.required)
+        given.pop(_HOSTS_OWN, None)
+
+        for name, value in given.items():
+            field = self.fields.get(name)
+            if field is None:
                 raise _fields.unknown_argument(name, self.fields)
-            if value is not None:
-                self.fields[name].check(value)
-                given[name] = value
+            if isinstance(field, TaskList):
+                given[name] = field.coerce(value)
+            else:
+                field.check(value)
+
         for name in self.required:
             if name not in given:
                 raise InvalidArgumentError(f"{name} is required", self.fields[name].help)

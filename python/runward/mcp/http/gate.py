@@ -106,7 +106,7 @@ class Gate:
                 "resource": self._url,
                 "resource_name": "runward",
                 "authorization_servers": [self._settings.issuer],
-                "scopes_supported": self._scopes,
+                "scopes_supported": self._advertised(self._scopes),
                 "bearer_methods_supported": ["header"],
             }
             raise _AnsweredError(JSONResponse(metadata))
@@ -139,7 +139,12 @@ class Gate:
         if lacking := [scope for scope in missing if scope in needed]:
             reason = f"the token lacks the scope {' '.join(lacking)}"
             self._log_refusal(reason, account=identity.account, client=identity.client, tool=tool)
-            raise self._challenge(403, "insufficient_scope", reason, lacking)
+            # Some clients ask for exactly these, and would lose the scope that they have.
+            wanted = [scope for scope in self._scopes if scope in lacking or scope not in missing]
+            raise self._challenge(403, "insufficient_scope", reason, wanted)
+
+    def _advertised(self, scopes: Sequence[str]) -> list[str]:
+        return [self._settings.scope_prefix + scope for scope in scopes]
 
     def _needs(self, body: bytes) -> tuple[list[str], str | None]:
         """The scopes that a message needs, and the tool that it calls."""
@@ -162,7 +167,8 @@ class Gate:
         # RFC 6750 gives no error code to a request that had no token at all.
         fields = {"error": error, "error_description": reason} if error else {"realm": "runward"}
         if self._settings.issuer:
-            fields |= {"scope": " ".join(scopes), "resource_metadata": self._metadata_url}
+            fields["scope"] = " ".join(self._advertised(scopes))
+            fields["resource_metadata"] = self._metadata_url
         header = "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items())
         body = {"error": error or "invalid_request", "error_description": reason}
         return _AnsweredError(JSONResponse(body, status, {"WWW-Authenticate": header}))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import h11
 import uvicorn
 from mcp.server import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -93,8 +94,35 @@ class _NoCancellations(logging.Filter):
 
 
 class _Connection(H11Protocol):
+    """uvicorn times only the pause between requests. This also times a request's arrival."""
+
+    receive_timeout_s = HttpSettings().receive_timeout_s
+    _receiving: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        is_between_requests = self.timeout_keep_alive_task is not None
+        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not is_between_requests:
+            self._start_timer()
+        else:
+            self._stop_timer()
+
+    def _start_timer(self) -> None:
+        if self._receiving is None:
+            self._receiving = self.loop.call_later(self.receive_timeout_s, self.transport.abort)
+
+    def _stop_timer(self) -> None:
+        if self._receiving is not None:
+            self._receiving.cancel()
+            self._receiving = None
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._stop_timer()
         # After a reset uvicorn leaves this timer running, and it holds all of the connection's
         # memory. The SDK's client resets one in every few calls of the older revisions.
         if self.timeout_keep_alive_task is not None:
@@ -147,17 +175,23 @@ def serve_http(
         for remark in (f"serving {served}", *remarks):
             say(remark)
         _raise_descriptor_limit()
-        asyncio.run(_run(app, sessions, listener))
+        asyncio.run(_run(app, sessions, listener, settings))
 
 
 async def _run(
-    app: ASGIApp, sessions: StreamableHTTPSessionManager, listener: socket.socket
+    app: ASGIApp,
+    sessions: StreamableHTTPSessionManager,
+    listener: socket.socket,
+    settings: HttpSettings,
 ) -> None:
+    class Connection(_Connection):
+        receive_timeout_s = settings.receive_timeout_s
+
     logging.basicConfig(format="runward: %(message)s")
     logging.getLogger("uvicorn.error").addFilter(_NoCancellations())
     config = uvicorn.Config(
         app,
-        http=_Connection,
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -18,12 +18,14 @@ _OAUTH = table(
     Field("audience", "word", "What a token's aud claim must hold."),
     Field("read_scope", "word", "The scope that lists, polls and waits."),
     Field("write_scope", "word", "The scope that starts, sends input and stops."),
+    Field("scope_prefix", "word", 'What clients must put before a scope, as in "api://APP/".'),
     Field("jwks_cache_s", "number", "How long the issuer's keys are kept.", 1, 86_400),
 )
 _ALWAYS = table(
     Field("url", "word", "The endpoint as clients reach it, behind a proxy."),
     Field("allowed_hosts", "words", 'Further Host headers, as in "box:8080" or "box:*".'),
     Field("allowed_origins", "words", 'Web pages that may call, as in "https://app.example.com".'),
+    Field("receive_timeout_s", "number", "How long a request may take to arrive.", 0.1, 3600),
 )
 _HOST = r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])"
 #: What RFC 6749 allows in a scope, and what can be quoted in a challenge as it is.
@@ -40,10 +42,12 @@ class HttpSettings(NamedTuple):
     audience: str | None = None
     read_scope: str = "runs:read"
     write_scope: str = "runs:write"
+    scope_prefix: str = ""
     jwks_cache_s: float = 300
     url: str | None = None
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
+    receive_timeout_s: float = 30
 
     @property
     def public_url(self) -> str | None:
@@ -80,7 +84,7 @@ def read_http_settings(settings: Section) -> HttpSettings:
             if key != "url" and urlsplit(value).scheme == "http" and not is_loopback(host):
                 problem = f"{key} may use plain http only on loopback"
                 raise section.mistake(key, problem, "Use https, or anyone on the way could sign.")
-        elif key.endswith("_scope") and not re.fullmatch(_QUOTABLE, value):
+        elif "scope" in key and not re.fullmatch(_QUOTABLE, value):
             raise section.mistake(key, f"{key} must be one scope, not {value!r}")
         elif key in _FORMS:
             for item in value:

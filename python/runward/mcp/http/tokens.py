@@ -146,7 +146,7 @@ class _IssuerKeys:
 class IssuerTokens:
     def __init__(self, settings: HttpSettings, audience: str) -> None:
         self._issuer, self._audience = settings.issuer, audience
-        self._keys = _IssuerKeys(settings)
+        self._keys, self._settings = _IssuerKeys(settings), settings
 
     async def verify(self, token: str) -> Identity:
         arrived = time.monotonic()
@@ -163,7 +163,7 @@ class IssuerTokens:
             claims = await self._claims(token, header, arrived)
         if claims is None:
             raise BadTokenError("the token is not signed by a key of the issuer")
-        return _identity(claims)
+        return _identity(claims, self._settings)
 
     async def _claims(self, token: str, header: Json, arrived: float) -> Json | None:
         """None if no known key signed it."""
@@ -197,14 +197,24 @@ def _explain(error: Exception) -> str:
     return f"the token {reasons.get(type(error), 'is malformed')}"
 
 
-def _identity(claims: Json) -> Identity:
+def _scopes_in(claim: object, settings: HttpSettings) -> frozenset[str]:
+    """Those of this server, under their names in the settings."""
+    granted = claim.split() if isinstance(claim, str) else claim if isinstance(claim, list) else []
+    return frozenset(
+        scope
+        for scope in (settings.read_scope, settings.write_scope)
+        if scope in granted or settings.scope_prefix + scope in granted
+    )
+
+
+def _identity(claims: Json, settings: HttpSettings) -> Identity:
     # The allowance for clocks is for a token that is new, and not for one that is over.
     if float(claims["exp"]) <= time.time():
         raise BadTokenError("the token has expired")
     subject = claims["sub"]
     if not (0 < len(subject) <= _MAX_SUBJECT_CHARS and subject.isprintable()):
         raise BadTokenError("the token's subject is empty, too long or not printable")
-    granted = claims.get("scope", claims.get("scp"))
-    scopes = granted.split() if isinstance(granted, str) else granted
-    names = frozenset(map(str, scopes)) if isinstance(scopes, list) else frozenset()
-    return Identity(subject, str(claims.get("client_id") or claims.get("azp") or "oauth"), names)
+    # Roles only stand in for scopes: a user who let a client read has not lent it every role.
+    scopes = _scopes_in(claims.get("scope", claims.get("scp")), settings)
+    scopes = scopes or _scopes_in(claims.get("roles"), settings)
+    return Identity(subject, str(claims.get("client_id") or claims.get("azp") or "oauth"), scopes)

@@ -98,6 +98,7 @@ _TASKS = TaskList(
         command="For bash.",
         name="Default: its index.",
     ),
+    _fields.TASK | _fields.PLACEMENT,
 )
 _DEFAULTS = {
     name: field._replace(help="Per task.")

@@ -155,7 +155,7 @@ TOOLS = [
             "Run shell commands in parallel, with the user's rights. A batch that outlasts the"
             " wait goes on: follow it with get_batch, or end it with cancel_batch."
         ),
-        fields={"tasks": TaskList("What to run. Each needs a command.", _TASK)}
+        fields={"tasks": TaskList("What to run. Each needs a command.", _TASK, _TASK)}
         | table(
             _fields.BATCH_OPTIONS["concurrency"],
             Field("wait", "boolean", "Wait up to 50 s for the end (default true)."),
