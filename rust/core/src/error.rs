@@ -45,6 +45,16 @@ impl Error {
         )
     }
 
+    pub(crate) fn damaged(path: &Path) -> Self {
+        let message = format!("{} is cut short or damaged", path.display());
+        Self::new(Code::Storage, message, "Start that work again. Pruning removes what is left.")
+    }
+
+    /// Whether it concerns one stored item, and not the caller or a lack of resources.
+    pub(crate) fn is_damage(&self) -> bool {
+        self.code == Code::Storage
+    }
+
     /// A failure of the operating system that no path explains.
     pub fn system(action: &str, cause: &io::Error) -> Self {
         let message = format!("cannot {action}: {cause}");
@@ -61,6 +71,11 @@ impl Error {
 
 pub(crate) fn is_exhaustion(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM))
+}
+
+/// As what `sudo runward` leaves in a user's state directory is.
+pub(crate) fn is_closed_to_us(cause: &io::Error) -> bool {
+    cause.raw_os_error() == Some(libc::EACCES)
 }
 
 /// Names the operation and the path in an I/O error.

@@ -37,6 +37,9 @@ _OPTIONS = (
     "ServerAliveInterval=15",
     "ServerAliveCountMax=3",
 )
+#: A jump host gets an `ssh` of its own, to which no option of ours is passed on. So its questions
+#: go to a program that answers none, and not to a dialog or to the terminal.
+_NO_PROMPTS = {"SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
 _KEPT_COMPLAINT_BYTES = 4096
 _TERM_PATIENCE_S = 0.25
 #: After it has hung up, for its last words and its exit code.
@@ -127,7 +130,7 @@ class Client:
                 os.posix_spawnp,
                 "ssh",
                 settings.argv(),
-                dict(os.environ),
+                os.environ | _NO_PROMPTS,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, end.fileno(), standard)
                     for standard, end in enumerate((stream, stream, complaints))

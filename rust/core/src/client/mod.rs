@@ -1,7 +1,8 @@
 //! What runs inside the host: start, watch, stop and read.
 //!
 //! Nothing here waits for a run. A call that would returns descriptors, and the host sleeps on
-//! them in whatever way suits it. The host gets no handler, no thread and no child from us.
+//! them in whatever way suits it. The host gets no handler, no thread and no child from us,
+//! unless it is pid 1: see `executable::reap_in_background`.
 
 mod input;
 mod list;
@@ -27,6 +28,7 @@ use crate::protocol::{KeeperArgs, VERSION};
 use crate::store::home::{self, Home};
 use crate::store::prune;
 use crate::store::running_limit;
+pub use crate::sys::executable::retain as retain_executable;
 pub use crate::sys::host::environment;
 use crate::sys::{daemon, host, processes, seccomp};
 
@@ -34,6 +36,7 @@ pub struct Client {
     home: Home,
     executable: PathBuf,
     keeper_args: KeeperArgs,
+    has_pidfds: bool,
     pool: Mutex<pool::Pool>,
     ledgers: observe::Ledgers,
 }
@@ -60,12 +63,14 @@ impl Client {
     pub fn new(home: &Path, executable: &Path, force_fallback: bool) -> Result<Self> {
         let whole_tree = !force_fallback && host::can_track_trees();
         let keeper_args = KeeperArgs { version: VERSION.to_owned(), home: home.into(), whole_tree };
+        retain_executable(executable);
         let home = Home::new(home);
         home.is_prepared()?;
         Ok(Self {
             home,
             executable: executable.to_owned(),
             keeper_args,
+            has_pidfds: whole_tree && host::has_pidfds(),
             pool: Mutex::default(),
             ledgers: Default::default(),
         })
@@ -75,13 +80,13 @@ impl Client {
         let whole_tree = self.keeper_args.whole_tree;
         Capabilities {
             whole_tree,
-            pidfd: whole_tree,
+            pidfd: self.has_pidfds,
             // A limit "for the whole tree" means nothing where a process can leave our sight.
             max_memory_mb: whole_tree,
             max_cpu_s: whole_tree,
             no_network: seccomp::is_available(),
             until_port: cfg!(target_os = "linux"),
-            process_stop: whole_tree,
+            process_stop: self.has_pidfds,
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -13,7 +12,7 @@ use crate::protocol::{Report, ToKeeper, ToRunner};
 use crate::store::address::Seat;
 use crate::store::prune;
 use crate::sys::channel::Channel;
-use crate::sys::{fifo, host, limits, poll};
+use crate::sys::{executable, fifo, host, limits, poll};
 use crate::{Error, Result};
 
 /// Beyond this many, a runner exits when its run ends. The host's descriptors stay few, however
@@ -39,7 +38,7 @@ pub struct Link {
 
 impl Link {
     fn pair() -> Result<(Self, OwnedFd)> {
-        let (channel, far_end) = Channel::pair().doing("create a socket")?;
+        let (channel, far_end) = Channel::pair().map_err(explain_socket_failure)?;
         Ok((Self { channel, run: None, idle: false, pid: std::process::id() }, far_end))
     }
 
@@ -145,6 +144,7 @@ impl Client {
             ask(&keeper).doing("reach the keeper")?;
             (pool.keeper, pool.inheritance) = (Some(keeper), inheritance);
         }
+        runner.channel.far_end_was_passed(far_end);
         Ok((runner, pool.generation))
     }
 
@@ -156,15 +156,12 @@ impl Client {
         }
         self.home.prepare()?;
         let (link, far_end) = Link::pair()?;
-        let owner = if self.keeper_args.whole_tree { host::own_pidfd() } else { owner_pipe() };
-        let mut command = Command::new(&self.executable);
-        // With no hook and an absolute path, std uses `posix_spawn` and never `fork`.
-        command
-            .arg("keeper")
-            .arg(serde_json::to_string(&self.keeper_args).expect("arguments serialize"))
-            .env_clear();
-        command.stdin(far_end).stdout(owner.doing("start a keeper")?).stderr(Stdio::null());
-        let mut launcher = command.spawn().map_err(|cause| match is_exhaustion(&cause) {
+        link.channel.check_sending().map_err(explain_socket_failure)?;
+        let owner = if self.has_pidfds { host::own_pidfd() } else { owner_pipe() };
+        let stdio = [far_end, owner.doing("start a keeper")?];
+        let arguments = serde_json::to_string(&self.keeper_args).expect("arguments serialize");
+        let spawned = executable::spawn(&self.executable, &["keeper", &arguments], stdio);
+        let mut launcher = spawned.map_err(|cause| match is_exhaustion(&cause) {
             true => Error::system("start a keeper", &cause),
             false => Error::new(
                 Code::Unsupported,
@@ -172,6 +169,11 @@ impl Client {
                 "Reinstall runward, on a filesystem that allows execution.",
             ),
         })?;
+        if std::process::id() == 1 {
+            executable::reap_in_background(launcher);
+            return Ok(link);
+        }
+
         // It forks the keeper and exits. A host that ignores SIGCHLD has reaped it for us.
         // One that was killed shows as a missing answer, and the request is sent again.
         if launcher.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0)) {
@@ -182,6 +184,17 @@ impl Client {
         }
         Ok(link)
     }
+}
+
+fn explain_socket_failure(cause: std::io::Error) -> Error {
+    if cause.kind() != std::io::ErrorKind::PermissionDenied {
+        return Error::system("create a socket", &cause);
+    }
+    Error::new(
+        Code::Unsupported,
+        format!("a sandbox around this process denies socketpair or sendmsg: {cause}"),
+        "Allow both for Unix sockets, or run runward outside that sandbox. It needs no network.",
+    )
 }
 
 /// Without pidfds, this process's end is seen as the closing of a pipe that only it holds.

@@ -52,7 +52,9 @@ pub fn prune_main(keeper_args: &str) -> Result<()> {
     let home = Home::new(keeper_args.home.as_path());
     troubles::begin(&home, "pruner");
 
-    prune::prune(&home, &prune::Policy::default()).map(drop)
+    let pruned = prune::prune(&home, &prune::Policy::default())?;
+    pruned.warnings.iter().for_each(troubles::note);
+    Ok(())
 }
 
 fn upgraded() -> Error {

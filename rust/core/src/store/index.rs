@@ -3,10 +3,10 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::home::{Home, names_in, open_creating};
-use crate::error::{Context, if_present};
+use crate::error::{Context, if_present, is_closed_to_us};
 use crate::sys::file;
 use crate::{Error, Result, ids};
 
@@ -28,12 +28,27 @@ impl Writer {
         let path = directory(home, workspace, kind).join((at_us / HOUR_US).to_string());
         let mut hour = match self.0.take() {
             Some((last, hour)) if last == path && !file::is_deleted(&hour) => hour,
-            _ => open_creating(file::private().append(true).create(true), &path)?,
+            _ => open_hour(&path)?,
         };
         hour.write_all(format!("{id}\n").as_bytes()).at("write", &path)?;
         self.0 = Some((path, hour));
         Ok(())
     }
+}
+
+fn open_hour(path: &Path) -> Result<File> {
+    let mut options = file::private();
+    options.append(true).create(true);
+    match options.open(path) {
+        Ok(opened) => return Ok(opened),
+        // One `sudo runward` must not stop every start for the rest of the hour.
+        Err(cause) if is_closed_to_us(&cause) && path.exists() => {
+            let aside = path.with_extension(ids::random_hex()?);
+            if_present(std::fs::rename(path, aside)).at("open", path)?;
+        }
+        Err(_) => {}
+    }
+    open_creating(&options, path)
 }
 
 /// The ids in a piece of an index file, each with its offset. What a torn write left is skipped.
@@ -60,7 +75,12 @@ pub fn walk_back(
     hours.sort_unstable();
     for hour in hours.into_iter().rev().filter(|&hour| hour <= last_hour) {
         let path = directory.join(hour.to_string());
-        let Some(opened) = if_present(File::open(&path)).at("open", &path)? else { continue };
+        let opened = match if_present(File::open(&path)) {
+            // It lists another user's work alone, since we could not have added to it.
+            Err(cause) if is_closed_to_us(&cause) => None,
+            opened => opened.at("open", &path)?,
+        };
+        let Some(opened) = opened else { continue };
         let len = opened.metadata().at("read", &path)?.len();
         let mut end = if hour == last_hour { last_end.min(len) } else { len };
         while end >= LINE_BYTES {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Code, Context, if_present};
+use crate::error::{Context, if_present};
 use crate::ids::Place;
 use crate::spec::{BatchOptions, RunSpec, fingerprint};
 use crate::sys::file;
@@ -57,7 +57,7 @@ impl Header {
         let Some(opened) = if_present(File::open(path)).at("open", path)? else { return Ok(None) };
         let mut line = Vec::new();
         BufReader::with_capacity(1024, opened).read_until(b'\n', &mut line).at("read", path)?;
-        Ok(serde_json::from_slice(&line).ok())
+        serde_json::from_slice(&line).map(Some).map_err(|_| Error::damaged(path))
     }
 }
 
@@ -100,7 +100,7 @@ impl Plan {
         let mut reader = BufReader::with_capacity(1 << 16, File::open(path).at("open", path)?);
         let mut line = Vec::new();
         let mut offset = reader.read_until(b'\n', &mut line).at("read", path)? as u64;
-        let header: Header = serde_json::from_slice(&line).map_err(|_| damaged(path))?;
+        let header: Header = serde_json::from_slice(&line).map_err(|_| Error::damaged(path))?;
         let (names, named, dependants) = Default::default();
         let mut plan = Self { offsets: vec![offset], header, names, named, dependants };
         let markers = [&b"\"name\""[..], b"\"depends_on\""].map(memchr::memmem::Finder::new);
@@ -108,11 +108,11 @@ impl Plan {
             line.clear();
             offset += reader.read_until(b'\n', &mut line).at("read", path)? as u64;
             if line.last() != Some(&b'\n') {
-                return Err(damaged(path));
+                return Err(Error::damaged(path));
             }
             plan.offsets.push(offset);
             let links: Links = match markers.iter().any(|marker| marker.find(&line).is_some()) {
-                true => serde_json::from_slice(&line).map_err(|_| damaged(path))?,
+                true => serde_json::from_slice(&line).map_err(|_| Error::damaged(path))?,
                 false => Links::default(),
             };
             plan.named.push(links.name.is_some());
@@ -177,7 +177,7 @@ pub fn read_task(plan: &File, task: u32, (start, end): (u64, u64)) -> Result<Run
     let line =
         file::read_range(plan, start, (end - start) as usize).doing("read a batch's plan")?;
     let mut spec: RunSpec =
-        serde_json::from_slice(&line).map_err(|_| damaged(Path::new("a plan")))?;
+        serde_json::from_slice(&line).map_err(|_| Error::damaged(Path::new("a plan")))?;
     spec.name.get_or_insert_with(|| task.to_string());
     Ok(spec)
 }
@@ -187,9 +187,4 @@ fn duplicate(name: &str, first: u32, second: u32) -> Error {
         format!("tasks {first} and {second} are both named {name:?}"),
         "Give each task its own name; an unnamed task is called by its index.",
     )
-}
-
-fn damaged(path: &Path) -> Error {
-    let message = format!("{} is cut short or damaged", path.display());
-    Error::new(Code::Storage, message, "Start the batch again.")
 }

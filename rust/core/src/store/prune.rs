@@ -18,6 +18,7 @@ use crate::sys::file::{self, Exclusive};
 use crate::{Result, ids};
 
 pub const INTERVAL: Duration = Duration::from_secs(600);
+const MOST_WARNINGS: usize = 20;
 const DAY_S: f64 = 86_400.0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,6 +48,25 @@ pub struct Pruned {
     pub outputs_removed: u32,
     pub freed_bytes: u64,
     pub remaining_bytes: u64,
+    /// What was left because it could not be read or removed, up to [`MOST_WARNINGS`].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl Pruned {
+    /// Turns the failure of one item into a warning, so that the rest are still pruned.
+    fn tolerate<T: Default>(&mut self, result: Result<T>) -> Result<T> {
+        let error = match result {
+            Err(error) if error.is_damage() => error,
+            other => return other,
+        };
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&error.message) {
+            self.warnings.push(error.message);
+        } else if self.warnings.len() == MOST_WARNINGS {
+            self.warnings.push("more was left: `runward doctor` counts it".to_owned());
+        }
+        Ok(T::default())
+    }
 }
 
 /// The files of one run or batch.
@@ -94,9 +114,11 @@ pub(crate) fn take_turn(home: &Home) -> bool {
 }
 
 pub fn prune(home: &Home, policy: &Policy) -> Result<Pruned> {
-    let mut items = survey(home)?;
+    let mut pruned = Pruned::default();
+    let mut items = survey(home, &mut pruned)?;
     let total = items.iter().map(|item| item.output_bytes + item.other_bytes).sum();
-    let mut pruned = Pruned { remaining_bytes: total, ..Pruned::default() };
+    pruned.remaining_bytes = total;
+
     // By age, then output for size, then statuses for size.
     for (by_age, statuses_too) in [(true, true), (false, false), (false, true)] {
         for item in items.iter_mut().filter(|item| !item.removed) {
@@ -111,21 +133,28 @@ pub fn prune(home: &Home, policy: &Policy) -> Result<Pruned> {
             }
             let whole = statuses_too && age_s >= policy.keep_status_s;
             if whole || !item.outputs.is_empty() {
-                remove(home, item, whole, policy.dry_run, &mut pruned)?;
+                let removed = remove(home, item, whole, policy.dry_run, &mut pruned);
+                pruned.tolerate(removed)?;
             }
         }
     }
     pruned.freed_bytes = total - pruned.remaining_bytes;
     if !policy.dry_run {
-        remove_claims(home, policy)?;
-        remove_index_files(home)?;
-        remove_dead_keepers(home)?;
+        for name in pruned.tolerate(names_in(&home.claims()))? {
+            pruned.tolerate(remove_unused_claim(home, &home.claims().join(name), policy))?;
+        }
+        for workspace in pruned.tolerate(names_in(&home.workspaces()))? {
+            pruned.tolerate(remove_index_files(home, &workspace))?;
+        }
+        for keeper in roster::keepers(home)? {
+            pruned.tolerate(remove_dead_keeper(home, &keeper))?;
+        }
     }
     Ok(pruned)
 }
 
 /// Oldest first.
-fn survey(home: &Home) -> Result<Vec<Item>> {
+fn survey(home: &Home, pruned: &mut Pruned) -> Result<Vec<Item>> {
     let mut items: HashMap<String, Item> = HashMap::new();
     for name in names_in(&home.runs())? {
         if let Some((id, extension)) = name.split_once('.').filter(|(id, _)| ids::is_id('r', id)) {
@@ -140,7 +169,8 @@ fn survey(home: &Home) -> Result<Vec<Item>> {
         let item = items.entry(id).or_default();
         item.count(directory.0.clone(), false);
         for (inside, is_output) in [(directory.0.clone(), false), (directory.output(), true)] {
-            names_in(&inside)?
+            pruned
+                .tolerate(names_in(&inside))?
                 .iter()
                 .filter(|name| *name != "output")
                 .for_each(|name| item.count(inside.join(name), is_output));
@@ -166,7 +196,18 @@ fn remove(
     if !is_finished(home, item)? {
         return Ok(());
     }
-    let outputs = std::mem::take(&mut item.outputs);
+
+    if !dry_run {
+        let record = if is_batch { directory.journal() } else { home.run_record(&item.id) };
+        for path in item.outputs.iter().chain(whole.then_some(&record)) {
+            if_present(fs::remove_file(path)).at("remove", path)?;
+        }
+        if whole && is_batch {
+            if_present(fs::remove_dir_all(&directory.0)).at("remove", &directory.0)?;
+        }
+    }
+
+    item.outputs.clear();
     pruned.remaining_bytes -= std::mem::take(&mut item.output_bytes);
     if whole {
         pruned.remaining_bytes -= item.other_bytes;
@@ -175,36 +216,48 @@ fn remove(
     } else {
         pruned.outputs_removed += 1;
     }
-    if dry_run {
-        return Ok(());
-    }
-    let record = if is_batch { directory.journal() } else { home.run_record(&item.id) };
-    for path in outputs.iter().chain(whole.then_some(&record)) {
-        if_present(fs::remove_file(path)).at("remove", path)?;
-    }
-    if whole && is_batch {
-        if_present(fs::remove_dir_all(&directory.0)).at("remove", &directory.0)?;
-    }
     Ok(())
 }
 
 fn is_finished(home: &Home, item: &Item) -> Result<bool> {
     // What never became visible was left by a crash, unless it is being made right now.
     let is_debris = age_s(item.touched) > 3600.0;
-    Ok(if !item.id.starts_with('b') {
-        run::read(home, &item.id)?.map_or(is_debris, |attempt| attempt.ended.is_some())
-    } else if let Some(summary) = Summary::stored(home, &item.id)? {
-        summary.finished
-    } else {
-        Ledger::load(home, &item.id).map_or(is_debris, |ledger| ledger.summary.finished)
-    })
+    if !item.id.starts_with('b') {
+        return Ok(run::read(home, &item.id)?.map_or(is_debris, |attempt| attempt.ended.is_some()));
+    }
+    if let Some(summary) = Summary::stored(home, &item.id)? {
+        return Ok(summary.finished);
+    }
+    match Ledger::load(home, &item.id) {
+        Ok(ledger) => Ok(ledger.summary.finished),
+        Err(error) if error.is_damage() && (is_debris || !run::is_stored(home, &item.id)) => {
+            Ok(is_debris)
+        }
+        Err(error) => Err(error),
+    }
 }
 
-fn remove_claims(home: &Home, policy: &Policy) -> Result<()> {
-    for path in names_in(&home.claims())?.iter().map(|name| home.claims().join(name)) {
-        if file_age_s(&path) >= policy.keep_status_s {
-            let claim = Claim::take_file(home, path.clone())?;
-            if claim.holder.is_none() {
+fn remove_unused_claim(home: &Home, path: &Path, policy: &Policy) -> Result<()> {
+    if file_age_s(path) >= policy.keep_status_s {
+        let claim = Claim::take_file(home, path.to_owned())?;
+        if claim.holder.is_none() {
+            if_present(fs::remove_file(path)).at("remove", path)?;
+        }
+    }
+    Ok(())
+}
+
+fn remove_index_files(home: &Home, workspace: &str) -> Result<()> {
+    // A start that began in the last hour may still be writing to its file.
+    let settled = crate::status::now_us() / index::HOUR_US - 1;
+    for kind in ['r', 'b'] {
+        let directory = index::directory(home, workspace, kind);
+        for name in names_in(&directory)? {
+            let path = directory.join(&name);
+            if name.parse().is_ok_and(|hour: u64| hour < settled)
+                && let Ok(bytes) = fs::read(&path)
+                && !index::ids_in(&bytes, kind).any(|(_, id)| run::is_stored(home, id))
+            {
                 if_present(fs::remove_file(&path)).at("remove", &path)?;
             }
         }
@@ -212,37 +265,15 @@ fn remove_claims(home: &Home, policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-fn remove_index_files(home: &Home) -> Result<()> {
-    // A start that began in the last hour may still be writing to its file.
-    let settled = crate::status::now_us() / index::HOUR_US - 1;
-    for workspace in names_in(&home.workspaces())? {
-        for kind in ['r', 'b'] {
-            let directory = index::directory(home, &workspace, kind);
-            for name in names_in(&directory)? {
-                let path = directory.join(&name);
-                if name.parse().is_ok_and(|hour: u64| hour < settled)
-                    && let Ok(bytes) = fs::read(&path)
-                    && !index::ids_in(&bytes, kind).any(|(_, id)| run::is_stored(home, id))
-                {
-                    if_present(fs::remove_file(&path)).at("remove", &path)?;
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
-fn remove_dead_keepers(home: &Home) -> Result<()> {
-    for keeper in roster::keepers(home)? {
-        let directory = home.live().join(&keeper);
-        let in_use = match Roster::open(home, &keeper)? {
-            Some(roster) => roster.is_taken(None)?,
-            None => roster::origin(&keeper) == roster::Origin::OtherMachine,
-        };
-        // A new keeper makes its directory a moment before it takes its lock.
-        if !in_use && file_age_s(&directory) > 60.0 {
-            if_present(fs::remove_dir_all(&directory)).at("remove", &directory)?;
-        }
+fn remove_dead_keeper(home: &Home, keeper: &str) -> Result<()> {
+    let directory = home.live().join(keeper);
+    let in_use = match Roster::open(home, keeper)? {
+        Some(roster) => roster.is_taken(None)?,
+        None => roster::origin(keeper) == roster::Origin::OtherMachine,
+    };
+    // A new keeper makes its directory a moment before it takes its lock.
+    if !in_use && file_age_s(&directory) > 60.0 {
+        if_present(fs::remove_dir_all(&directory)).at("remove", &directory)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use super::channel::Channel;
-use super::check;
+use super::{check, host};
 
 /// Continues in a grandchild of the host, so that the host has nothing of ours to reap later.
 /// Must be called before any thread exists.
@@ -14,6 +14,12 @@ pub fn detach() -> io::Result<()> {
     std::env::set_current_dir("/")?;
     // Before the fork, so that the keeper is never in the group that a host's own parent kills.
     rustix::process::setsid()?;
+    restore_name();
+    // A grandchild would be pid 1's child all the same, under a pid that it does not know.
+    if std::os::unix::process::parent_id() == 1 {
+        return Ok(());
+    }
+
     // SAFETY: the process has one thread, so the child may do anything.
     if check(unsafe { libc::fork() })? != 0 {
         // SAFETY: ends the process at once.
@@ -65,14 +71,21 @@ pub fn own_executable() -> io::Result<std::process::Command> {
     use std::os::unix::process::CommandExt;
     let by_inode = std::path::Path::new("/proc/self/exe");
     let path = if by_inode.exists() { by_inode.to_owned() } else { std::env::current_exe()? };
-    let mut command = std::process::Command::new(path);
-    command.arg0(PROCESS_NAME).env_clear();
+    let mut command = command(&path);
+    command.arg0(PROCESS_NAME);
     Ok(command)
+}
+
+/// A command that inherits nothing of the environment but the machine's name.
+pub fn command(path: &std::path::Path) -> std::process::Command {
+    let mut command = std::process::Command::new(path);
+    command.env_clear().envs(host::given_name().map(|name| (host::MACHINE_VARIABLE, name)));
+    command
 }
 
 pub const PROCESS_NAME: &str = "runward-runner";
 
-/// Started through `/proc/self/exe`, a process would show in `ps` as "exe".
+/// Started through `/proc/self`, a process would show in `ps` as "exe" or as a number.
 pub fn restore_name() {
     #[cfg(target_os = "linux")]
     // SAFETY: the name is a terminated string of less than 16 bytes.

@@ -97,3 +97,25 @@ impl Drop for Exclusive {
         let _ = lock_call(&self.0, libc::F_OFD_SETLK, libc::F_UNLCK as _, 0, 0);
     }
 }
+
+/// Whether only this kernel writes to the filesystem. One that we do not know counts as shared.
+#[cfg(target_os = "linux")]
+pub fn is_on_local_filesystem(path: &Path) -> bool {
+    const LOCAL: [u32; 9] = [
+        0xef53,      // ext2, ext3 and ext4
+        0x5846_5342, // XFS
+        0x9123_683e, // Btrfs
+        0x2fc1_2fc1, // ZFS
+        0xf2f5_2010, // F2FS
+        0xca45_1a4e, // bcachefs
+        0x0102_1994, // tmpfs
+        0x8584_58f6, // ramfs
+        0x794c_7630, // overlayfs
+    ];
+    rustix::fs::statfs(path).is_ok_and(|found| LOCAL.contains(&(found.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn is_on_local_filesystem(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|found| found.f_flags & libc::MNT_LOCAL as u32 != 0)
+}

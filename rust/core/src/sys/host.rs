@@ -1,23 +1,45 @@
 //! Facts about this machine and the calling process.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr, OsString};
 use std::io;
-use std::os::fd::OwnedFd;
-
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
 use super::limits;
+use super::signal::{self, Delivery, Recipient};
 use crate::ids::checksum;
+
+pub const MACHINE_VARIABLE: &str = "RUNWARD_MACHINE";
+pub const MACHINE_DIGITS: usize = 8;
+
+/// What the user calls this machine, if its host name does not last. It is read once, so that a
+/// host and all its keepers agree.
+pub fn given_name() -> Option<&'static OsStr> {
+    static NAME: OnceLock<Option<OsString>> = OnceLock::new();
+    let name = NAME.get_or_init(|| std::env::var_os(MACHINE_VARIABLE));
+    name.as_deref().filter(|name| !name.is_empty())
+}
+
+pub fn machine_id(name: &[u8]) -> String {
+    format!("{:08x}", checksum(name) as u32)
+}
 
 /// Eight hex digits for the machine, then eight for this boot of it.
 pub fn tag() -> &'static str {
     static TAG: OnceLock<String> = OnceLock::new();
     TAG.get_or_init(|| {
-        // The name counts too, because cloned machines share a machine id.
-        let mut machine = std::fs::read("/etc/machine-id").unwrap_or_default();
-        machine.extend(rustix::system::uname().nodename().to_bytes());
-        format!("{:08x}{:08x}", checksum(&machine) as u32, checksum(&boot_id()) as u32)
+        let name = given_name().map_or_else(own_name, |name| name.as_bytes().to_vec());
+        format!("{}{:08x}", machine_id(&name), checksum(&boot_id()) as u32)
     })
+}
+
+fn own_name() -> Vec<u8> {
+    // The host name counts too, because cloned machines share a machine id.
+    let mut name = std::fs::read("/etc/machine-id").unwrap_or_default();
+    name.extend(rustix::system::uname().nodename().to_bytes());
+    name
 }
 
 #[cfg(target_os = "linux")]
@@ -37,26 +59,41 @@ fn boot_id() -> Vec<u8> {
     uuid
 }
 
-/// Whether pidfds, subreapers and a `/proc` of our own pid namespace are all at hand.
+/// Whether we can adopt a run's orphans and find its processes. Pidfds are not needed for that.
 pub fn can_track_trees() -> bool {
     #[cfg(target_os = "linux")]
-    {
-        use std::os::fd::AsRawFd;
-        let can_signal = |pidfd: OwnedFd| {
-            // SAFETY: signal 0 only checks; no pointer is passed.
-            unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), 0, 0, 0) == 0 }
-        };
-        let own_pid = std::process::id().to_string();
-        own_pidfd().is_ok_and(can_signal)
-            && rustix::process::child_subreaper().is_ok()
-            && std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*own_pid)
-    }
+    return rustix::process::child_subreaper().is_ok() && has_own_proc();
     #[cfg(not(target_os = "linux"))]
     false
 }
 
+/// Whether `/proc` numbers processes as our own pid namespace does.
+pub fn has_own_proc() -> bool {
+    let own_pid = std::process::id().to_string();
+    std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*own_pid)
+}
+
+/// Whether a pidfd can be opened and signalled through.
+pub fn has_pidfds() -> bool {
+    let can_signal = |pidfd: OwnedFd| {
+        // Signal 0 only checks.
+        signal::send(&Recipient::Pidfd(pidfd.as_fd()), 0) == Delivery::Sent
+    };
+    own_pidfd().is_ok_and(can_signal)
+}
+
+/// Names our pid namespace among those of this boot. It is 0 where there are none to tell apart.
+pub fn pid_namespace() -> u64 {
+    std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+}
+
+pub fn has_deleted_executable(pid: i32) -> bool {
+    std::fs::read_link(format!("/proc/{pid}/exe"))
+        .is_ok_and(|path| path.as_os_str().as_bytes().ends_with(b" (deleted)"))
+}
+
 pub fn own_pidfd() -> io::Result<OwnedFd> {
-    super::signal::open_pidfd(std::process::id() as i32)
+    signal::open_pidfd(std::process::id() as i32)
 }
 
 /// The environment as `NAME=value` entries, each ending in NUL.

@@ -2,6 +2,7 @@
 
 pub mod channel;
 pub mod daemon;
+pub mod executable;
 pub mod fifo;
 pub mod file;
 pub mod host;

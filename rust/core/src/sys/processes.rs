@@ -164,9 +164,31 @@ pub fn of_run(runner: i32, leader: i32, whole_tree: bool) -> Vec<Process> {
     found
 }
 
+#[cfg(target_os = "linux")]
 pub fn command_line(pid: i32) -> Vec<String> {
     let bytes = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
+}
+
+/// The program's path alone.
+#[cfg(not(target_os = "linux"))]
+pub fn command_line(pid: i32) -> Vec<String> {
+    let mut path = [0_u8; libc::PROC_PIDPATHINFO_MAXSIZE as usize];
+    // SAFETY: the size is that of the buffer.
+    let len = unsafe { libc::proc_pidpath(pid, path.as_mut_ptr().cast(), path.len() as u32) };
+    if len <= 0 {
+        return Vec::new();
+    }
+    vec![String::from_utf8_lossy(&path[..len as usize]).into_owned()]
+}
+
+/// How many processes of this name have exited and wait for pid 1 to reap them.
+pub fn count_zombies_of_init(name: &str) -> usize {
+    let is_named = |pid: i32| {
+        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim() == name)
+    };
+    let orphans = pids().filter_map(look_up).filter(|process| process.parent == 1);
+    orphans.filter(|process| !process.alive && is_named(process.pid)).count()
 }
 
 /// Memory with shared pages divided among their sharers. Far slower to read than `rss_bytes`.

@@ -49,9 +49,9 @@ struct Prepared<'a> {
     parent: libc::pid_t,
 }
 
-/// Returns once the program is executing or has failed to, with a pidfd if one was asked for.
-/// The calling process must have one thread.
-pub fn spawn(launch: &Launch, with_pidfd: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
+/// Returns once the program is executing or has failed to, with a pidfd if `whole_tree` and the
+/// kernel has them. The calling process must have one thread.
+pub fn spawn(launch: &Launch, whole_tree: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
     let null = [std::ptr::null()];
     let prepared = Prepared {
         launch,
@@ -59,7 +59,7 @@ pub fn spawn(launch: &Launch, with_pidfd: bool) -> Result<(Child, Option<OwnedFd
         environment: launch.environment.iter().map(|entry| entry.as_ptr()).chain(null).collect(),
         parent: std::process::id() as libc::pid_t,
     };
-    let (pid, pidfd, failure) = match with_pidfd {
+    let (pid, pidfd, failure) = match whole_tree {
         #[cfg(target_os = "linux")]
         true => by_clone(&prepared)?,
         _ => by_fork(&prepared)?,
@@ -91,13 +91,18 @@ fn by_clone(prepared: &Prepared) -> io::Result<Spawned> {
     let mut stack = Box::<[u128]>::new_uninit_slice(2048);
     let mut shared: Shared = (prepared, None);
     let mut pidfd: libc::c_int = -1;
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::SIGCHLD;
+    // Some kernels ignore the flag, and some give a pidfd that cannot be polled.
+    static HAS_PIDFDS: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    let pidfd_flag =
+        if *HAS_PIDFDS.get_or_init(super::host::has_pidfds) { libc::CLONE_PIDFD } else { 0 };
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | pidfd_flag | libc::SIGCHLD;
     // SAFETY: the stack is aligned and, like `shared`, outlives the child's use of our memory.
-    // On success the kernel has stored a new descriptor in `pidfd`.
+    // If the kernel has changed `pidfd`, that is a new descriptor.
     unsafe {
         let top = stack.as_mut_ptr_range().end.cast();
         let pid = check(libc::clone(child, top, flags, (&raw mut shared).cast(), &raw mut pidfd))?;
-        Ok((pid, Some(OwnedFd::from_raw_fd(pidfd)), shared.1))
+        let pidfd = if pidfd >= 0 { Some(OwnedFd::from_raw_fd(pidfd)) } else { None };
+        Ok((pid, pidfd, shared.1))
     }
 }
 
