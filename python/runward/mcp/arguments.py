@@ -74,5 +74,12 @@ SEND = (
 )
 
 
+#: For the sets that take only some run fields. A warning may name one of these as the remedy.
+ENDINGS = {
+    name: _fields.PROGRAM[name]
+    for name in ("leftovers", "linger_s", "stop_signal", "stop_order", "merge_output")
+}
+
+
 def start_fields(wait_s: float) -> dict[str, Field]:
     return _fields.RUN | waits(wait_s) | _VIEWING

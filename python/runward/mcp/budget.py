@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import TypeVar
 
-from runward._ops import Json
+T = TypeVar("T")
 
 #: Some hosts move a larger result to a file, out of the model's sight.
 RESULT_BYTES = 8192
@@ -34,9 +35,9 @@ def clip(text: str, size: int) -> str:
     return ends(max(too_long - 1, 0))
 
 
-def take(rows: Iterable[Json], room: int) -> list[Json]:
+def take(rows: Iterable[T], room: int) -> list[T]:
     """The first rows that fit. One is always taken, so that paging gets somewhere."""
-    taken: list[Json] = []
+    taken: list[T] = []
     for row in rows:
         room -= size_of(row) + 2
         if room < 0 and taken:

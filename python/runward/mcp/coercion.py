@@ -50,7 +50,8 @@ def coerce(field: Field, value: object) -> object:
         value = decoded(value)
         return {k: _as_text(v) for k, v in value.items()} if isinstance(value, dict) else value
     # A task is named by its index and a menu is answered with a digit, so there 0 is text too.
-    is_digits = type(value) is int and (value != 0 or field.kind in ("name", "data"))
+    # Signal 0 means "do nothing", and must not turn into the default one.
+    is_digits = type(value) is int and (value != 0 or field.kind in ("name", "data", "signal"))
     return str(value) if is_digits else value
 
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from typing import TypeVar, cast
 
 from runward._errors import ConflictError
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward.guard.files import Records, digest, locked
 from runward.mcp.tool import Call
+
+T = TypeVar("T")
 
 _KEPT_S = 86_400
 _MOST_KEPT = 1_000_000
@@ -28,7 +31,7 @@ class Key:
         self._request = call.pick(compared)
         self._records = Records(call.service.home, "choices", _MOST_KEPT)
 
-    def choose_once(self, choose: Op[Json]) -> Op[tuple[Json, bool]]:
+    def choose_once(self, choose: Op[T]) -> Op[tuple[T, bool]]:
         """What the first call with this key chose, and whether this is that call."""
         if self._given is None:
             return (yield from choose), True
@@ -39,9 +42,9 @@ class Key:
                     record = {"request": self._request, "choice": choice}
                     self._records.put(self._name, record, time.time() + _KEPT_S)
                     return choice, True
-        return earlier, False
+        return cast(T, earlier), False
 
-    def _recall(self) -> Json | None:
+    def _recall(self) -> object:
         record = self._records.get(self._name)
         if record and record["request"] != self._request:
             message = f"the key {self._given!r} was used for another request"

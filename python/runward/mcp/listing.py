@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from runward._errors import Error
-from runward._ops import Json, Op, deadline_after, run_blocking, wait_for_future
+from runward._ops import Op, deadline_after, run_blocking, wait_for_future
 from runward._results import BatchStatus, Page, Status
 from runward._service import Service
 from runward.mcp import replies
@@ -32,7 +32,7 @@ _RUN_ROWS = array_of(object_of(replies.RUN_PROPERTIES | _ROW, "run_id", "state")
 _BATCH_ROWS = array_of(object_of(replies.BATCH_PROPERTIES | _ROW, "batch_id", "state"))
 
 
-def schema(*keys: str) -> Json:
+def schema(*keys: str) -> dict[str, object]:
     """Of a page with rows under each of `keys`."""
     rows = {key: _BATCH_ROWS if key == "batches" else _RUN_ROWS for key in keys}
     return object_of(rows | {"cursor": STRING, "unreachable": array_of(STRING)}, *keys)
@@ -96,10 +96,10 @@ def _read_all(call: Call, sources: list[_Source], limit: int) -> Op[dict[_Source
     return pages
 
 
-def _row(status: Status | BatchStatus, id_names: Sequence[str]) -> Json:
+def _row(status: Status | BatchStatus, id_names: Sequence[str]) -> dict[str, object]:
     row = dict.fromkeys(id_names, status.id) | replies.brief_reply(status, *_ROW)
     if "error" in row:
-        row["error"] = clip(row["error"], 120)
+        row["error"] = clip(str(row["error"]), 120)
     return row | {"age_s": round(max((datetime.now(UTC) - status.created_at).total_seconds(), 0))}
 
 
@@ -108,12 +108,13 @@ def list_work(
     kinds: Sequence[str],
     *id_names: str,
     keep: Callable[[Any], bool] = lambda status: True,
-) -> Op[Json]:
+) -> Op[dict[str, object]]:
     """Rows under each of `kinds` ("runs", "batches"), and a `cursor` if there are more."""
     limit = min(int(call.arguments.get("limit", _DEFAULT_LIMIT)), _MOST_ROWS)
     sources = _sources(call, kinds)
     pages = yield from _read_all(call, sources, limit)
-    reply: Json = {kind: [] for kind in kinds}
+    listed: dict[str, list[object]] = {kind: [] for kind in kinds}
+    reply: dict[str, object] = {**listed}
     if silent := sorted({source.target for source in sources if source not in pages}):
         reply["unreachable"] = silent
 
@@ -129,7 +130,7 @@ def list_work(
     for (source, status), row in zip(found, rows, strict=False):
         shown[source] += 1
         if keep(status):
-            reply[source.kind].append(row)
+            listed[source.kind].append(row)
 
     rest = []
     for source, page in pages.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from runward import _fields, _requests
 from runward._errors import Error, InvalidArgumentError
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import BatchStatus, Status, StopResult
 from runward._service import Ref, expect
 from runward.mcp.replies import output_reply
@@ -14,7 +14,7 @@ from runward.mcp.tool import Call
 RESPONSE_WAIT_S = 10.0
 
 
-def once_started(ref: Ref, report: Op[Json]) -> Op[Json]:
+def once_started(ref: Ref, report: Op[dict[str, object]]) -> Op[dict[str, object]]:
     """An error would otherwise read as "nothing started", and be answered with a second start."""
     try:
         return (yield from report)
@@ -22,14 +22,16 @@ def once_started(ref: Ref, report: Op[Json]) -> Op[Json]:
         raise type(error)(f"{ref.id} was started, but {error.message}", error.hint) from None
 
 
-def _require_terminal(stdin: str | None) -> None:
+def _require_terminal(stdin: object) -> None:
     # The read would refuse too, but only after the start or the input had been carried out.
     if stdin != "pty":
         hint = "Leave out view, or start the program with stdin set to pty."
         raise InvalidArgumentError("only a run on a terminal has a screen", hint)
 
 
-def start(call: Call, fields: Json, wait_s: float, *id_names: str) -> Op[Json]:
+def start(
+    call: Call, fields: dict[str, object], wait_s: float, *id_names: str
+) -> Op[dict[str, object]]:
     """Starts a run with `fields`, then polls it as the call's arguments ask."""
     _requests.check_poll(call.pick(_fields.POLL))
     if call.arguments.get("view") == "screen":
@@ -41,13 +43,13 @@ def start(call: Call, fields: Json, wait_s: float, *id_names: str) -> Op[Json]:
     return (yield from once_started(ref, poll(call, ref, wait_s, *id_names)))
 
 
-def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[Json]:
+def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[dict[str, object]]:
     polling = call.pick(_fields.POLL) | {"wait_s": call.seconds("wait_s", wait_s)}
     output = yield from call.service.poll(ref, polling)
-    return (yield from output_reply(call.service, output, polling, *id_names))
+    return (yield from output_reply(call, output, polling, *id_names))
 
 
-def send(call: Call, ref: Ref, *id_names: str) -> Op[Json]:
+def send(call: Call, ref: Ref, *id_names: str) -> Op[dict[str, object]]:
     sending = call.pick(_fields.SEND)
     if sending.get("text") == "" and "signal" in sending:
         # A signal alone reaches a run that takes no input, and the policy judges it as a stop.
@@ -57,7 +59,7 @@ def send(call: Call, ref: Ref, *id_names: str) -> Op[Json]:
     if call.pick(_fields.WAITS):
         sending["wait_s"] = call.seconds("wait_s", RESPONSE_WAIT_S)
     output = yield from call.service.send(ref, sending)
-    return (yield from output_reply(call.service, output, sending, *id_names))
+    return (yield from output_reply(call, output, sending, *id_names))
 
 
 def find_batch(call: Call) -> Op[BatchStatus]:
@@ -72,7 +74,7 @@ def stop_run(call: Call, name: str) -> Op[StopResult[Status | BatchStatus]]:
     """Stops what the argument `name` refers to, unless that is a whole batch."""
     status = yield from find_run(call, name)
     # A name stays a name, so that a repeat with the same key is the same request.
-    return (yield from stop(call, Ref(call.arguments[name], status.target)))
+    return (yield from stop(call, Ref(call.ref(name).id, status.target)))
 
 
 def stop(call: Call, ref: Ref) -> Op[StopResult[Status | BatchStatus]]:

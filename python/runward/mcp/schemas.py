@@ -5,29 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from runward._fields import Field, Kind
-from runward._ops import Json
 from runward.mcp.tool import TaskList, Tool
 
-STRING: Json = {"type": "string"}
-INTEGER: Json = {"type": "integer"}
-NUMBER: Json = {"type": "number"}
-BOOLEAN: Json = {"type": "boolean"}
+STRING: dict[str, object] = {"type": "string"}
+INTEGER: dict[str, object] = {"type": "integer"}
+NUMBER: dict[str, object] = {"type": "number"}
+BOOLEAN: dict[str, object] = {"type": "boolean"}
 
 
-def array_of(items: Json) -> Json:
+def array_of(items: dict[str, object]) -> dict[str, object]:
     return {"type": "array", "items": items}
 
 
-def object_of(properties: Json, *required: str) -> Json:
-    schema = {"type": "object", "properties": properties}
+def object_of(properties: Mapping[str, object], *required: str) -> dict[str, object]:
+    schema: dict[str, object] = {"type": "object", "properties": properties}
     return schema | {"required": list(required)} if required else schema
 
 
-def each(schema: Json, names: Iterable[str]) -> Json:
+def each(schema: dict[str, object], names: Iterable[str]) -> dict[str, object]:
     return dict.fromkeys(names, schema)
 
 
-_TYPES: dict[Kind, Json] = {
+_TYPES: dict[Kind, dict[str, object]] = {
     "argv": array_of(STRING),
     "names": array_of(STRING),
     "words": array_of(STRING),
@@ -38,7 +37,7 @@ _TYPES: dict[Kind, Json] = {
 }
 
 
-def _property(field: Field | TaskList) -> Json:
+def _property(field: Field | TaskList) -> dict[str, object]:
     if isinstance(field, TaskList):
         schema = array_of(object_of(_properties(field.item_fields)))
     elif field.choices:
@@ -48,9 +47,9 @@ def _property(field: Field | TaskList) -> Json:
     return schema | {"description": field.help}
 
 
-def _properties(fields: Mapping[str, Field | TaskList]) -> Json:
+def _properties(fields: Mapping[str, Field | TaskList]) -> dict[str, object]:
     return {name: _property(field) for name, field in fields.items()}
 
 
-def input_schema(tool: Tool) -> Json:
+def input_schema(tool: Tool) -> dict[str, object]:
     return object_of(_properties(tool.fields), *tool.required) | {"additionalProperties": False}

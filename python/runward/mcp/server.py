@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,6 @@ from mcp.server import Server, ServerRequestContext
 from runward import __version__
 from runward._async_driver import run_async
 from runward._errors import Error, NotFoundError, TargetUnreachableError
-from runward._ops import Json
 from runward._service import Service
 from runward.mcp.budget import clip
 from runward.mcp.schemas import input_schema
@@ -36,7 +35,7 @@ A command that fails is a result, not an error: check outcome and exit_code.
 Lost an id? List the runs. Stop what you no longer need: a stop ends the whole process tree."""
 
 Context: TypeAlias = ServerRequestContext[Any, Any]
-Result: TypeAlias = types.CallToolResult | types.InputRequiredResult | Json
+Result: TypeAlias = types.CallToolResult | types.InputRequiredResult | dict[str, object]
 
 
 class Request(NamedTuple):
@@ -68,7 +67,7 @@ def _without_surrogates(text: str, backslash: str = "\\") -> str:
     return _SURROGATE.sub(shown, text)
 
 
-def success(reply: Json) -> types.CallToolResult:
+def success(reply: Mapping[str, object]) -> types.CallToolResult:
     text = _encode(reply)
     if not text.isascii() and _SURROGATE.search(text):
         text = _without_surrogates(text, backslash="\\\\")

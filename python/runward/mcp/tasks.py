@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import mcp_types as types
 from mcp import MCPError, Method
@@ -19,11 +19,10 @@ from pydantic import ConfigDict
 
 from runward._async_driver import run_async
 from runward._errors import Error, StorageError, TargetUnreachableError
-from runward._ops import Json
 from runward._service import Ref, Service
 from runward.guard.files import Records, digest, timestamp
 from runward.mcp.server import Context, Proceed, Request, Result, carry_out, failure, success
-from runward.mcp.tool import LONGEST_WAIT_S, Tool
+from runward.mcp.tool import LONGEST_WAIT_S, Arguments, Tool
 
 EXTENSION = "io.modelcontextprotocol/tasks"
 _SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
@@ -31,6 +30,16 @@ _SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 _TTL_S = 14 * 86_400
 _POLL_INTERVAL_S = 1
 _MOST_FOLLOWED = 100
+
+
+class _Task(TypedDict):
+    id: str
+    account: str | None
+    arguments: Arguments
+    status: str
+    created: float
+    updated: float
+    result: NotRequired[object]
 
 
 class _TaskParams(types.RequestParams):
@@ -57,12 +66,12 @@ def _require_declared(ctx: Context) -> None:
     if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
         raise MCPError(types.METHOD_NOT_FOUND, "Method not found", ctx.method)
     if not _is_declared(ctx):
-        needed: Json = {"requiredCapabilities": {"extensions": {EXTENSION: {}}}}
+        needed: dict[str, object] = {"requiredCapabilities": {"extensions": {EXTENSION: {}}}}
         message = f"the client has not declared {EXTENSION}"
         raise MCPError(types.MISSING_REQUIRED_CLIENT_CAPABILITY, message, needed)
 
 
-def _on_the_wire(task: Json) -> Json:
+def _on_the_wire(task: _Task) -> dict[str, object]:
     return {
         "taskId": task["id"],
         "status": task["status"],
@@ -109,7 +118,7 @@ class Tasks:
         refs = [Ref(work_id, arguments.get("target")) for work_id in arguments["ids"]]
         statuses = await run_async(service.wait_many(refs, mode="all", wait_s=0))
         created = time.time()
-        task = {
+        task: _Task = {
             "id": f"t-{os.urandom(16).hex()}",
             "account": service.scope["account"],
             "arguments": {**arguments, "ids": [status.id for status in statuses]},
@@ -120,34 +129,36 @@ class Tasks:
         self._store(task)
         return {"resultType": "task", **_on_the_wire(task)}
 
-    def _store(self, task: Json) -> None:
-        self._records_of(task["account"]).put(task["id"], task, task["created"] + _TTL_S)
+    def _store(self, task: _Task) -> None:
+        self._records_of(task["account"]).put(task["id"], dict(task), task["created"] + _TTL_S)
 
-    def _reread(self, task: Json) -> Json | None:
-        return self._records_of(task["account"]).get(task["id"])
+    def _reread(self, task: _Task) -> _Task | None:
+        return cast("_Task | None", self._records_of(task["account"]).get(task["id"]))
 
-    def _find(self, service: Service, task_id: object) -> Json | None:
+    def _find(self, service: Service, task_id: object) -> _Task | None:
         if not isinstance(task_id, str) or not re.fullmatch("t-[0-9a-f]{32}", task_id):
             return None
-        return self._records_of(service.scope["account"]).get(task_id)
+        return cast("_Task | None", self._records_of(service.scope["account"]).get(task_id))
 
-    def _require(self, ctx: Context, params: _TaskParams) -> Json:
+    def _require(self, ctx: Context, params: _TaskParams) -> _Task:
         _require_declared(ctx)
         if task := self._find(self._service_for(ctx), params.task_id):
             return task
         raise MCPError(types.INVALID_PARAMS, f"not_found: there is no task {params.task_id!r:.80}")
 
-    def _end(self, task: Json, **ending: object) -> Json:
+    def _end(self, task: _Task, status: str, result: object = None) -> _Task:
         """The first ending stays."""
         task = self._reread(task) or task
         if task["status"] == "working":
-            task = {**task, **ending, "updated": time.time()}
+            task = {**task, "status": status, "updated": time.time()}
+            if result is not None:
+                task["result"] = result
             self._store(task)
         if event := self._endings.get(task["id"]):
             event.set()
         return task
 
-    async def _look(self, service: Service, task: Json, wait_s: float) -> Json:
+    async def _look(self, service: Service, task: _Task, wait_s: float) -> _Task:
         if task["status"] != "working":
             return task
         try:
@@ -197,7 +208,7 @@ class Tasks:
         )
         await ctx.session.send_notification(acknowledged, ctx.request_id)
 
-        async def tell(task: Json) -> None:
+        async def tell(task: _Task) -> None:
             notice = {**_on_the_wire(await self._until_ended(service, task)), "_meta": meta}
             await ctx.session.notify(_CHANGED, _Notice.model_validate(notice))
 
@@ -208,7 +219,7 @@ class Tasks:
             await asyncio.Event().wait()
         return types.SubscriptionsListenResult(_meta=meta)
 
-    async def _until_ended(self, service: Service, task: Json) -> Json:
+    async def _until_ended(self, service: Service, task: _Task) -> _Task:
         ended = self._endings.setdefault(task["id"], asyncio.Event())
         while (task := self._reread(task) or task)["status"] == "working":
             look = asyncio.create_task(self._look(service, task, LONGEST_WAIT_S))

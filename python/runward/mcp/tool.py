@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypedDict, cast
 
 from runward import _fields
 from runward._errors import InvalidArgumentError
 from runward._fields import Field
-from runward._ops import Json, Op
+from runward._ops import Op
+from runward._requests import Task
 from runward._service import Ref, Service
 from runward.mcp.coercion import coerce, coerce_all, decoded
 
@@ -59,32 +60,61 @@ class TaskList(NamedTuple):
         return coerce(_fields.PROGRAM["argv"], task)
 
 
+class Arguments(TypedDict, total=False):
+    """Those that handlers look at. The others are passed on by `Call.pick`."""
+
+    target: str
+    workspace: str
+    idempotency_key: str
+    cursor: str
+    limit: float
+    state: str
+    filter: str
+    ids: list[str]
+    mode: str
+    tasks: list[Task]
+    task: str
+    pid: float
+    language: str
+    code: str
+    env: Mapping[str, str]
+    wait_s: float
+
+
 class Call(NamedTuple):
     """One call of a tool. `arguments` are known to be valid, and none of them is null."""
 
     service: Service
-    arguments: Json
+    arguments: Arguments
     #: The `time.monotonic()` by which waiting must end.
     deadline: float
 
-    def pick(self, names: Iterable[str]) -> Json:
-        return {name: self.arguments[name] for name in names if name in self.arguments}
+    def pick(self, names: Iterable[str]) -> dict[str, object]:
+        given: Mapping[str, object] = self.arguments
+        return {name: given[name] for name in names if name in given}
 
     def ref(self, name: str) -> Ref:
         """The work that the argument `name` refers to."""
-        return Ref(self.arguments[name], self.arguments.get("target"))
+        return Ref(str(self.arguments.get(name)), self.arguments.get("target"))
 
     def seconds(self, name: str, default: float) -> float:
         """How long the argument `name` asks to wait, cut to what is left of the call."""
-        asked: float = self.arguments.get(name, default)
-        return min(asked, self.time_left_s)
+        return min(cast(float, self.arguments.get(name, default)), self.time_left_s)
 
     @property
     def time_left_s(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
+    @property
+    def warnings(self) -> list[str]:
+        """About arguments that were taken at their word, and may not have been meant."""
+        specs = (self.arguments, *self.arguments.get("tasks", ()))
+        if any(isinstance(spec, dict) and spec.get("max_output_bytes") == 0 for spec in specs):
+            return ["max_output_bytes is 0, which discards all output. Leave it out to keep some."]
+        return []
 
-Handler: TypeAlias = Callable[[Call], Op[Json]]
+
+Handler: TypeAlias = Callable[[Call], Op[dict[str, object]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +124,7 @@ class Tool:
     fields: Mapping[str, Field | TaskList]
     required: tuple[str, ...] = ()
     #: The JSON Schema of a result.
-    output: Json
+    output: dict[str, object]
     annotations: Annotations
     handler: Handler
     prefix: str = ""
@@ -107,7 +137,7 @@ class Tool:
     def read_only(self) -> bool:
         return self.annotations.read_only
 
-    def check(self, arguments: Mapping[str, object]) -> Json:
+    def check(self, arguments: Mapping[str, object]) -> Arguments:
         """The arguments as their sender meant them. Handlers and the guard see no others."""
         plain = {name: field for name, field in self.fields.items() if isinstance(field, Field)}
         given = coerce_all(plain, arguments, self.required)
@@ -125,11 +155,11 @@ class Tool:
         for name in self.required:
             if name not in given:
                 raise InvalidArgumentError(f"{name} is required", self.fields[name].help)
-        return given
+        return cast(Arguments, given)
 
     def run(
         self, service: Service, arguments: Mapping[str, object], spent_s: float = 0
-    ) -> Op[Json]:
+    ) -> Op[dict[str, object]]:
         given = self.check(arguments)
         deadline = time.monotonic() + LONGEST_WAIT_S - spent_s
         return self.handler(Call(service.within(given.get("workspace")), given, deadline))

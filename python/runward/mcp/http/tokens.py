@@ -11,14 +11,14 @@ import os
 import re
 import secrets
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, cast
 from urllib.parse import urlsplit
 
 import httpx2
 import jwt
 
 from runward._errors import InvalidArgumentError, StorageError
-from runward._ops import Json
 from runward.guard.files import locked, publish, storing
 from runward.mcp.http.settings import HttpSettings, is_loopback
 
@@ -165,14 +165,17 @@ class IssuerTokens:
             raise BadTokenError("the token is not signed by a key of the issuer")
         return _identity(claims, self._settings)
 
-    async def _claims(self, token: str, header: Json, arrived: float) -> Json | None:
+    async def _claims(
+        self, token: str, header: Mapping[str, object], arrived: float
+    ) -> Mapping[str, object] | None:
         """None if no known key signed it."""
-        for key in await self._keys.matching(header.get("kid"), header["alg"], arrived):
+        algorithm = str(header["alg"])
+        for key in await self._keys.matching(header.get("kid"), algorithm, arrived):
             try:
                 return jwt.decode(
                     token,
                     key.key,
-                    algorithms=[header["alg"]],
+                    algorithms=[algorithm],
                     audience=self._audience,
                     issuer=self._issuer,
                     leeway=_CLOCK_SKEW_S,
@@ -207,11 +210,11 @@ def _scopes_in(claim: object, settings: HttpSettings) -> frozenset[str]:
     )
 
 
-def _identity(claims: Json, settings: HttpSettings) -> Identity:
+def _identity(claims: Mapping[str, object], settings: HttpSettings) -> Identity:
     # The allowance for clocks is for a token that is new, and not for one that is over.
-    if float(claims["exp"]) <= time.time():
+    if float(cast(float, claims["exp"])) <= time.time():
         raise BadTokenError("the token has expired")
-    subject = claims["sub"]
+    subject = str(claims["sub"])
     if not (0 < len(subject) <= _MAX_SUBJECT_CHARS and subject.isprintable()):
         raise BadTokenError("the token's subject is empty, too long or not printable")
     # Roles only stand in for scopes: a user who let a client read has not lent it every role.

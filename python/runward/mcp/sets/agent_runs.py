@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from runward import _fields
 from runward._fields import table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward.mcp import arguments, listing, replies, runs
 from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, Tool
 
 _RUN = table(arguments.run_reference("run"))
 
 
-def _cancel(call: Call) -> Op[Json]:
+def _cancel(call: Call) -> Op[dict[str, object]]:
     return replies.stop_reply((yield from runs.stop_run(call, "run")), "run")
 
 

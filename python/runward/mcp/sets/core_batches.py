@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from runward import _fields
 from runward._fields import table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import BatchStatus, Outcome, State, Status
 from runward._service import Ref
 from runward.mcp import arguments, replies, runs
@@ -32,7 +32,7 @@ def _has_failed(task: Status) -> bool:
     return task.state is State.FINISHED and not task.success and task.outcome is not Outcome.STOPPED
 
 
-def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[Json]]:
+def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[dict[str, object]]]:
     """The first tasks that fit. One that failed comes with a little of its output."""
     rows = []
     for task in tasks:
@@ -45,34 +45,34 @@ def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[Json]]:
     return rows
 
 
-def _summarize(call: Call, status: BatchStatus) -> Op[Json]:
+def _summarize(call: Call, status: BatchStatus) -> Op[dict[str, object]]:
     ref = Ref.of(status)
     yield from call.service.wait(ref, {"wait_s": call.seconds("wait_s", _START_WAIT_S)})
     page = yield from call.service.tasks(ref, limit=_FIRST_FAILURES, tallies=("failed", "lost"))
-    reply = replies.status_reply(page.status)
+    reply = replies.status_reply(page.status, call)
     room = SUMMARY_BYTES - size_of(reply) - PAGING_BYTES
     return reply | {"failures": (yield from _rows(call, page.tasks, room))}
 
 
-def _start(call: Call) -> Op[Json]:
+def _start(call: Call) -> Op[dict[str, object]]:
     status = yield from call.service.start_batch(call.arguments["tasks"], call.pick(_fields.BATCH))
     return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
 
 
-def _retry(call: Call) -> Op[Json]:
+def _retry(call: Call) -> Op[dict[str, object]]:
     status = yield from call.service.retry(call.ref("batch_id"), call.pick(arguments.KEY))
     return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
 
 
-def _poll(call: Call) -> Op[Json]:
-    start, status = replies.position_in(call.arguments), (yield from runs.find_batch(call))
+def _poll(call: Call) -> Op[dict[str, object]]:
+    start, status = replies.position_in(call), (yield from runs.find_batch(call))
     if wait_s := call.seconds("wait_s", 0):
         yield from call.service.wait(Ref.of(status), {"wait_s": wait_s})
     page = yield from call.service.tasks(
         Ref.of(status),
         start=start,
         limit=min(int(call.arguments.get("limit", _MOST_ROWS)), _MOST_ROWS),
-        tallies=list(call.pick(["filter"]).values()),
+        tallies=[call.arguments["filter"]] if "filter" in call.arguments else [],
     )
     reply = replies.status_reply(page.status)
     # Whoever only checks on a batch gets a summary; whoever looks through its tasks, full pages.
@@ -85,7 +85,7 @@ def _poll(call: Call) -> Op[Json]:
     return reply
 
 
-def _stop(call: Call) -> Op[Json]:
+def _stop(call: Call) -> Op[dict[str, object]]:
     status = yield from runs.find_batch(call)
     return replies.stop_reply((yield from runs.stop(call, Ref.of(status))))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from runward import _fields
 from runward._errors import InvalidArgumentError, LimitExceededError
 from runward._fields import Field, table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import State, TargetInfo
 from runward._service import Ref
 from runward.mcp import arguments, listing, replies, runs
@@ -30,32 +30,32 @@ TARGET_ROWS = array_of(
 )
 
 
-def target_page(call: Call, key: str, more: Json) -> Op[Json]:
+def target_page(call: Call, key: str, more: dict[str, object]) -> Op[dict[str, object]]:
     """The allowed targets under `key`, as many as fit beside `more`."""
 
-    def row(info: TargetInfo) -> Json:
+    def row(info: TargetInfo) -> dict[str, object]:
         return info.to_json() | ({"error": clip(info.error, 300)} if info.error else {})
 
-    start = replies.position_in(call.arguments)
+    start = replies.position_in(call)
     targets = (yield from call.service.targets())[start:]
     rows = take(map(row, targets), RESULT_BYTES - size_of(more) - PAGING_BYTES)
     cursor = {"cursor": str(start + len(rows))} if len(rows) < len(targets) else {}
     return {key: rows} | more | cursor
 
 
-def _wait(call: Call) -> Op[Json]:
+def _wait(call: Call) -> Op[dict[str, object]]:
     ids, mode = call.arguments["ids"], call.arguments.get("mode", "all")
     if not ids:
         raise InvalidArgumentError("ids is empty", "Name at least one run or batch.")
     if len(ids) > _MOST_IDS:
         hint = "Wait for them in parts, or start them as a batch."
         raise LimitExceededError(f"at most {_MOST_IDS} ids can be awaited at once", hint)
-    start = replies.position_in(call.arguments)
+    start = replies.position_in(call)
     refs = [Ref(work_id, call.arguments.get("target")) for work_id in ids]
     wait_s = call.seconds("wait_s", _WAIT_S)
     statuses = yield from call.service.wait_many(refs, mode=mode, wait_s=wait_s)
     finished = sum(status.state is State.FINISHED for status in statuses)
-    reply: Json = {
+    reply: dict[str, object] = {
         "woke_on": replies.woke_on(statuses, mode),
         "finished": finished,
         "unfinished": len(statuses) - finished,
@@ -69,7 +69,7 @@ def _wait(call: Call) -> Op[Json]:
     return reply | {"statuses": rows}
 
 
-def _stop(call: Call) -> Op[Json]:
+def _stop(call: Call) -> Op[dict[str, object]]:
     return replies.stop_reply((yield from runs.stop_run(call, "run_id")))
 
 

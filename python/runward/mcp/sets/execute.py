@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from runward import _fields
 from runward._errors import Error, InvalidArgumentError
 from runward._fields import Field, check_all, table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import BatchStatus, Outcome, State, Status
 from runward._service import Ref, expect
 from runward.mcp import arguments, replies, runs
@@ -32,17 +34,20 @@ _TASK = table(
     ),
     _fields.PROGRAM["max_output_bytes"],
     _fields.TASK["depends_on"],
+    *arguments.ENDINGS.values(),
 )
 
 _UNFINISHED = {State.QUEUED: "queued", State.RUNNING: "running", State.STOPPING: "cancelling"}
 _STATUS = STRING | {"enum": [*_UNFINISHED.values(), "completed", "failed", "cancelled"]}
-_RESULT = each(STRING, ("task", "stdout", "stderr", "error")) | {
+_RESULT = each(STRING, ("task", "stdout", "stderr", "error", "leftovers_run_id")) | {
+    **replies.WARNINGS,
     "status": _STATUS,
     "exit_code": INTEGER,
 }
 _BATCH = each(STRING, ("batch_id", "cursor", "error")) | {
     "status": _STATUS,
     "results": array_of(object_of(_RESULT, "task", "status")),
+    **replies.WARNINGS,
 }
 _BATCH_SCHEMA = object_of(_BATCH, "batch_id", "status", "results")
 
@@ -55,7 +60,7 @@ def _status_of(status: Status | BatchStatus) -> str:
     return "cancelled" if status.outcome == Outcome.STOPPED.value else "failed"
 
 
-def _as_run_fields(position: int, task: object) -> Json:
+def _as_run_fields(position: int, task: object) -> dict[str, object]:
     if not isinstance(task, dict):
         hint = 'For example: {"command": "make"}.'
         raise InvalidArgumentError(f"task {position} must be an object", hint)
@@ -69,32 +74,41 @@ def _as_run_fields(position: int, task: object) -> Json:
     return shared | {"timeout_s": task.get("timeout")}
 
 
-def _result(call: Call, task: Status, output_bytes: int) -> Op[Json]:
-    result: Json = {"task": task.name, "status": _status_of(task)}
+def _result(call: Call, task: Status, output_bytes: int) -> Op[dict[str, object]]:
+    result: dict[str, object] = {"task": task.name, "status": _status_of(task)}
     if task.outcome is not None:
         result["outcome"] = task.outcome.value
     if task.exit_code is not None:
         result["exit_code"] = task.exit_code
     if result["status"] == "failed":
         result["error"] = clip(task.describe_ending(), 300)
+    if task.leftovers_run_id is not None:
+        result["leftovers_run_id"] = task.leftovers_run_id
+    result |= replies.warnings(task.warnings, replies.ROW_WARNINGS_BYTES)
     if task.started_at is not None:
         result |= {"stdout": "", "stderr": ""}
     return result | (yield from replies.excerpts(call.service, task, output_bytes))
 
 
-def _report(call: Call, ref: Ref, start: int = 0) -> Op[Json]:
+def _report(call: Call, ref: Ref, start: int = 0) -> Op[dict[str, object]]:
     """The batch with a page of results, which share the room for output between them."""
     page = yield from call.service.tasks(ref, start=start, limit=_MOST_RESULTS)
     status, tasks, more = page.status, page.tasks, page.more
     if "task" in call.arguments:
         task = Ref(f"{status.id}/{call.arguments['task']}", status.target)
         tasks, more = [expect(Status, (yield from call.service.status(task)))], False
-    reply: Json = {"batch_id": status.id, "status": _status_of(status), "total": status.total}
+    reply: dict[str, object] = {
+        "batch_id": status.id,
+        "status": _status_of(status),
+        "total": status.total,
+    }
     reply |= {tally: getattr(status, tally) for tally in _fields.TALLIES}
     if status.error:
         reply["error"] = clip(status.error, 300)
+    reply |= replies.warnings([*call.warnings, *status.warnings])
     room = RESULT_BYTES - size_of(reply) - 2 * PAGING_BYTES
-    reply["results"] = results = []
+    results: list[object] = []
+    reply["results"] = results
     for shown, each_task in enumerate(tasks):
         share = min(room // (len(tasks) - shown) - _RESULT_BYTES, _fields.DEFAULT_MAX_BYTES)
         result = yield from _result(call, each_task, max(share, _LEAST_OUTPUT_BYTES))
@@ -104,32 +118,37 @@ def _report(call: Call, ref: Ref, start: int = 0) -> Op[Json]:
     return reply | {"cursor": str(page.next)} if more else reply
 
 
-def _run_tasks(call: Call, tasks: list[object]) -> Op[Json]:
+def _run_tasks(
+    call: Call,
+    tasks: Sequence[object],
+    report: Callable[[Call, Ref], Op[dict[str, object]]] = _report,
+) -> Op[dict[str, object]]:
+    def await_and_report(ref: Ref) -> Op[dict[str, object]]:
+        if call.arguments.get("wait", True):
+            yield from call.service.wait(ref, {"wait_s": call.time_left_s})
+        return (yield from report(call, ref))
+
     options = call.pick(("concurrency", *_fields.PLACEMENT)) | {"timeout_s": _DEFAULT_TIMEOUT_S}
     as_runs = (_as_run_fields(position, task) for position, task in enumerate(tasks))
     ref = Ref.of((yield from call.service.start_batch(as_runs, options)))
-    return (yield from runs.once_started(ref, _await_and_report(call, ref)))
+    return (yield from runs.once_started(ref, await_and_report(ref)))
 
 
-def _await_and_report(call: Call, ref: Ref) -> Op[Json]:
-    if call.arguments.get("wait", True):
-        yield from call.service.wait(ref, {"wait_s": call.time_left_s})
-    return (yield from _report(call, ref))
+def _report_alone(call: Call, ref: Ref) -> Op[dict[str, object]]:
+    [task] = (yield from call.service.tasks(ref)).tasks
+    warnings = replies.warnings([*call.warnings, *task.warnings])
+    room = min(RESULT_BYTES - size_of(warnings) - 4 * _RESULT_BYTES, _fields.DEFAULT_MAX_BYTES)
+    return {"batch_id": ref.id} | (yield from _result(call, task, room)) | warnings
 
 
-def _execute(call: Call) -> Op[Json]:
-    reply = yield from _run_tasks(call, [call.pick(_TASK)])
-    return {"batch_id": reply["batch_id"], **reply["results"][0]}
-
-
-def _get(call: Call) -> Op[Json]:
-    start, ref = replies.position_in(call.arguments), Ref.of((yield from runs.find_batch(call)))
+def _get(call: Call) -> Op[dict[str, object]]:
+    start, ref = replies.position_in(call), Ref.of((yield from runs.find_batch(call)))
     if wait_s := call.seconds("wait_seconds", 0):
         yield from call.service.wait(ref, {"wait_s": wait_s})
     return (yield from _report(call, ref, start))
 
 
-def _cancel(call: Call) -> Op[Json]:
+def _cancel(call: Call) -> Op[dict[str, object]]:
     ref = Ref.of((yield from runs.find_batch(call)))
     stop = yield from runs.stop(call, ref)
     reply = yield from _report(call, ref)
@@ -147,7 +166,7 @@ TOOLS = [
         required=("command",),
         output=object_of({"batch_id": STRING} | _RESULT, "batch_id", "task", "status"),
         annotations=RUNS_CODE,
-        handler=_execute,
+        handler=lambda call: _run_tasks(call, [call.pick(_TASK)], _report_alone),
     ),
     Tool(
         name="execute_batch",

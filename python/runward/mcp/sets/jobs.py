@@ -7,11 +7,11 @@ from functools import partial
 from runward import _fields
 from runward._errors import InvalidArgumentError
 from runward._fields import table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import Status
 from runward._service import Ref
 from runward.mcp import arguments, listing, replies, runs
-from runward.mcp.tool import LONGEST_CALL_S, READS, RUNS_CODE, STOPS, Call, Tool
+from runward.mcp.tool import LONGEST_CALL_S, READS, RUNS_CODE, STOPS, Arguments, Call, Tool
 
 _PROMPT_WAIT_S = 1.0
 _ID = table(arguments.run_reference("id"))
@@ -30,7 +30,7 @@ def _find(call: Call, interactive: bool, other_tool: str) -> Op[Ref]:
     return Ref.of(status)
 
 
-def _start(interactive: bool, other_tool: str, wait_s: float, call: Call) -> Op[Json]:
+def _start(interactive: bool, other_tool: str, wait_s: float, call: Call) -> Op[dict[str, object]]:
     fields = {"stdin": "pty" if interactive else "closed"} | call.pick(_fields.RUN)
     if (fields["stdin"] != "closed") != interactive:
         kind = "a background job" if interactive else "an interactive process"
@@ -38,29 +38,29 @@ def _start(interactive: bool, other_tool: str, wait_s: float, call: Call) -> Op[
     return runs.start(call, fields, wait_s, "id")
 
 
-def _read(interactive: bool, other_tool: str, call: Call) -> Op[Json]:
+def _read(interactive: bool, other_tool: str, call: Call) -> Op[dict[str, object]]:
     ref = yield from _find(call, interactive, other_tool)
     return (yield from runs.poll(call, ref, 0, "id"))
 
 
-def _send(other_tool: str, call: Call) -> Op[Json]:
+def _send(other_tool: str, call: Call) -> Op[dict[str, object]]:
     return (yield from runs.send(call, (yield from _find(call, True, other_tool)), "id"))
 
 
-def _stop(interactive: bool, other_tool: str, call: Call) -> Op[Json]:
+def _stop(interactive: bool, other_tool: str, call: Call) -> Op[dict[str, object]]:
     yield from _find(call, interactive, other_tool)
     return replies.stop_reply((yield from runs.stop_run(call, "id")), "id")
 
 
-def _list(call: Call) -> Op[Json]:
-    given = {"state": "unfinished"} | call.arguments
+def _list(call: Call) -> Op[dict[str, object]]:
+    given: Arguments = {"state": "unfinished", **call.arguments}
     while True:
         page = call._replace(arguments=given)
         reply = yield from listing.list_work(page, ("runs",), "id", keep=_is_interactive)
         # A page can hold nothing but jobs, and an empty one would read as "there are none".
         if reply["runs"] or "cursor" not in reply or not call.time_left_s:
             return {"processes": reply.pop("runs")} | reply
-        given["cursor"] = reply["cursor"]
+        given["cursor"] = str(reply["cursor"])
 
 
 def tools(prefix: str) -> list[Tool]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from runward import _fields
 from runward._errors import ConflictError, Error, NotFoundError, TargetUnreachableError
 from runward._fields import Field, table
-from runward._ops import Json, Op, Wait, deadline_after, earliest, has_passed
+from runward._ops import Op, Wait, deadline_after, earliest, has_passed
 from runward._results import BatchStatus, Process, State, Status
 from runward._service import Ref
 from runward.mcp import arguments, replies, runs
@@ -25,6 +25,7 @@ _LOOK_AGAIN_S = 0.05
 #: Time enough for a queue to be emptied. A task that resists TERM holds up other stops no longer.
 _DEQUEUE_S = 1.0
 _EVERYTHING = 1_000_000
+_ORDER = table(_fields.STOP["kill_after_s"], _fields.STOP["signal"])
 _SCOPE = table(
     arguments.run_reference("run_id")._replace(help="Only in this run or task."),
     _fields.WORKSPACE._replace(help="Whose runs."),
@@ -54,19 +55,19 @@ def _processes(call: Call) -> Op[list[Process]]:
     return sorted(found, key=lambda process: process.pid)
 
 
-def _row(process: Process) -> Json:
+def _row(process: Process) -> dict[str, object]:
     return process.to_json() | {"command": clip(process.command, 200)}
 
 
-def _list(call: Call) -> Op[Json]:
-    first_pid = replies.position_in(call.arguments)
+def _list(call: Call) -> Op[dict[str, object]]:
+    first_pid = replies.position_in(call)
     rest = [process for process in (yield from _processes(call)) if process.pid >= first_pid]
     rows = take(map(_row, rest), RESULT_BYTES - PAGING_BYTES)
     cursor = {"cursor": str(rest[len(rows)].pid)} if len(rows) < len(rest) else {}
     return {"processes": rows, **cursor}
 
 
-def _find_process(call: Call) -> Op[Json]:
+def _find_process(call: Call) -> Op[dict[str, object]]:
     pid = int(call.arguments["pid"])
     for process in (yield from _processes(call)):
         if process.pid == pid:
@@ -75,11 +76,11 @@ def _find_process(call: Call) -> Op[Json]:
     raise NotFoundError(f"process {pid} is in none of this workspace's runs", hint)
 
 
-def _stop_process(call: Call) -> Op[Json]:
+def _stop_process(call: Call) -> Op[dict[str, object]]:
     name = _fields.INPUT["signal"].check(call.arguments.get("signal", "SIGTERM"))
     key = Key(call, "process_stop", ("pid", "signal", "run_id", "target"))
     process, is_first = yield from key.choose_once(_find_process(call))
-    ref, pid = Ref(process["run_id"], call.arguments.get("target")), process["pid"]
+    ref, pid = Ref(str(process["run_id"]), call.arguments.get("target")), int(call.arguments["pid"])
     if is_first:
         try:
             yield from _signal(call, ref, pid, name)
@@ -108,7 +109,7 @@ def _is_alive(call: Call, ref: Ref, pid: int) -> Op[bool]:
     return any(process.pid == pid for process in (yield from call.service.processes(ref)))
 
 
-def _find_work(call: Call) -> Op[Json]:
+def _find_work(call: Call) -> Op[dict[str, list[str]]]:
     batches = yield from _unfinished(call, BatchStatus)
     singles = yield from _unfinished(call, Status)
     return {
@@ -118,38 +119,43 @@ def _find_work(call: Call) -> Op[Json]:
     }
 
 
-def _tell_to_stop(call: Call, key: Key, ids: Iterable[str]) -> Op[list[Ref]]:
-    """Returns those that have yet to finish."""
-    ending = []
+def _tell_to_stop(call: Call, key: Key, ids: Iterable[str]) -> Op[list[Status | BatchStatus]]:
+    statuses = []
     for work_id in ids:
-        ref = Ref(work_id, call.arguments["target"])
-        order = call.pick(["kill_after_s"]) | {"idempotency_key": key.for_part(work_id)}
-        if not (yield from call.service.stop(ref, order | {"grace_s": 0})).acknowledged:
-            ending.append(ref)
-    return ending
+        order = call.pick(_ORDER) | {"idempotency_key": key.for_part(work_id), "grace_s": 0}
+        stop = yield from call.service.stop(Ref(work_id, call.arguments["target"]), order)
+        statuses.append(stop.status)
+    return statuses
 
 
-def _await_ends(call: Call, refs: Iterable[Ref], wait_s: float) -> Op[list[Ref]]:
-    """Returns those that have yet to finish. One by one, since each wait holds descriptors."""
+def _await_ends(
+    call: Call, statuses: Iterable[Status | BatchStatus], wait_s: float
+) -> Op[list[Status | BatchStatus]]:
+    """One by one, since each wait holds descriptors."""
     patience = call._replace(deadline=min(time.monotonic() + wait_s, call.deadline))
-    ending = []
-    for ref in refs:
-        status = yield from call.service.wait(ref, {"wait_s": patience.time_left_s})
-        if status.state is not State.FINISHED:
-            ending.append(ref)
-    return ending
+    latest = []
+    for status in statuses:
+        if status.state is State.FINISHED:
+            latest.append(status)
+        else:
+            waiting = {"wait_s": patience.time_left_s}
+            latest.append((yield from call.service.wait(Ref.of(status), waiting)))
+    return latest
 
 
-def _stop_target(call: Call) -> Op[Json]:
-    key = Key(call, "target_stop", ("target", "kill_after_s"))
+def _stop_target(call: Call) -> Op[dict[str, object]]:
+    key = Key(call, "target_stop", ("target", *_ORDER))
     work, _ = yield from key.choose_once(_find_work(call))
-    ending: list[Ref] = []
+    told: list[Status | BatchStatus] = []
     # What may be queued ends first, or it could start in a slot that a later stop frees.
     for kind in ("queued", "batches"):
-        told = yield from _tell_to_stop(call, key, work[kind])
-        ending += yield from _await_ends(call, told, _DEQUEUE_S)
-    ending += yield from _tell_to_stop(call, key, work["started"])
-    ending = yield from _await_ends(call, ending, call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
+        queues = yield from _tell_to_stop(call, key, work[kind])
+        told += yield from _await_ends(call, queues, _DEQUEUE_S)
+    told += yield from _tell_to_stop(call, key, work["started"])
+    told = yield from _await_ends(call, told, call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
+
+    ending = [status for status in told if status.state is not State.FINISHED]
+    warnings = [f"{status.id}: {warning}" for status in told for warning in status.warnings]
     return {
         "target": call.arguments["target"],
         "workspace": call.service.scope["workspace"],
@@ -157,6 +163,7 @@ def _stop_target(call: Call) -> Op[Json]:
         "batches_stopped": len(work["batches"]),
         "unfinished": len(ending),
         "acknowledged": not ending,
+        **replies.warnings(warnings),
     }
 
 
@@ -204,13 +211,13 @@ TOOLS = [
             _fields.TARGET._replace(help="Where to stop them, e.g. local."),
             _SCOPE["workspace"],
             arguments.GRACE,
-            _fields.STOP["kill_after_s"],
         )
+        | _ORDER
         | arguments.KEY,
         required=("target",),
         output=object_of(
             each(INTEGER, ("runs_stopped", "batches_stopped", "unfinished"))
-            | {"target": STRING, "acknowledged": BOOLEAN},
+            | {"target": STRING, "acknowledged": BOOLEAN, **replies.WARNINGS},
             "target",
             "acknowledged",
         ),

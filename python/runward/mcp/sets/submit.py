@@ -10,7 +10,7 @@ from functools import partial
 from runward import _fields
 from runward._errors import LimitExceededError, UnsupportedError
 from runward._fields import PROGRAM, Field, table
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._results import Outcome
 from runward.mcp import arguments, replies, runs
 from runward.mcp.arguments import renamed
@@ -30,7 +30,15 @@ _RUN_FIELDS = {
     "provider": _fields.TARGET,
 } | {
     name: _fields.RUN[name]
-    for name in ("max_memory_mb", "cwd", "env", "name", "workspace", "idempotency_key")
+    for name in (
+        "max_memory_mb",
+        "cwd",
+        "env",
+        "name",
+        *arguments.ENDINGS,
+        "workspace",
+        "idempotency_key",
+    )
 }
 _RUN_ID = table(arguments.run_reference("run_id"))
 
@@ -39,7 +47,7 @@ def _installed(settings: McpSettings, path: str | None = None) -> list[str]:
     return [name for name, argv in settings.languages.items() if shutil.which(argv[0], path=path)]
 
 
-def _submit(settings: McpSettings, wait_s: float, call: Call) -> Op[Json]:
+def _submit(settings: McpSettings, wait_s: float, call: Call) -> Op[dict[str, object]]:
     language, code = call.arguments["language"], call.arguments["code"]
     # Another machine has interpreters of its own, and a missing one is its `exec_failed`.
     if call.arguments.get("provider", "local") == "local":
@@ -58,7 +66,7 @@ def _submit(settings: McpSettings, wait_s: float, call: Call) -> Op[Json]:
     return runs.start(call, fields | {"argv": argv}, wait_s)
 
 
-def _cancel(call: Call) -> Op[Json]:
+def _cancel(call: Call) -> Op[dict[str, object]]:
     stop = yield from runs.stop_run(call, "run_id")
     # It may have ended by itself just before the stop reached it.
     cancelled = stop.was_running and stop.status.outcome in (None, Outcome.STOPPED)
