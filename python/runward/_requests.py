@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, TypedDict
 
 from runward import _fields, _native
 from runward._errors import Error, InvalidArgumentError, LimitExceededError
-from runward._ops import Json
+from runward._ops import Json, T
 
 Word: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Args: TypeAlias = Sequence[Word] | str | bytes
@@ -107,18 +108,29 @@ def check_run(fields: Mapping[str, object]) -> Json:
     return _require_program(_fields.check_all(_fields.RUN, fields))
 
 
+def _too_many_tasks() -> LimitExceededError:
+    return LimitExceededError(f"a batch has at most {_native.MAX_TASKS:,} tasks", "Split it.")
+
+
+def within_task_limit(items: Iterable[T]) -> list[T]:
+    """All the items, each of which makes a task. They may be endless."""
+    taken = list(itertools.islice(items, _native.MAX_TASKS + 1))
+    if len(taken) > _native.MAX_TASKS:
+        raise _too_many_tasks()
+    return taken
+
+
 def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[Json]:
     """Checks each task alone. The keeper checks names and dependencies, before anything starts."""
     if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
         raise InvalidArgumentError("tasks must be a list", "Each is an argv list or a mapping.")
-    too_many = LimitExceededError(f"a batch has at most {_native.MAX_TASKS:,} tasks", "Split it.")
     if isinstance(tasks, Sequence) and len(tasks) > _native.MAX_TASKS:
-        raise too_many
+        raise _too_many_tasks()
     argv = _fields.PROGRAM["argv"]
     checked: list[Json] = []
     for index, task in enumerate(tasks):
         if index == _native.MAX_TASKS:
-            raise too_many
+            raise _too_many_tasks()
         try:
             if type(task) is list or not isinstance(task, Mapping):
                 checked.append({"argv": argv.check(task)})

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runward._decoding import decode_file
+from runward._decoding import encoding_of
 from runward._errors import Error, InvalidArgumentError, StorageError
 from runward._fields import Field, unknown_argument
 from runward._ops import Json
@@ -114,10 +114,12 @@ def load_settings(home: str) -> Section:
     import tomllib
 
     try:
-        text = re.sub(r"\r\n?", "\n", decode_file(content))
-        if undecoded := re.search("[\udc80-\udcff]", text):
-            raise ValueError(f"line {text.count(chr(10), 0, undecoded.start()) + 1} is not UTF-8")
+        text = re.sub(r"\r\n?", "\n", content.decode(encoding_of(content)))
         values = tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = f"{path}: line {line} is not {error.encoding.upper()}"
+        raise InvalidArgumentError(message, "Save it as UTF-8.") from None
     except ValueError as error:
         raise InvalidArgumentError(f"{path}: {error}", "It must be TOML, saved as UTF-8.") from None
     settings = Section(path, text.split("\n"), (), values)

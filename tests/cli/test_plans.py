@@ -12,7 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runward
+from runward.cli.plans import commands
 from runward.cli.plans.plan import Recipe, make_plan
+from runward.cli.plans.source import Source
+from runward.cli.plans.tables import Table
 from runward.cli.plans.template import Template
 
 TABLE = "name,url\nana,http://a/?x=1\nJosé B,http://b\n"
@@ -245,3 +248,148 @@ def test_a_value_is_refused_in_the_script_of_flock(plan):
     with pytest.raises(runward.InvalidArgumentError, match="as code"):
         plan("x\n", "flock", "-w", "5", "lock", "-c", "echo {}")
     assert plan("x\n", "flock", "lock", "wc", "-c", "{}") == [["flock", "lock", "wc", "-c", "x"]]
+
+
+@pytest.fixture
+def notes(capsys):
+    return lambda: [line.partition(", ")[2] for line in capsys.readouterr().err.splitlines()]
+
+
+def test_a_number_within_the_columns_is_a_position(plan, notes):
+    assert plan("0\n1\n2\n3\n", "x", "s={1}") == [["x", f"s={seed}"] for seed in range(4)]
+    assert plan(b'"a"\nb,\xff\n', "x", "{1}") == [["x", '"a"'], ["x", "b,\udcff"]]
+    assert notes() == []
+
+    assert plan("1,2\n3,4\n", "x", "{2}", "{1}") == [["x", "2", "1"], ["x", "4", "3"]]
+    assert plan(TABLE, "get", "{name}", "{2}") == ROWS
+    assert notes() == [
+        "line 1: columns are numbered, so this is no header, and is a task",
+        "line 1: {2} is a number, and is column 2",
+    ]
+
+
+def test_a_number_that_is_no_position_is_a_title_in_the_first_row_only(plan):
+    assert plan("name,2024\na,5\n", "x", "{2024}") == [["x", "5"]]
+    for rows, word in (("0\n1\n2\n", "{0}"), ("1\n2\n3\n4\n", "{3}"), ("1,2\n3,4\n5,6\n", "{3}")):
+        with pytest.raises(runward.InvalidArgumentError, match="line 1: there is no column"):
+            plan(rows, "x", word)
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ("[Section],", "notes or headings"),
+        ("# old,0.5", "notes or headings"),
+        ("#note,", "notes or headings"),
+        ("URL,Name", "column names"),
+    ],
+)
+def test_a_row_that_is_no_task_is_refused(plan, row, kind):
+    with pytest.raises(runward.InvalidArgumentError, match=f"line 4: .* a row of {kind}"):
+        plan(f"{TABLE}{row}\nc,d\n", *GET)
+
+
+def test_each_row_that_is_skipped_or_doubtful_is_named(plan, notes):
+    text = f'[Header],\nDate,May\n\n{TABLE}name,url\n#fff,1\nname,size\n"a\nb",2\nname,url\n'
+    assert [task[1] for task in plan(text, *GET)] == ["ana", "José B", "#fff", "name", "a\nb"]
+    assert notes() == [
+        "line 1: this is above the header, and is skipped",
+        "line 2: this is above the header, and is skipped",
+        "line 7: this repeats the header, and is skipped",
+        "line 8: this row may be one of notes or headings, and is passed as it is",
+        "line 9: this row may be one of column names, and is passed as it is",
+        "line 10: a quoted cell spans lines, and is one value",
+        "line 12: this repeats the header, and is skipped",
+    ]
+
+
+def test_quotes_in_a_tsv_may_be_part_of_the_text(plan):
+    rows = [['"Weird Al" Y', "1"], ['"open', "2"], ["plain", "3"], ['"b" c', '12"'], ['"end', "5"]]
+    text = "name\turl\n" + "".join(f"{name}\t{url}\n" for name, url in rows)
+    assert plan(text, *GET) == [["get", *row] for row in rows]
+
+
+def test_one_column_is_never_split(plan):
+    text = 'url\nhttp://a/?x=1,2;3\n"http://b/4,5"\n"c" d\n'
+    assert plan(text, "x", "{url}") == [
+        ["x", "http://a/?x=1,2;3"],
+        ["x", "http://b/4,5"],
+        ["x", '"c" d'],
+    ]
+
+
+def test_lines_are_not_merged_without_a_word(plan, notes):
+    assert plan("a \\\n\nb\nc \\") == [{"command": each} for each in ("a \\\n", "b", "c \\\n")]
+    assert plan("a\nb\rc\n", "x") == [["x", "a"], ["x", "b\rc"]]
+    assert notes() == ["line 2: this holds a line ending of another kind, and is one line"]
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "[{}, {}]", "[\n {},\n\n {}\n]\n"])
+def test_json_objects_are_rows(plan, layout):
+    text = layout.format('{"id": 7, "v": 1.10, "x": null}', '{"v": ["é", true],\n "id": "a,b"}')
+    assert plan(text, "x", "{id}", "{v}") == [["x", "7", "1.10"], ["x", "a,b", '["é", true]']]
+
+
+def test_a_json_row_without_the_value_is_named(plan):
+    with pytest.raises(runward.InvalidArgumentError, match=r"line 4: there is no value for \{id\}"):
+        plan('{"id":\n\n1}\n{"id": null}\n', "x", "{id}")
+
+
+def test_a_json_task_may_be_written_as_flags_are(plan):
+    loose = '"env": {"S": 1, "V": 1.10, "B": true}, "depends_on": "a", "timeout_s": "10m"'
+    assert plan(f'{{"command": "b", {loose}, "max_output_bytes": "1K"}}') == [
+        {
+            "command": "b",
+            "env": {"S": "1", "V": "1.10", "B": "true"},
+            "depends_on": ["a"],
+            "timeout_s": 600,
+            "max_output_bytes": 1024,
+        }
+    ]
+    with pytest.raises(runward.InvalidArgumentError, match="line 1: timeout_s must be a number"):
+        plan('{"command": "b", "timeout_s": "soon"}')
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["{%}", "{..}", "{/..}", "{+/}", "{##}", "{-1}", "{1..}", "{= s/a/b/ =}", "{2}", "{nmae}"],
+)
+def test_what_looks_like_a_place_and_is_none_gets_a_word(plan, capsys, word):
+    assert plan("v\n", "x", f"-{word}", "{}") == [["x", f"-{word}", "v"]]
+    assert f"{word} is left as text" in capsys.readouterr().err
+
+
+def test_the_advice_for_a_regex_keeps_its_meaning(plan, capsys):
+    with pytest.raises(runward.InvalidArgumentError, match=r"also write \{\}.*write \{3,3\}"):
+        plan("f\n", "grep", "-cE", "[0-9]{3}")
+    assert plan("f\n", "grep", "[0-9]{3}", "{}") == [["grep", "[0-9]{3}", "f"]]
+    assert plan("file\nf\n", "grep", "[0-9]{3,3}", "{file}") == [["grep", "[0-9]{3,3}", "f"]]
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("names", [b".\0./a\0./b\nc\0", b"a\0b\0"])
+def test_names_between_nuls_are_not_taken_for_utf_16(plan, names):
+    with pytest.raises(runward.InvalidArgumentError, match=r"line 1: there is a NUL.*-0"):
+        plan(names, "x")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_a_file_of_many_reads_loses_nothing_at_their_seams(plan, encoding):
+    values = [f"é{number}😀" for number in range(20_000)]
+    assert plan("\r\n".join(values).encode(encoding), "x") == [["x", each] for each in values]
+
+
+@pytest.mark.parametrize(
+    ("text", "read"),
+    [
+        ("a\n", Source.values),
+        ("n,m\na,b\n", lambda source: Table(source, None, False).read(["n"])),
+        ('{"n": "a"}\n', lambda source: commands.json_rows(source, ["n"])),
+        ('["a"]\n', lambda source: commands.read_tasks(source, {})),
+    ],
+)
+def test_a_row_is_given_while_its_pipe_is_still_open(text, read):
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as pipe:
+        print(text, end="", file=pipe, flush=True)
+        assert list(next(read(Source(f"/dev/fd/{reader}", None, None)))) == ["a"]

@@ -18,12 +18,15 @@ from runward._service import Ref, Service, expect
 from runward.cli import common, endings, flags, streams, wording
 from runward.cli.leash import Leash
 from runward.cli.plans.plan import LIST_MARK, Recipe, make_plan
+from runward.cli.plans.template import note_braces
 from runward.cli.progress import ProgressBar
 from runward.cli.task_output import finished_tasks, print_output
 
 _FAILURES_SHOWN = 10
 _COMMAND_SHOWN = 200
 _TICK_S = 0.5
+_FOREIGN_MARKS = ("::::", ":::+", "::::+")
+_USE_A_FILE = "Give a file before --, and values that belong together as the rows of a table."
 _LIFETIME_HELP = "detached: it survives a hang-up or kill -9 of this command."
 
 
@@ -59,10 +62,19 @@ class _TakesATemplate(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # click drops the `--`, which is all that tells the file from the command.
         cut = next((at for at, arg in enumerate(args) if arg in ("--", LIST_MARK)), len(args))
+        if mark := next((arg for arg in args if arg in _FOREIGN_MARKS), None):
+            raise click.UsageError(f"GNU parallel's {mark} is not supported. {_USE_A_FILE}", ctx)
         words = args[cut + ("--" in args[cut : cut + 1]) :]
         rest = super().parse_args(ctx, args[:cut])
         ctx.params["words"] = words
         return rest
+
+
+def _column_separator(given: str) -> str:
+    separator = "\t" if given in ("\\t", "tab") else given
+    if len(separator) != 1 or separator in '"\r\n':
+        raise click.BadParameter("it takes one character other than a quote, or tab.")
+    return separator
 
 
 @click.command(cls=_TakesATemplate)
@@ -72,7 +84,12 @@ class _TakesATemplate(click.Command):
 @click.option("-0", "--null", is_flag=True, help="NULs separate the input, not newlines.")
 @click.option("-n", "--max-args", type=click.IntRange(1), metavar="N", help="N values a task.")
 @click.option("-I", "--replace", metavar="TEXT", help="Stands for the value; braces stay as is.")
-@click.option("--colsep", metavar="CHAR", help="What separates columns (default: found out).")
+@click.option(
+    "--colsep",
+    type=_column_separator,
+    metavar="CHAR",
+    help="What separates columns (default: found out).",
+)
 @click.option("--no-header", is_flag=True, help="The table has none: use {1}, {2}.")
 @click.option("--encoding", metavar="NAME", help="Of the input, if it is no form of Unicode.")
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
@@ -95,8 +112,14 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
     """
     if len(files) > 1:
         raise click.UsageError("Give one FILE, and put -- before the command.")
+    if values["replace"] == "":
+        raise click.UsageError("-I needs the text that stands for the value.")
+    if not files and LIST_MARK not in values["words"] and os.isatty(0):
+        raise click.UsageError("Give a FILE, or pipe the tasks in. To type them, give - as FILE.")
     fields = flags.take(values, _fields.BATCH)
     _fields.check_all(_fields.BATCH, fields)
+    if values["words"] or values["command"]:
+        _note_places_in_options(fields, values["replace"])
     showing = _Showing(*(values.pop(name) for name in _Showing._fields if name in values))
     placement = {"workspace": "default", "target": "local"} | fields
     plan = make_plan(Recipe(file=files[0] if files else None, **values), placement)
@@ -147,6 +170,17 @@ def retry(
 
         fields = flags.given({"lifetime": lifetime, "target": before.target})
         _conduct(service, begin, fields, _Showing(**values), detach, before)
+
+
+def _note_places_in_options(fields: Json, marker: str | None) -> None:
+    texts = {f"-e {name}": text for name, text in fields.get("env", {}).items()}
+    texts |= {f"--{name}": fields[name] for name in ("cwd", "input") if name in fields}
+    for option, text in texts.items():
+        where = f"in {option}, which is the same for every task"
+        if marker is None:
+            note_braces(text, where)
+        elif marker in text:
+            common.note(f"{marker} is left as text: it stands for no value {where}")
 
 
 def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:

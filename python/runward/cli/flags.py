@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -54,6 +56,35 @@ _SIZE = _quantity(
     },
     "4096, 64K, 10M or 2G",
 )
+
+
+class WrittenNumber(float):
+    """A fraction from a JSON file. As text, version 1.10 must not turn into 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, WrittenNumber):
+        return value.text
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def as_typed(fields: Json) -> Json:
+    """Fields from a JSON file, which may be written as their flags are, as in "10m"."""
+    taken = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, str) and name.endswith(("_s", "_bytes")):
+            # What is no quantity is left for the field's own check to refuse.
+            with contextlib.suppress(click.BadParameter):
+                taken[name] = (_TIME if name.endswith("_s") else _SIZE)["type"](value)
+        elif name == "depends_on" and isinstance(value, str | int):
+            taken[name] = [value]
+        elif name == "env" and isinstance(value, dict):
+            numbers = {key: each for key, each in value.items() if isinstance(each, int | float)}
+            taken[name] = value | {key: as_text(each) for key, each in numbers.items()}
+    return taken
 
 
 def _read_env(ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]) -> Json | None:

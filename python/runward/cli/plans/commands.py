@@ -1,81 +1,111 @@
-"""A file that spells each task out: a shell command a line, or JSON."""
+"""A file that spells each task out, as a shell command a line or as JSON; and rows of JSON."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from runward import _requests
 from runward._errors import Error, InvalidArgumentError
 from runward._ops import Json
-from runward.cli.plans.source import Source, filled_lines
+from runward.cli import flags
+from runward.cli.plans.source import Source
+from runward.cli.plans.template import KEEP_BRACES
 
 #: No shell command begins like this: `{ a; b; }` and `[ -f x ]` have a space and no quote or colon.
-_JSON_LINE = re.compile(r"""^[ \t]*(?:\{\s*["'“]\w+["'”]\s*:|\["|\[\s*"[^"]*"\s*,|\[\s*\{)""", re.M)
-_BETWEEN_VALUES = re.compile(r"(?:\s+|,|(?:#|//).*)*")
+_JSON_LINE = re.compile(r"""\s*(?:\{\s*["'“][^"'”]+["'”]\s*:|\[+"|\[\s*"[^"]*"\s*,|\[\s*\{)""")
+_BETWEEN_VALUES = re.compile(r"(?:\s+|,|(?:#|//).*)*+")
 _JSON_HINT = 'A task is like {"command": "make"} or ["gzip", "a.txt"], one on each line.'
 
 
-def read_tasks(source: Source, placement: Mapping[str, object]) -> list[_requests.Task]:
+def _start(source: Source) -> str:
+    """Enough of what follows any comments to tell what kind of file it is."""
+    lines = (text.strip() for _, text in source.ahead() if not _BETWEEN_VALUES.fullmatch(text))
+    first = next(lines, "")
+    return first + next(lines, "") if first in ("[", "{") else first
+
+
+def is_json(source: Source) -> bool:
+    has_suffix = source.suffix in (".jsonl", ".ndjson", ".json")
+    return has_suffix or bool(_JSON_LINE.match(start := _start(source))) or start == "[["
+
+
+def read_tasks(source: Source, placement: Mapping[str, object]) -> Iterator[_requests.Task]:
     if source.suffix in (".csv", ".tsv"):
         hint = f"Say what to run for each row: runward batch {source.name} -- PROGRAM {{column}}"
         raise InvalidArgumentError(f"{source.name} is a table, not a list of commands", hint)
-    text = source.text()
-    if source.suffix not in (".jsonl", ".ndjson", ".json") and not _JSON_LINE.search(text):
-        return list(_commands(text))
-    source.require_unicode(text)
-    tasks: list[_requests.Task] = []
-    for line, task in _json_values(source, text):
+    if not is_json(source):
+        yield from _commands(source)
+        return
+    for line, task in _json_values(source):
         if not isinstance(task, list | dict):
             raise source.mistake(line, f"{json.dumps(task):.60} is not a task", _JSON_HINT)
+        task = flags.as_typed(task) if isinstance(task, dict) else task
         try:
             _requests.check_tasks([task], placement)
         except Error as error:
             raise source.mistake(line, error.message.partition(": ")[2], error.hint) from None
-        tasks.append(task)
-    return tasks
+        yield task
 
 
-def _commands(text: str) -> Iterator[Json]:
-    command = ""
-    for line in filled_lines(text):
-        if command or not line.lstrip().startswith("#"):
-            command += line
-            # As in a script, a final backslash continues the line. Half a command must not run.
+def _commands(source: Source) -> Iterator[Json]:
+    command, first = "", 0
+    for number, line in itertools.chain(source.lines, [(0, "")]):
+        if command or line.lstrip()[:1] not in ("", "#"):
+            if not command and _JSON_LINE.match(line):
+                raise source.mistake(first or number, f"this is not JSON, as line {number} is")
+            command, first = command + line, first or number
+            # As in a script, a final backslash continues the line.
             if (len(line) - len(line.rstrip("\\"))) % 2:
                 command += "\n"
             else:
                 yield {"command": command}
                 command = ""
-    if command:
-        yield {"command": command}
+
+
+def json_rows(source: Source, names: Sequence[str]) -> Iterator[list[str]]:
+    for line, row in _json_values(source):
+        for name in names:
+            if not isinstance(row, dict) or row.get(name) is None:
+                raise source.mistake(line, f"there is no value for {{{name}}}", KEEP_BRACES)
+        yield [flags.as_text(row[name]) for name in names]
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)!r} is given twice")
+    if len(mapping := dict(pairs)) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"{repeated!r} is given twice")
     return mapping
 
 
-def _json_values(source: Source, text: str) -> Iterator[tuple[int, object]]:
+def _json_values(source: Source) -> Iterator[tuple[int, Any]]:
     """Values with the line that each begins on. One may span lines, and an array may hold them."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    position, line, counted = 0, 1, 0
-    end = len(text)
-    if opening := re.match(r"\s*\[(?=\s*[\[{])", text):
-        position, end = opening.end(), len(text.rstrip()) - 1
-        if text[end] != "]":
-            raise source.mistake(text.count("\n", 0, end) + 1, "the list of tasks is not closed")
-    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < end:
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
-        try:
-            value, position = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            problem = f"this is not JSON ({error.msg}, at {error.lineno}:{error.colno})"
-            raise source.mistake(line, problem, _JSON_HINT) from None
-        except (ValueError, RecursionError) as error:
-            raise source.mistake(line, str(error), _JSON_HINT) from None
-        yield line, value
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=flags.WrittenNumber)
+    must_open = in_array = bool(re.match(r"\[\s*[\[{]", _start(source)))
+    lines, line = ((number, f"{text}\n") for number, text in source.unicode_lines()), 1
+    for counted, text in lines:
+        at = begin = 0
+        while (gap := _BETWEEN_VALUES.match(text, at)) and (at := gap.end()) < len(text):
+            line = counted = counted + text.count("\n", begin, at)
+            begin = at
+            if must_open or (in_array and text[at] == "]"):
+                in_array, must_open, at = must_open, False, at + 1
+                continue
+            try:
+                value, at = decoder.raw_decode(text, at)
+            except (ValueError, RecursionError) as error:
+                # Each try begins again, so a long value is given more lines at a time.
+                is_cut_short = getattr(error, "pos", None) == len(text)
+                wanted = 1 + (len(text) - at) // 4096 if is_cut_short else 0
+                if not (more := "".join(each for _, each in itertools.islice(lines, wanted))):
+                    problem = f"this is not JSON ({error.msg})" if hasattr(error, "msg") else error
+                    raise source.mistake(line, str(problem), _JSON_HINT) from None
+                text += more
+            else:
+                yield line, value
+    if in_array:
+        raise source.mistake(line, "the list of tasks is not closed")

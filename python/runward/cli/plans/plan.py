@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import click
 
-from runward import _native
-from runward._requests import Task
+from runward._requests import Task, within_task_limit
 from runward.cli.plans import commands
 from runward.cli.plans.source import Source
 from runward.cli.plans.tables import Table
 from runward.cli.plans.template import WHOLE, Template, names_in
 
 LIST_MARK = ":::"
-Rows: TypeAlias = Iterable[Sequence[str]]
+#: Read only as they are asked for.
+Rows: TypeAlias = Iterator[Sequence[str]]
 
 
 class Recipe(NamedTuple):
@@ -41,97 +40,61 @@ class Plan(NamedTuple):
 
 
 def make_plan(recipe: Recipe, placement: Mapping[str, object]) -> Plan:
-    words, *lists = _split(recipe.words)
-    if recipe.command is not None:
-        if words:
-            raise click.UsageError("Give either -c 'a shell line' or a program after --.")
-        words = [recipe.command]
-    if recipe.replace == "":
-        raise click.UsageError("-I needs the text that stands for the value.")
+    cuts = [at for at, word in enumerate([*recipe.words, LIST_MARK]) if word == LIST_MARK]
+    words, *lists = (recipe.words[at + 1 : end] for at, end in itertools.pairwise([-1, *cuts]))
+    if recipe.command is not None and words:
+        raise click.UsageError("Give either -c 'a shell line' or a program after --.")
+    words = words if recipe.command is None else [recipe.command]
+    path = "-" if recipe.file is None else recipe.file
+    source = Source(path, recipe.encoding, "\0" if recipe.null else None)
     if not words:
         if lists or recipe.max_args or recipe.replace or recipe.colsep or recipe.no_header:
             raise click.UsageError("There is no command to put values in: give one after --.")
-        source = _open(recipe)
-        if recipe.null:
-            return Plan([{"command": record} for record in source.records()], [])
-        return Plan(commands.read_tasks(source, placement), [])
+        records = ({"command": each} for _, each in source.lines if each)
+        tasks = records if recipe.null else commands.read_tasks(source, placement)
+        return Plan(within_task_limit(tasks), [])
 
     names = [] if recipe.replace else names_in(words)
-    if lists:
-        if recipe.file or recipe.null:
-            raise click.UsageError(f"Give the values either after {LIST_MARK} or in a file.")
-        columns = [str(number + 1) for number in range(len(lists))]
-        rows: Rows = itertools.product(*lists)
-    else:
-        columns, rows = _read_rows(recipe, words, names)
+    if lists and (recipe.file or recipe.null):
+        raise click.UsageError(f"Give the values either after {LIST_MARK} or in a file.")
+    columns = [str(number + 1) for number in range(len(lists))]
+    rows: Rows = itertools.product(*lists)
+    if not lists:
+        columns, rows = _read_rows(recipe, source, words, names)
     if recipe.max_args:
         if len(columns) > 1 or not set(columns).isdisjoint(names):
             raise click.UsageError("-n groups plain values, and does not go with columns.")
-        columns, rows = [], _grouped(rows, recipe.max_args)
-    template = Template(
-        words, {WHOLE, *columns}, marker=recipe.replace, is_script=recipe.command is not None
-    )
-    # One too many is enough to be refused, and a product of lists may be vast.
-    values = list(itertools.islice(rows, _native.MAX_TASKS + 1))
-    tasks = [
-        template.fill(number, row, dict(zip(columns, row, strict=False)) if columns else {})
-        for number, row in enumerate(values, start=1)
-    ]
-    return Plan(tasks, values)
+        plain = itertools.chain.from_iterable(rows)
+        columns, rows = [], iter(lambda: list(itertools.islice(plain, recipe.max_args)), [])
 
-
-def _split(words: Sequence[str]) -> list[list[str]]:
-    parts: list[list[str]] = [[]]
-    for word in words:
-        if word == LIST_MARK:
-            parts.append([])
-        else:
-            parts[-1].append(word)
-    return parts
-
-
-def _open(recipe: Recipe) -> Source:
-    if recipe.file is None and os.isatty(0):
-        raise click.UsageError("Give a FILE, or pipe the tasks in. To type them, give - as FILE.")
-    return Source("-" if recipe.file is None else recipe.file, recipe.encoding)
+    is_script = recipe.command is not None
+    template = Template(words, {WHOLE, *columns}, marker=recipe.replace, is_script=is_script)
+    values = within_task_limit(rows)
+    named = (dict(zip(columns, row, strict=False)) if columns else {} for row in values)
+    return Plan(list(map(template.fill, itertools.count(1), values, named)), values)
 
 
 def _read_rows(
-    recipe: Recipe, words: Sequence[str], names: Sequence[str]
+    recipe: Recipe, source: Source, words: Sequence[str], names: Sequence[str]
 ) -> tuple[list[str], Rows]:
     """The columns that the command uses, which are none for plain lines, and their values."""
     possible = [] if recipe.replace else names_in(words, unusual=True)
     columns = [name for name in possible if name != WHOLE]
     is_table = recipe.no_header or recipe.colsep is not None
+    columns = [name for name in columns if not recipe.no_header or name.lstrip("0").isdecimal()]
     if is_table and (recipe.null or not columns or WHOLE in names):
-        raise click.UsageError("A table's values are given as {column} or {1}, with no {} or -0.")
-    source = _open(recipe)
+        raise click.UsageError("Write {column}, or {1} if there is no header, with no {} or -0.")
     if recipe.null:
-        return [], zip(source.records())
-    text = source.text()
-    table = Table(source, text, _delimiter(recipe.colsep))
+        return [], ((each,) for _, each in source.lines if each)
+    keys = [name for name in names if not name.isdecimal()]
+    if keys and WHOLE not in names and not is_table and commands.is_json(source):
+        return keys, commands.json_rows(source, keys)
+
+    table = Table(source, recipe.colsep, recipe.no_header)
     if columns := [name for name in columns if name in names or table.has_any([name])]:
-        if recipe.no_header:
-            numbers = [name for name in columns if name.isdecimal() and int(name)]
-            if not numbers:
-                raise click.UsageError("Without a header, the columns are {1}, {2} and so on.")
-            return numbers, table.numbered_columns([int(number) - 1 for number in numbers])
         if WHOLE not in names:
-            return columns, table.named_columns(columns)
+            return columns, table.read(columns)
         # Beside {}, other braces are the program's own, as in awk '{print}' {}.
-        if table.has_any(columns):
+        if table.has_any([name for name in columns if not name.isdecimal()]):
             raise click.UsageError("{} is a whole line. For a table, name each column you need.")
-    return [], zip(source.values(text))
-
-
-def _delimiter(given: str | None) -> str | None:
-    delimiter = "\t" if given in ("\\t", "tab") else given
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise click.UsageError("--colsep takes one character other than a quote, or tab.")
-    return delimiter
-
-
-def _grouped(rows: Rows, size: int) -> Iterator[list[str]]:
-    values = itertools.chain.from_iterable(rows)
-    while group := list(itertools.islice(values, size)):
-        yield group
+    return [], source.values()

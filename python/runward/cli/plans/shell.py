@@ -21,16 +21,8 @@ _SCRIPT_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
 _TOKENS = re.compile(r"\\.|\$?\(\(|\$\(|\$'|\$\[|<<<|<<|(?<![^\s;])#|.", re.S)
 _AS_ARGUMENT = """Pass the value after the script, as in: sh -c 'echo "$1"' sh {}"""
 _ARITHMETIC = "$(("
-_CLOSERS = {
-    "'": ("'",),
-    "$'": ("'", "$'"),
-    '"': ('"',),
-    "`": ("`",),
-    "#": ("\n",),
-    "(": (")",),
-    "$(": (")",),
-    _ARITHMETIC: (")", "]"),
-}
+_CLOSERS: dict[str, tuple[str, ...]] = {"'": ("'",), "$'": ("'", "$'"), '"': ('"',), "`": ("`",)}
+_CLOSERS |= {"#": ("\n",), "(": (")",), "$(": (")",), _ARITHMETIC: (")", "]")}
 
 
 def find_script(words: Sequence[str]) -> tuple[int, bool] | None:
@@ -56,15 +48,13 @@ def find_script(words: Sequence[str]) -> tuple[int, bool] | None:
     return None
 
 
-def refuse_other_shell() -> InvalidArgumentError:
-    hint = "Pass the value as an argument after the script, or use sh -c."
-    return InvalidArgumentError("that shell would read a value in its script as code", hint)
-
-
 class Script:
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], *, is_posix: bool) -> None:
         """`texts` is the script, cut at each place for a value."""
-        if len(texts) > 1 and not "".join(texts).strip():
+        if not is_posix:
+            hint = "Pass the value as an argument after the script, or use sh -c."
+            raise InvalidArgumentError("that shell would read a value in its script as code", hint)
+        if not "".join(texts).strip():
             hint = "To run each line as a command, give only the file: runward batch FILE"
             raise InvalidArgumentError("a value is never run as a shell script", hint)
         self._texts = texts

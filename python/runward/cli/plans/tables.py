@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from runward._errors import InvalidArgumentError
 from runward.cli import wording
-from runward.cli.plans.source import Source
+from runward.cli.plans.source import Lines, Source
+from runward.cli.plans.template import KEEP_BRACES
 
-_DELIMITERS = "\t,;|"
+#: The delimiter of a single column, since no line holds it.
+_NONE = "\0"
 #: How many rows of titles and notes may stand above the header.
 _TITLE_ROWS = 20
-_LONGEST_CELL = 1 << 24
-_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum)\W*", re.I)
+_NOT_DATA = re.compile(r"(?P<totals>(?:(?:grand |sub)?totals?|sum)\W*)|#.*|\[[a-z][\w -]*\]", re.I)
 
 
-class _Layout(NamedTuple):
+class _Row(NamedTuple):
     delimiter: str
-    #: The line that the first row begins on, be it the header or data.
     line: int
     cells: list[str]
 
-    @property
-    def is_padded(self) -> bool:
-        """`a, b` is typed by people, who do not mean the space."""
-        return any(cell.startswith(" ") for cell in self.cells[1:])
-
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip(' "').casefold()
 
 
 def _width(cells: Sequence[str]) -> int:
@@ -42,124 +35,138 @@ def _width(cells: Sequence[str]) -> int:
 
 
 class Table:
-    def __init__(self, source: Source, text: str, delimiter: str | None) -> None:
+    def __init__(self, source: Source, delimiter: str | None, no_header: bool) -> None:
+        self._source, self._delimiter, self._no_header = source, delimiter, no_header
+        csv.field_size_limit(1 << 24)
+
+    def _top_rows(self, count: int) -> list[_Row]:
+        """The first rows, as each delimiter would have them."""
         # Excel's way of naming the delimiter.
-        if declared := re.match(r'"?sep=(.)"?[ \t,;]*(?=\n)', text, re.I):
-            text, delimiter = text[declared.end() :], delimiter or declared[1]
-        self._source, self._text = source, text
-        self._delimiters = delimiter or _DELIMITERS
-        if not delimiter and source.suffix != ".tsv":
-            # The first is taken where the header has one column, and so shows none.
-            self._delimiters = "," + _DELIMITERS.replace(",", "")
-        csv.field_size_limit(_LONGEST_CELL)
+        if declared := re.match(r'"?sep=(.)"?[ \t,;]*$', next(self._source.ahead())[1], re.I):
+            self._delimiter = self._delimiter or declared[1]
+        rows: list[_Row] = []
+        for delimiter in self._delimiter or ",\t;|":
+            lines = itertools.islice(self._source.ahead(), bool(declared), None)
+            rows += itertools.islice(self._rows(lines, delimiter, strict=False), count)
+        return rows
 
-    def _rows(self, delimiter: str, *, strict: bool, padded: bool = False) -> Iterator[_Layout]:
-        reader = csv.reader(
-            io.StringIO(self._text), delimiter=delimiter, strict=strict, skipinitialspace=padded
-        )
-        line = 1
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield _Layout(delimiter, line, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                hint = 'A quoted cell ends with a quote, and a quote inside it is written "".'
-                raise self._source.mistake(line, f"bad quoting ({error})", hint) from None
+    def _rows(self, lines: Lines, delimiter: str, **style: Any) -> Iterator[_Row]:
+        while first := next(lines, None):
+            number, cells = first[0], first[1].split(delimiter)
+            lines, rest = itertools.tee(lines)
+            texts = (f"{text}\n" for _, text in itertools.chain([first], rest))
+            try:
+                read, lines = next(csv.reader(texts, delimiter=delimiter, **style)), rest
+            except csv.Error as error:
+                # Only in CSV must quotes be in order: elsewhere they may be part of the text.
+                if style["strict"] and delimiter not in ("\t", _NONE):
+                    hint = 'A quoted cell ends with a quote, and a quote inside it is written "".'
+                    raise self._source.mistake(number, f"bad quoting ({error})", hint) from None
+                read = cells
+            if style["strict"] and any("\n" in cell for cell in read):
+                self._source.doubt(number, "a quoted cell spans lines", "one value", 10)
+            elif style["strict"] and delimiter in ("\t", _NONE) and read and read != cells:
+                self._source.doubt(number, "a cell is quoted or padded", "passed bare")
+            if any(map(str.strip, read)):
+                yield _Row(delimiter, number, read)
 
-    def _top_rows(self) -> list[_Layout]:
-        readings = (self._rows(delimiter, strict=False) for delimiter in self._delimiters)
-        return [row for rows in readings for row in itertools.islice(rows, _TITLE_ROWS)]
-
-    def _best_header(self, names: Sequence[str]) -> tuple[_Layout | None, list[str]]:
+    def _best_header(self, names: Sequence[str]) -> tuple[_Row | None, list[str]]:
         """The row that has the most of the names, and those that it lacks."""
 
-        def lacking(row: _Layout) -> list[str]:
-            cells = {_folded(cell.strip().strip('"')) for cell in row.cells}
-            return [name for name in names if _folded(name) not in cells]
+        def lacking(row: _Row) -> list[str]:
+            return [name for name in names if _folded(name) not in map(_folded, row.cells)]
 
         # A title may be the very word that a column is called, but it has one cell.
-        rows = self._top_rows()
-        best = min(rows, key=lambda row: (len(lacking(row)), -_width(row.cells)), default=None)
+        for rows in map(self._top_rows, (1, _TITLE_ROWS)):
+            best = min(rows, key=lambda row: (len(lacking(row)), -_width(row.cells)), default=None)
+            if best and not lacking(best) and _width(best.cells) > 1:
+                break
         return best, lacking(best) if best else list(names)
 
     def has_any(self, names: Sequence[str]) -> bool:
-        header, lacking = self._best_header(names)
+        header, lacking = self._best_header(names) if names else (None, [])
         return header is not None and _width(header.cells) > 1 and len(lacking) < len(names)
 
-    def named_columns(self, names: Sequence[str]) -> Iterator[list[str]]:
-        """For each row below the header, the cells under `names`."""
-        header, lacking = self._best_header(names)
-        if header is None:
+    def read(self, names: list[str]) -> Iterator[Sequence[str]]:
+        numbers = [name for name in names if name.isdecimal()]
+        if not (firsts := self._top_rows(1)):
             return iter(())
-        if lacking:
-            found = ", ".join(cell.strip() for cell in header.cells if cell.strip())
-            raise self._source.mistake(
-                header.line,
-                f"there is no column {{{lacking[0]}}} among: {found:.300}",
-                "Without a header, give --no-header and use {1}, {2}. "
-                f"For braces that the program should get, write {{ {lacking[0]} }}.",
-            )
-        return self._select(header, [self._position(header, name) for name in names], True)
+        if names != numbers:
+            header = self._best_header([name for name in names if name not in numbers])[0]
+            return self._select(header or firsts[0], names, has_header=True)
 
-    def _position(self, header: _Layout, name: str) -> int:
-        titles = [cell.strip().strip('"') for cell in header.cells]
+        split = [row for row in firsts if len(row.cells) > 1 and row.line == firsts[0].line]
+        first, is_told = (split or firsts)[0], self._no_header or self._delimiter
+        if len(split) > 1:
+            problem = f"{' or '.join(repr(row.delimiter) for row in split)} could separate columns"
+            raise self._source.mistake(first.line, problem, "Name it with --colsep.")
+        if names == ["1"] and not is_told:
+            if not split:
+                return self._source.values()
+            hint = "Write {} for the line, or give --no-header for the cell."
+            raise self._source.mistake(first.line, "{1} could be a line or a cell", hint)
+        # A number that is no position can only be a title, such as a year.
+        are_positions = all(0 < int(name) <= len(first.cells) for name in names)
+        has_header = bool(split) and not self._no_header and not are_positions
+        if are_positions and not self._no_header:
+            self._source.doubt(first.line, "columns are numbered, so this is no header", "a task")
+        return self._select(first, names, has_header=has_header)
+
+    def _position(self, first: _Row, name: str, has_header: bool) -> int:
+        titles = [cell.strip() for cell in first.cells] if has_header else []
         places = [at for at, title in enumerate(titles) if title == name] or [
             at for at, title in enumerate(titles) if _folded(title) == _folded(name)
         ]
+        if name.isdecimal() and 0 < int(name) <= len(first.cells):
+            places = places or [int(name) - 1]
+            if has_header:
+                self._source.doubt(first.line, f"{{{name}}} is a number", f"column {places[0] + 1}")
         if len(places) > 1:
             problem = f"columns {places[0] + 1} and {places[1] + 1} could both be {{{name}}}"
-            raise self._source.mistake(header.line, problem, "Rename one.")
+            raise self._source.mistake(first.line, problem, "Rename one.")
+        if not places:
+            same = f"In a regex, write {{{name},{name}}}. Name a separator with --colsep."
+            other = same if name.isdecimal() else "In awk or jq, put spaces inside them."
+            problem = f"there is no column {{{name}}} among: {', '.join(first.cells):.300}"
+            raise self._source.mistake(first.line, problem, f"{KEEP_BRACES} {other}")
         return places[0]
 
-    def numbered_columns(self, positions: Sequence[int]) -> Iterator[list[str]]:
-        """For every row, the cells at `positions`, from 0."""
-        rows = self._top_rows()
-        if not rows:
-            return iter(())
-        firsts = [row for row in rows if row.line == rows[0].line]
-        split = [row for row in firsts if len(row.cells) > 1]
-        if len(split) > 1:
-            either = " or ".join(repr(row.delimiter) for row in split)
-            problem = f"{either} could be what separates the columns"
-            raise self._source.mistake(rows[0].line, problem, "Name it with --colsep.")
-        first = (split or firsts)[0]
-        if max(positions) >= len(first.cells):
-            problem = f"there is no column {max(positions) + 1}"
-            raise self._source.mistake(first.line, problem, "Name the separator with --colsep.")
-        return self._select(first, positions, False)
-
-    def _select(
-        self, first: _Layout, positions: Sequence[int], is_header: bool
-    ) -> Iterator[list[str]]:
-        self._source.require_unicode(self._text)
+    def _select(self, first: _Row, names: list[str], *, has_header: bool) -> Iterator[list[str]]:
+        source, positions = self._source, [self._position(first, n, has_header) for n in names]
+        delimiter = first.delimiter if self._delimiter or len(first.cells) > 1 else _NONE
         least = max(_width(first.cells), max(positions) + 1)
-        is_padded, header = first.is_padded, None
-        for row in self._rows(first.delimiter, strict=True, padded=is_padded):
-            cells = row.cells
-            if row.line < first.line:
-                continue
-            # Files that were joined repeat their header.
-            if is_header and (header is None or (cells == header and least > 1)):
-                header = cells
+        # `a, b` is typed by people, who do not mean the space.
+        is_padded = any(cell.startswith(" ") for cell in first.cells[1:])
+        titles = {cell.strip().casefold() for cell in first.cells if has_header} - {""}
+
+        lines = source.unicode_lines()
+        for number, text in itertools.islice(lines, first.line - 1):
+            if re.search(r"\w", text) and not re.match('"?sep=', text, re.I):
+                source.doubt(number, "this is above the header", "skipped", _TITLE_ROWS + 1)
+        rows = self._rows(lines, delimiter, strict=True, skipinitialspace=is_padded)
+        header = next(rows).cells if has_header else None
+        for _, line, cells in rows:
+            if cells == header and least > 1:
+                source.doubt(line, "this repeats the header", "skipped", 10)
                 continue
             if len(cells) < least or (len(cells) > len(first.cells) < _width(cells)):
-                raise self._uneven(row, first, least)
-            if _TOTAL.fullmatch(cells[0]) and not all(cells[:least]):
-                hint = "Remove it, or fill its empty cells if it is a task."
-                raise self._source.mistake(row.line, "this looks like a row of totals", hint)
-            if _TOTAL.fullmatch(cells[0]):
-                self._source.doubt(row.line, "this row may be one of totals")
+                problem = f"this row has {wording.counted(len(cells), 'cell')}"
+                hint = f"Quote a value that holds {delimiter!r}, and remove notes and totals."
+                raise source.mistake(line, f"{problem}, and line {first.line} has {least}", hint)
+            self._question(line, [cell.strip().casefold() for cell in cells[:least]], titles)
             values = [cells[at].strip(" ") if is_padded else cells[at] for at in positions]
             for at, value in zip(positions, values, strict=True):
                 if not value or value != value.strip(" "):
                     oddity = "has a space at one end" if value else "is empty"
-                    self._source.doubt(row.line, f"the value in column {at + 1} {oddity}")
+                    source.doubt(line, f"the value in column {at + 1} {oddity}")
             yield values
 
-    def _uneven(self, row: _Layout, first: _Layout, least: int) -> InvalidArgumentError:
-        count = wording.counted(len(row.cells), "cell")
-        problem = f"this row has {count}, and line {first.line} has {least}"
-        hint = f"Quote a value that holds {first.delimiter!r}, and remove notes and totals."
-        return self._source.mistake(row.line, problem, hint)
+    def _question(self, line: int, cells: list[str], titles: set[str]) -> None:
+        """Refuses a row that is most likely no task, and points out one that may be none."""
+        odd, repeated = _NOT_DATA.fullmatch(cells[0]), len(titles.intersection(cells))
+        kind = "column names" if not odd else "totals" if odd["totals"] else "notes or headings"
+        if repeated > 1 or (odd and (not all(cells) or cells[0].startswith("# "))):
+            hint = "Remove it. If it is a task, put another column first, or rename the columns."
+            raise self._source.mistake(line, f"this looks like a row of {kind}", hint)
+        if odd or repeated:
+            self._source.doubt(line, f"this row may be one of {kind}", times=10)

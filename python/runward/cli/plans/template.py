@@ -5,9 +5,9 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from runward._requests import Task
+from runward.cli import common
 from runward.cli.plans import shell
 
 _MODIFIERS: dict[str, Callable[[str], str]] = {
@@ -23,6 +23,9 @@ _NUMBER = "#"
 #: Not `${HOME}`, `{{.Id}}`, `{print $1}`, `{a,b}`, `{1..3}` or `{ x }`: those are the program's.
 _USUAL_NAME = r"(?!\w+\.\.)(?:#|\w(?:[\w ()./%#&?-]*?[\w)%#?])??|)"
 _ANY_NAME = r"[^{}\s](?:[^{}]*?[^{}\s])??"
+#: GNU parallel's: `{%}`, `{..}`, `{+/}`, `{##}`, `{-1}`, `{:-x}`, `{/a/b}` and `{= s/a/b/ =}`.
+_FOREIGN_NAME = r"\d*(?:[%#/^:+][^{}]+|%|\.\.\.?|,,|=.*?=)|-\d+"
+KEEP_BRACES = "To leave braces to the program, also write {} where the line goes, or use -I."
 
 
 def _braces(name: str) -> re.Pattern[str]:
@@ -32,17 +35,8 @@ def _braces(name: str) -> re.Pattern[str]:
 
 _USUAL_BRACES = _braces(_USUAL_NAME)
 _ANY_BRACES = _braces(f"{_USUAL_NAME}|{_ANY_NAME}")
-
-
-class _Place(NamedTuple):
-    name: str
-    modifier: str
-
-
-class _Word(NamedTuple):
-    #: One more than there are places.
-    texts: list[str]
-    places: list[_Place]
+#: A regex's count, as in `[0-9]{3}`, is never meant as a place.
+_PLACE_LIKE = _braces(rf"(?<![\])]\{{)(?:{_USUAL_NAME}|{_FOREIGN_NAME})")
 
 
 def names_in(words: Sequence[str], *, unusual: bool = False) -> list[str]:
@@ -55,18 +49,28 @@ def names_in(words: Sequence[str], *, unusual: bool = False) -> list[str]:
     return [name for name in dict.fromkeys(found) if name not in (None, _NUMBER)]
 
 
-def _parse(word: str, names: Collection[str], marker: str | None) -> _Word:
+def note_braces(text: str, where: str) -> None:
+    """For text that is passed as it is, though it may be meant to hold a value."""
+    for match in _PLACE_LIKE.finditer(text):
+        if match["name"] is not None:
+            common.note(f"{match[0]} is left as text: it stands for no value {where}")
+
+
+def _parse(
+    word: str, names: Collection[str], marker: str | None
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The word's places, each a name and a modifier, after the texts that surround them."""
     if marker is not None:
-        texts = word.split(marker)
-        return _Word(texts, [_Place(WHOLE, "")] * (len(texts) - 1))
-    parsed, position = _Word([], []), 0
+        return word.split(marker), [(WHOLE, "")] * word.count(marker)
+    texts, places, position = [], [], 0
     for match in _ANY_BRACES.finditer(word):
         if match["name"] in names or match["name"] == _NUMBER:
-            parsed.texts.append(word[position : match.start()])
-            parsed.places.append(_Place(match["name"], match["modifier"]))
+            texts.append(word[position : match.start()])
+            places.append((match["name"], match["modifier"]))
             position = match.end()
-    parsed.texts.append(word[position:])
-    return parsed
+    texts.append(word[position:])
+    note_braces(" ".join(texts), "here")
+    return texts, places
 
 
 class Template:
@@ -75,47 +79,37 @@ class Template:
     ) -> None:
         """Braces around anything but `names` are plain text, as all are if `marker` replaces `{}`.
 
-        With `is_script`, the one word is a line for the shell. If there is no place for a value,
-        the value goes last.
+        With `is_script`, the one word is a shell line. With no place for it, the value goes last.
         """
         self._words = [_parse(word, names, marker) for word in words]
-        if not any(word.places for word in self._words):
-            if is_script:
-                self._words = [_Word([f"{words[0].rstrip()} ", ""], [_Place(WHOLE, "")])]
-            else:
-                words = [*words, "{}"]
-                self._words.append(_Word(["", ""], [_Place(WHOLE, "")]))
+        if not any(places for _, places in self._words):
+            last = [f"{words[0].rstrip()} " if is_script else "", ""], [(WHOLE, "")]
+            self._words = [last] if is_script else [*self._words, last]
         self._is_script = is_script
-        self._script_at: int | None = None
-        script = (0, True) if is_script else shell.find_script(words)
-        if script is not None and self._words[script[0]].places:
-            self._script_at, is_posix = script
-            if not is_posix:
-                raise shell.refuse_other_shell()
-            self._script = shell.Script(self._words[self._script_at].texts)
+        self._scripts: dict[int, shell.Script] = {}
+        script = (0, True) if is_script else shell.find_script([*words, "{}"][: len(self._words)])
+        if script is not None and self._words[script[0]][1]:
+            self._scripts[script[0]] = shell.Script(self._words[script[0]][0], is_posix=script[1])
 
     def fill(self, number: int, whole: Sequence[str], columns: Mapping[str, str]) -> Task:
         """A word that holds `{}` is repeated for each value in `whole`."""
-
-        def value_of(place: _Place, own: str) -> str:
-            if place.name == _NUMBER:
-                return str(number)
-            return _MODIFIERS[place.modifier](own if place.name == WHOLE else columns[place.name])
-
         argv = []
         for at, (texts, places) in enumerate(self._words):
             if not places:
                 argv.append(texts[0])
-            elif at == self._script_at:
-                groups = [
-                    [value_of(place, own) for own in (whole if place.name == WHOLE else [""])]
-                    for place in places
-                ]
-                argv.append(self._script.fill(groups))
-            else:
-                for own in whole if any(place.name == WHOLE for place in places) else [""]:
-                    word = texts[0]
-                    for place, text in zip(places, texts[1:], strict=True):
-                        word += value_of(place, own) + text
-                    argv.append(word)
+                continue
+            groups = [
+                [str(number)]
+                if name == _NUMBER
+                else list(map(_MODIFIERS[modifier], [columns[name]] if name else whole))
+                for name, modifier in places
+            ]
+            if at in self._scripts:
+                argv.append(self._scripts[at].fill(groups))
+                continue
+            for turn in range(max(map(len, groups))):
+                word = texts[0]
+                for group, text in zip(groups, texts[1:], strict=True):
+                    word += group[turn % len(group)] + text
+                argv.append(word)
         return {"command": argv[0]} if self._is_script else argv
