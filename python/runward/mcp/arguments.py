@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from runward import _fields
+from runward import _fields, _native
 from runward._fields import Field, table
 from runward.mcp.tool import LONGEST_CALL_S
 
@@ -21,15 +21,15 @@ def renamed(field: Field, name: str, help: str | None = None) -> Field:
 
 
 def wait_field(default_s: float, name: str = "wait_s") -> Field:
-    return renamed(_fields.WAITS["wait_s"], name, f"Longest wait (default {default_s:g}, max 50).")
+    return renamed(_fields.WAITS["wait_s"], name, f"Wait (default {default_s:g}, max 50).")
 
 
 def waits(default_s: float) -> dict[str, Field]:
     return described(
         _fields.WAITS | table(wait_field(default_s)),
         until_output="Regex that ends wait_s early.",
-        until_port="Or it listens on this port.",
-        until_quiet_s="Or it is silent this long.",
+        until_port="Or a port it listens on.",
+        until_quiet_s="Or this much silence.",
     )
 
 
@@ -40,17 +40,39 @@ def run_reference(name: str) -> Field:
 BATCH_ID = renamed(_fields.REFERENCE, "batch_id", "Its id.")
 #: For calls that name work, which is found without either.
 PLACE = described(
-    table(_fields.WORKSPACE, _fields.TARGET), workspace="Must match.", target="Rarely needed."
+    table(_fields.WORKSPACE, _fields.TARGET), workspace="Must match.", target="Optional."
 )
-KEY = table(_fields.KEY._replace(help="A repeat acts once."))
+KEY = table(_fields.KEY._replace(help="Repeats act once."))
 GRACE = _fields.STOP["grace_s"]._replace(
     help=f"Wait for the end (default {_fields.DEFAULT_GRACE_S:g}, max 50).", maximum=LONGEST_CALL_S
 )
-STOP = _fields.STOP | table(GRACE) | KEY | PLACE
+_ORDER = described(_fields.STOP, kill_after_s="TERM to KILL; 0: at once.", signal="Sent first.")
+STOP = _ORDER | table(GRACE) | KEY | PLACE
+PLACEMENT = described(_fields.PLACEMENT, workspace="A namespace.", target="Default local.") | KEY
+_PROGRAM = described(
+    _fields.PROGRAM,
+    argv="Program and arguments; no shell.",
+    command="Or a line for bash -c.",
+    env="Added variables.",
+    name="Usable as its id.",
+    timeout_s="Deadline; 0 for none.",
+    idle_timeout_s="Longest silence allowed.",
+    leftovers="Descendants at exit. keep: as a new run.",
+    linger_s=f"Time for busy leftovers (default {_native.DEFAULT_LINGER_S:g}).",
+    stop_signal="Default SIGTERM.",
+    stop_order="parents_first: they end their children.",
+    merge_output="stderr into stdout.",
+    rows="pty height.",
+    cols="pty width.",
+    max_output_bytes=f"Kept per stream (default {_native.DEFAULT_MAX_OUTPUT_BYTES >> 20} MiB).",
+    max_memory_mb="For the tree.",
+    max_cpu_s="For the tree.",
+)
 _READ = described(
     _fields.READ,
+    cursor="The last one, for what is new.",
     view="summary (default): head, tail. page: all, in order. screen: of a pty.",
-    grep="Regex: only matching lines, with context.",
+    grep="Regex: matching lines, with context.",
 )
 #: For calls that read as a second job, and leave the explaining to those that poll.
 _VIEWING = described(
@@ -59,16 +81,21 @@ _VIEWING = described(
     max_bytes="Output budget.",
 )
 POLL = waits(0) | _READ | PLACE
-PAGE_CURSOR = _fields.CURSOR._replace(help="For the next page.")
+PAGE_CURSOR = _fields.CURSOR._replace(help="Next page.")
 LISTING = (
-    _fields.LIST
+    described(_fields.LIST, state="Only these.", limit="At most.")
     # It holds a position on each target, so it can outgrow a word.
     | table(PAGE_CURSOR._replace(kind="text"))
     | described(PLACE, workspace="Which to list.", target="Default: all.")
 )
 SEND = (
-    _fields.INPUT
-    | described(waits(0), wait_s="Longest wait (default: until a pause).")
+    described(
+        _fields.INPUT,
+        text="Sent as is; \\n ends a line.",
+        keys="Then enter, tab, escape, up, ctrl-c...",
+        signal="Then a signal, e.g. SIGINT.",
+    )
+    | described(waits(0), wait_s="Default: until a pause.")
     | _VIEWING
     | PLACE
 )
@@ -76,10 +103,10 @@ SEND = (
 
 #: For the sets that take only some run fields. A warning may name one of these as the remedy.
 ENDINGS = {
-    name: _fields.PROGRAM[name]
+    name: _PROGRAM[name]
     for name in ("leftovers", "linger_s", "stop_signal", "stop_order", "merge_output")
 }
 
 
 def start_fields(wait_s: float) -> dict[str, Field]:
-    return _fields.RUN | waits(wait_s) | _VIEWING
+    return _PROGRAM | PLACEMENT | waits(wait_s) | _VIEWING

@@ -23,7 +23,7 @@ _REQUIRED = ("batch_id", "state", "total", *_fields.TALLIES)
 _SUMMARY = object_of(replies.BATCH_PROPERTIES | {"failures": _TASK_ROWS}, *_REQUIRED)
 _PAGING = table(
     _fields.TASK_FILTER._replace(help="Only these tasks."),
-    _fields.LIST["limit"],
+    arguments.LISTING["limit"],
     arguments.PAGE_CURSOR,
 )
 
@@ -100,6 +100,13 @@ _TASKS = TaskList(
     ),
     _fields.TASK | _fields.PLACEMENT,
 )
+_OPTIONS = arguments.described(
+    _fields.BATCH_OPTIONS,
+    concurrency="Default: the CPUs.",
+    retries="Per failed task.",
+    retry_lost="Even if it may have run.",
+    max_failures="Then skip the rest.",
+)
 _DEFAULTS = {
     name: field._replace(help="Per task.")
     for name, field in _fields.BATCH_DEFAULTS.items()
@@ -111,14 +118,13 @@ TOOLS = [
     Tool(
         name="batch_start",
         description=(
-            "Run many commands in parallel, with dependencies and retries. run_start's fields are"
-            " defaults for each task. Returns counts and the first failures."
+            "Run many commands in parallel, with dependencies and retries. Returns"
+            " counts and the first failures."
         ),
         fields={"tasks": _TASKS}
-        | _fields.BATCH_OPTIONS
+        | _OPTIONS
         | _DEFAULTS
-        | _fields.PLACEMENT
-        | arguments.KEY
+        | arguments.PLACEMENT
         | table(arguments.wait_field(_START_WAIT_S)),
         required=("tasks",),
         output=_SUMMARY,

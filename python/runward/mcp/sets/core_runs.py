@@ -75,7 +75,7 @@ def _stop(call: Call) -> Op[dict[str, object]]:
 
 RUN_POLL = Tool(
     name="run_poll",
-    description="Wait for a run and read its status and output. Works after it has ended.",
+    description="Wait for a run, ended or not, and read its status and output.",
     fields=_RUN_ID | arguments.POLL,
     required=("run_id",),
     output=replies.polled_schema(),
@@ -96,7 +96,7 @@ TOOLS = [
         name="run_start",
         description=(
             "Run a program with the user's rights: a build, test, server or REPL. Returns status"
-            " and output when it ends or the wait does; it then goes on until run_stop."
+            " and output at its end or the wait's; it goes on until run_stop."
         ),
         fields=arguments.start_fields(_START_WAIT_S),
         output=replies.polled_schema(),
@@ -106,10 +106,10 @@ TOOLS = [
     RUN_POLL,
     Tool(
         name="run_wait",
-        description="Wait for several runs or batches. Those that have ended count at once.",
+        description="Wait for several runs or batches. Ended ones count at once.",
         fields=table(
             Field("ids", "words", "Runs or batches."),
-            _fields.MODE,
+            _fields.MODE._replace(help="Default all."),
             arguments.wait_field(_WAIT_S),
             arguments.PAGE_CURSOR,
         )
@@ -129,7 +129,7 @@ TOOLS = [
         name="run_input",
         description=(
             "Type into a run started with stdin pipe or pty, or signal any run. Returns its"
-            " response. An error if it has ended."
+            " response. An error once ended."
         ),
         fields=_RUN_ID | arguments.SEND,
         required=("run_id",),
@@ -141,7 +141,7 @@ TOOLS = [
         name="run_stop",
         description=(
             "End a run's whole process tree: TERM, then KILL. If not acknowledged, the stop goes"
-            " on. A run that has ended is unchanged."
+            " on. An ended run is unchanged."
         ),
         fields=_RUN_ID | arguments.STOP,
         required=("run_id",),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from runward import _fields
 from runward._errors import ConflictError, Error, NotFoundError, TargetUnreachableError
 from runward._fields import Field, table
 from runward._ops import Op, Wait, deadline_after, earliest, has_passed
-from runward._results import BatchStatus, Process, State, Status
+from runward._results import BatchStatus, Process, State, Status, StopResult
 from runward._service import Ref
 from runward.mcp import arguments, replies, runs
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, take
@@ -19,6 +19,7 @@ from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object
 from runward.mcp.tool import READS, STOPS, Annotations, Call, Tool
 
 S = TypeVar("S", Status, BatchStatus)
+_Stop: TypeAlias = StopResult[Status | BatchStatus]
 
 #: Nothing announces the end of one process inside a tree.
 _LOOK_AGAIN_S = 0.05
@@ -119,34 +120,32 @@ def _find_work(call: Call) -> Op[dict[str, list[str]]]:
     }
 
 
-def _tell_to_stop(call: Call, key: Key, ids: Iterable[str]) -> Op[list[Status | BatchStatus]]:
-    statuses = []
+def _tell_to_stop(call: Call, key: Key, ids: Iterable[str]) -> Op[list[_Stop]]:
+    stops = []
     for work_id in ids:
         order = call.pick(_ORDER) | {"idempotency_key": key.for_part(work_id), "grace_s": 0}
-        stop = yield from call.service.stop(Ref(work_id, call.arguments["target"]), order)
-        statuses.append(stop.status)
-    return statuses
+        stops.append((yield from call.service.stop(Ref(work_id, call.arguments["target"]), order)))
+    return stops
 
 
-def _await_ends(
-    call: Call, statuses: Iterable[Status | BatchStatus], wait_s: float
-) -> Op[list[Status | BatchStatus]]:
-    """One by one, since each wait holds descriptors."""
+def _await_ends(call: Call, stops: Iterable[_Stop], wait_s: float) -> Op[list[_Stop]]:
+    """The stops as they stand after the wait. One by one, since each wait holds descriptors."""
     patience = call._replace(deadline=min(time.monotonic() + wait_s, call.deadline))
     latest = []
-    for status in statuses:
-        if status.state is State.FINISHED:
-            latest.append(status)
-        else:
-            waiting = {"wait_s": patience.time_left_s}
-            latest.append((yield from call.service.wait(Ref.of(status), waiting)))
+    for stop in stops:
+        if stop.acknowledged:
+            latest.append(stop)
+            continue
+        status = yield from call.service.wait(Ref.of(stop.status), {"wait_s": patience.time_left_s})
+        has_ended = status.state is State.FINISHED
+        latest.append(StopResult(status=status, acknowledged=has_ended, was_running=True))
     return latest
 
 
 def _stop_target(call: Call) -> Op[dict[str, object]]:
     key = Key(call, "target_stop", ("target", *_ORDER))
     work, _ = yield from key.choose_once(_find_work(call))
-    told: list[Status | BatchStatus] = []
+    told: list[_Stop] = []
     # What may be queued ends first, or it could start in a slot that a later stop frees.
     for kind in ("queued", "batches"):
         queues = yield from _tell_to_stop(call, key, work[kind])
@@ -154,8 +153,8 @@ def _stop_target(call: Call) -> Op[dict[str, object]]:
     told += yield from _tell_to_stop(call, key, work["started"])
     told = yield from _await_ends(call, told, call.seconds("grace_s", _fields.DEFAULT_GRACE_S))
 
-    ending = [status for status in told if status.state is not State.FINISHED]
-    warnings = [f"{status.id}: {warning}" for status in told for warning in status.warnings]
+    ending = [stop for stop in told if not stop.acknowledged]
+    warnings = [f"{stop.status.id}: {text}" for stop in told for text in stop.status.warnings]
     return {
         "target": call.arguments["target"],
         "workspace": call.service.scope["workspace"],
