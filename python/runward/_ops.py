@@ -13,10 +13,11 @@ import os
 import select
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+    from types import GeneratorType
 
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
@@ -42,18 +43,23 @@ Op: TypeAlias = Generator[Wait | Blocking, Any, T]
 
 
 def run_blocking(op: Op[T]) -> T:
-    try:
-        need = next(op)
-        while True:
-            try:
-                reply = _poll(need) if isinstance(need, Wait) else need.call()
-            except BaseException as error:
-                need = op.throw(error)
+    resume: Callable[[Any], Wait | Blocking] = op.send
+    reply: Any = None
+    while True:
+        # All of the loop is inside, since an interrupt can come between any two statements.
+        try:
+            while True:
+                need = resume(reply)
+                resume, reply = op.send, _poll(need) if isinstance(need, Wait) else need.call()
+        except BaseException as error:
+            if cast("GeneratorType[Any, Any, T]", op).gi_suspended:
+                resume, reply = op.throw, error
+            elif isinstance(error, StopIteration):
+                result: T = error.value
+                return result
             else:
-                need = op.send(reply)
-    except StopIteration as end:
-        result: T = end.value
-        return result
+                reply = None  # It would keep this frame and the error alive in a cycle.
+                raise
 
 
 def _poll(wait: Wait) -> list[int]:

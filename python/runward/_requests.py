@@ -165,7 +165,7 @@ def check_poll(
         raise InvalidArgumentError("grep does not apply to the screen view", "Leave one out.")
     for name in ("until_output", "grep"):
         if name in checked:
-            _native.OutputWait(checked[name], None)
+            _native.check_pattern(checked[name])
     return checked
 
 

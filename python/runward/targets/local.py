@@ -5,20 +5,17 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 from runward import _native
-from runward._errors import InvalidArgumentError, StorageError, UnsupportedError
-from runward._ops import Json, Op, Wait, blocking, deadline_after, has_passed, ready, run_blocking
+from runward._errors import InvalidArgumentError, UnsupportedError
+from runward._ops import Json, Op, blocking, ready
 from runward._requests import resolve_directory
-from runward.targets import local_input, local_waits
+from runward.targets import local_input
 from runward.targets.base import Operation, Target
+from runward.targets.local_steps import decode, drive
 
 RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runward-runner")
-_ATTEMPTS = 5
-#: How long a runner may leave a request unanswered before we take it for frozen.
-_PATIENCE_S = 3.0
 #: Reads beyond this size are worth a thread's hand-over, to keep an event loop free.
 _QUICK_READ_BYTES = 256 << 10
 _ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
@@ -80,8 +77,7 @@ class LocalTarget(Target):
         key, spool = request.get("key"), bool(request.get("spool"))
         job = _encode({"id": request["id"], "key": key, "spool": spool, "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
-        submit = partial(self.client.submit_run, scope, job, defaults, foreground)
-        run_id = yield from self._submit(submit, is_quick=True)
+        run_id = yield from drive(self.client.start(scope, job, defaults, foreground))
         return (
             {"status": {"run_id": run_id}} if request.get("id_only") else self._reply(scope, run_id)
         )
@@ -120,50 +116,25 @@ class LocalTarget(Target):
             )
 
         plan = yield from blocking(encode)
-        submit = partial(self.client.submit_batch, scope, plan, _env_block(request))
-        return self._reply(scope, (yield from self._submit(submit, is_quick=False)))
+        start = self.client.start_batch(scope, plan, _env_block(request))
+        return self._reply(scope, (yield from drive(start)))
 
     def _retry(self, scope: str, request: Json) -> Op[Json]:
         """{id, key, lifetime?, env_defaults?, spool?} -> {status}"""
-        order = _pick(request, "id", "key", "lifetime", "spool")
-        # A key of our own makes it safe to send the request again if the keeper dies.
-        order["key"] = order.get("key") or os.urandom(16).hex()
-        submit = partial(self.client.submit_retry, scope, _encode(order), _env_block(request))
-        return self._reply(scope, (yield from self._submit(submit, is_quick=False)))
+        order = _encode(_pick(request, "id", "key", "lifetime", "spool"))
+        retry = self.client.retry(scope, order, _env_block(request))
+        return self._reply(scope, (yield from drive(retry)))
 
     def _reply(self, scope: str, work_id: str) -> Json:
         return {"status": json.loads(self.client.status(scope, work_id))}
 
-    def _submit(self, submit: Callable[[], _native.Pending], *, is_quick: bool) -> Op[str]:
-        for attempt in range(_ATTEMPTS):
-            pending = submit() if is_quick else (yield from blocking(submit))
-            try:
-                # On a machine that is merely slow, ever more runners would not help.
-                deadline = deadline_after(_PATIENCE_S * 2**attempt if is_quick else None)
-                while not (answered := (yield Wait([pending.fileno()], deadline))):
-                    if has_passed(deadline):
-                        break
-                if not answered:
-                    self.client.give_up_on(pending)
-                elif work_id := self.client.answer(pending):
-                    return work_id
-            except BaseException:
-                # An interrupted caller may want to stop the run, so let it become visible.
-                if pending.fileno() >= 0:
-                    run_blocking(_briefly_await(pending))
-                raise
-            finally:
-                pending.close()
-        hint = "Check RUNWARD_HOME and the process limits with `runward doctor`."
-        raise StorageError(f"no runner answered in {_ATTEMPTS} attempts", hint)
-
     def _wait(self, scope: str, request: Json) -> Op[Json]:
-        """{id, wait_s, conditions...} -> {status, woke_on}. See `local_waits.wait`."""
-        return local_waits.wait(self.client, scope, request)
+        """{id, wait_s, conditions...} -> {status, woke_on}. See the core's `WaitRequest`."""
+        return _decode(drive(self.client.wait(scope, _encode(request))))
 
     def _stop(self, scope: str, request: Json) -> Op[Json]:
-        """{id, grace_s, kill_after_s?, key?} -> {status, acknowledged, was_running}"""
-        return local_waits.stop(self.client, scope, request)
+        """{id, grace_s, kill_after_s?, signal?, key?} -> {status, acknowledged, was_running}"""
+        return _decode(drive(self.client.stop(scope, _encode(request))))
 
     def _send(self, scope: str, request: Json) -> Op[Json]:
         """{id, text?, keys?, eof?, signal?, pid?, size?, patient?} -> {id, cursor before it}"""
@@ -226,12 +197,7 @@ def _env_block(request: Json) -> bytes:
 
 
 def _decode(op: Op[str]) -> Op[Json]:
-    reply: Json = json.loads((yield from op))
-    return reply
-
-
-def _briefly_await(pending: _native.Pending) -> Op[None]:
-    yield Wait([pending.fileno()], deadline_after(0.25))
+    return decode((yield from op))
 
 
 _open_targets: weakref.WeakSet[LocalTarget] = weakref.WeakSet()

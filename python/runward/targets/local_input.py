@@ -8,6 +8,7 @@ from runward import _native
 from runward._errors import LimitExceededError, UnsupportedError
 from runward._keys import EOF_KEY, SIGNAL_KEYS, encode_key
 from runward._ops import Json, Op, Wait, deadline_after, has_passed
+from runward.targets.local_steps import decode, until
 
 #: How long a program may read nothing of a full backlog before the sender is told.
 _STALL_S = 5.0
@@ -75,20 +76,16 @@ def read_screen(client: _native.Client, scope: str, request: Json) -> Op[Json]:
     """The screen in `stdout`, showing at least all that had been printed at the call."""
     status = json.loads(client.status(scope, request["id"]))
     run_id = status.get("run_id", request["id"])
-    deadline = deadline_after(_SCREEN_LAG_S)
-    while True:
-        watch = client.watch(scope, run_id, True, None)
-        try:
-            screen = json.loads(client.screen(scope, run_id))
-            if (
-                screen["position"] >= status["stdout_bytes"]
-                or not watch.filenos()
-                or has_passed(deadline)
-            ):
-                break
-            yield Wait(watch.filenos(), deadline)
-        finally:
-            watch.close()
+
+    def look() -> Json:
+        return decode(client.screen(scope, run_id))
+
+    def has_caught_up() -> bool:
+        return bool(look()["position"] >= status["stdout_bytes"])
+
+    if (screen := look())["position"] < status["stdout_bytes"]:
+        yield from until(client, scope, run_id, has_caught_up, _SCREEN_LAG_S)
+        screen = look()
     whole = screen["text"].encode()
     text = whole[: request["max_bytes"]].decode(errors="ignore")
     return {

@@ -2,29 +2,26 @@
 //!
 //! Every call that touches the disk or a socket releases the GIL.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd};
+mod operations;
+
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use runward_core::client::{Start, Stop, Wait, parse, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+
+use crate::operations::Operation;
 
 /// Raises the `runward.Error` that has the same code.
 fn raise(py: Python, error: &Error) -> PyErr {
     let build = || py.import("runward._errors")?.call_method1("error_from_json", (to_json(error),));
     build().map_or_else(|_| PyException::new_err(error.message.clone()), PyErr::from_value)
-}
-
-fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("results serialize")
-}
-
-fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T> {
-    serde_json::from_str(json)
-        .map_err(|cause| Error::invalid(format!("the request is malformed: {cause}"), ""))
 }
 
 fn detached<T: Send>(py: Python, call: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
@@ -43,25 +40,18 @@ fn environment(defaults: &[u8]) -> Vec<u8> {
     block
 }
 
-#[pyclass(frozen)]
-struct Client(client::Client);
-
-#[pyclass]
-struct Pending(Option<client::Pending>);
-
-#[pyclass]
-struct Watch {
-    #[pyo3(get)]
-    status: String,
-    #[pyo3(get)]
-    was_unfinished: bool,
-    #[pyo3(get)]
-    complete: bool,
-    descriptors: Vec<std::fs::File>,
+fn duplicate(descriptor: i32) -> Result<OwnedFd> {
+    if descriptor < 0 {
+        return Err(Error::invalid(format!("{descriptor} is not a descriptor"), ""));
+    }
+    // SAFETY: the caller keeps it open for the call.
+    #[allow(unsafe_code)]
+    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    borrowed.try_clone_to_owned().map_err(|cause| Error::system("pass on a descriptor", &cause))
 }
 
-#[pyclass]
-struct OutputWait(client::OutputWait);
+#[pyclass(frozen)]
+struct Client(Arc<client::Client>);
 
 impl Client {
     fn call<T: Send>(
@@ -71,6 +61,16 @@ impl Client {
         call: impl FnOnce(&client::Client, &Scope) -> Result<T> + Send,
     ) -> PyResult<T> {
         detached(py, || call(&self.0, &Scope::parse(scope)?))
+    }
+
+    fn begin<T: client::Operation + 'static>(
+        &self,
+        py: Python,
+        scope: &str,
+        new: impl FnOnce(Scope) -> Result<T> + Send,
+    ) -> PyResult<Operation> {
+        let operation = detached(py, || new(Scope::parse(scope)?))?;
+        Ok(Operation::new(&self.0, operation))
     }
 
     fn json<T: Serialize>(
@@ -87,132 +87,69 @@ impl Client {
 impl Client {
     #[new]
     fn new(py: Python, home: PathBuf, executable: PathBuf, force_fallback: bool) -> PyResult<Self> {
-        detached(py, || client::Client::new(&home, &executable, force_fallback).map(Self))
+        detached(py, || {
+            client::Client::new(&home, &executable, force_fallback).map(Arc::new).map(Self)
+        })
     }
 
     fn capabilities(&self) -> String {
         to_json(&self.0.capabilities())
     }
 
-    fn submit_run(
+    fn start(
         &self,
         py: Python,
         scope: &str,
         request: &str,
         defaults: &[u8],
         foreground: Vec<i32>,
-    ) -> PyResult<Pending> {
+    ) -> PyResult<Operation> {
         let environment = environment(defaults);
-        let borrow = |&descriptor: &i32| {
-            // SAFETY: the caller keeps these open for the call, and -1 was filtered out.
-            #[allow(unsafe_code)]
-            unsafe {
-                BorrowedFd::borrow_raw(descriptor)
-            }
-        };
-        let foreground: Vec<_> =
-            foreground.iter().filter(|&&descriptor| descriptor >= 0).map(borrow).collect();
-        self.call(py, scope, |client, scope| {
-            client.submit_run(scope, parse(request)?, &environment, &foreground)
-        })
-        .map(Pending::new)
+        let foreground = foreground.into_iter().map(duplicate).collect::<Result<_>>();
+        self.begin(py, scope, |scope| Start::run(scope, parse(request)?, environment, foreground?))
     }
 
-    fn submit_batch(
+    fn start_batch(
+        &self,
+        py: Python,
+        scope: &str,
+        request: String,
+        defaults: &[u8],
+    ) -> PyResult<Operation> {
+        let environment = environment(defaults);
+        self.begin(py, scope, |scope| Ok(Start::batch(scope, request, environment)))
+    }
+
+    fn retry(
         &self,
         py: Python,
         scope: &str,
         request: &str,
         defaults: &[u8],
-    ) -> PyResult<Pending> {
+    ) -> PyResult<Operation> {
         let environment = environment(defaults);
-        self.call(py, scope, |client, scope| {
-            client.submit_batch(scope, parse(request)?, &environment)
-        })
-        .map(Pending::new)
+        self.begin(py, scope, |scope| Start::retry(scope, parse(request)?, environment))
     }
 
-    fn submit_retry(
-        &self,
-        py: Python,
-        scope: &str,
-        request: &str,
-        defaults: &[u8],
-    ) -> PyResult<Pending> {
-        let environment = environment(defaults);
-        self.call(py, scope, |client, scope| {
-            client.submit_retry(scope, parse(request)?, &environment)
-        })
-        .map(Pending::new)
+    fn wait(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
+        self.begin(py, scope, |scope| Wait::new(scope, parse(request)?))
     }
 
-    fn answer(&self, py: Python, mut pending: PyRefMut<Pending>) -> PyResult<Option<String>> {
-        let pending = pending.0.take();
-        detached(py, || pending.map_or(Ok(None), |pending| self.0.answer(pending)))
-    }
-
-    fn follow(&self, py: Python, scope: &str, run_id: &str) -> PyResult<Option<Pending>> {
-        self.call(py, scope, |client, scope| Ok(client.follow(scope, run_id).map(Pending::new)))
-    }
-
-    fn unfollow(
-        &self,
-        py: Python,
-        mut followed: PyRefMut<Pending>,
-        is_readable: bool,
-    ) -> Option<String> {
-        let followed = followed.0.take()?;
-        py.detach(|| self.0.unfollow(followed, is_readable))
-    }
-
-    fn send_stop(
-        &self,
-        py: Python,
-        followed: PyRef<Pending>,
-        kill_after_s: Option<f64>,
-    ) -> PyResult<bool> {
-        let followed = followed.0.as_ref();
-        detached(py, || followed.map_or(Ok(false), |run| self.0.send_stop(run, kill_after_s)))
+    fn stop(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
+        self.begin(py, scope, |scope| Ok(Stop::new(scope, parse(request)?)))
     }
 
     fn drain(&self, py: Python, scope: &str, batch_id: &str) -> PyResult<()> {
         self.call(py, scope, |client, scope| client.drain(scope, batch_id))
     }
 
-    fn give_up_on(&self, py: Python, mut pending: PyRefMut<Pending>) {
-        let pending = pending.0.take();
-        py.detach(|| pending.into_iter().for_each(|pending| self.0.give_up_on(pending)));
-    }
-
     fn status(&self, py: Python, scope: &str, reference: &str) -> PyResult<String> {
         self.json(py, scope, |client, scope| client.status(scope, reference))
     }
 
-    fn watch(
-        &self,
-        py: Python,
-        scope: &str,
-        reference: &str,
-        progress: bool,
-        stop: Option<&str>,
-    ) -> PyResult<Watch> {
-        self.call(py, scope, |client, scope| {
-            let watch =
-                client.watch(scope, reference, progress, stop.map(parse).transpose()?.as_ref())?;
-            let client::Watch { status, was_unfinished, descriptors, complete } = watch;
-            Ok(Watch { status: to_json(&status), was_unfinished, complete, descriptors })
-        })
-    }
-
-    fn claim_stop(
-        &self,
-        py: Python,
-        scope: &str,
-        reference: &str,
-        key: &str,
-        kill_after_s: Option<f64>,
-    ) -> PyResult<(String, bool)> {
-        self.call(py, scope, |client, scope| client.claim_stop(scope, reference, key, kill_after_s))
+    /// Whether a stop with a key is still to be sent.
+    fn claim_stop(&self, py: Python, scope: &str, request: &str) -> PyResult<bool> {
+        self.call(py, scope, |client, scope| Ok(client.claim_stop(scope, &parse(request)?)?.1))
     }
 
     fn list(&self, py: Python, scope: &str, query: &str) -> PyResult<String> {
@@ -262,21 +199,6 @@ impl Client {
 
     fn screen(&self, py: Python, scope: &str, reference: &str) -> PyResult<String> {
         self.json(py, scope, |client, scope| client.screen(scope, reference))
-    }
-
-    fn has_printed(
-        &self,
-        py: Python,
-        scope: &str,
-        reference: &str,
-        mut wait: PyRefMut<OutputWait>,
-    ) -> PyResult<bool> {
-        let wait = &mut wait.0;
-        self.call(py, scope, |client, scope| client.has_printed(scope, reference, wait))
-    }
-
-    fn is_listening(&self, py: Python, scope: &str, reference: &str, port: u16) -> PyResult<bool> {
-        self.call(py, scope, |client, scope| client.is_listening(scope, reference, port))
     }
 
     fn send_input(
@@ -337,40 +259,9 @@ impl Client {
     }
 }
 
-impl Pending {
-    fn new(pending: client::Pending) -> Self {
-        Self(Some(pending))
-    }
-}
-
-#[pymethods]
-impl Pending {
-    fn fileno(&self) -> i32 {
-        self.0.as_ref().map_or(-1, |pending| pending.as_fd().as_raw_fd())
-    }
-
-    fn close(&mut self) {
-        self.0 = None;
-    }
-}
-
-#[pymethods]
-impl Watch {
-    fn filenos(&self) -> Vec<i32> {
-        self.descriptors.iter().map(AsRawFd::as_raw_fd).collect()
-    }
-
-    fn close(&mut self) {
-        self.descriptors.clear();
-    }
-}
-
-#[pymethods]
-impl OutputWait {
-    #[new]
-    fn new(py: Python, pattern: &str, cursor: Option<String>) -> PyResult<Self> {
-        detached(py, || client::OutputWait::new(pattern, cursor).map(Self))
-    }
+#[pyfunction]
+fn check_pattern(py: Python, pattern: &str) -> PyResult<()> {
+    detached(py, || client::OutputWait::new(pattern, None).map(drop))
 }
 
 #[pyfunction]
@@ -392,9 +283,8 @@ fn open_pidfd(pid: i32) -> std::io::Result<i32> {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Client>()?;
-    module.add_class::<Pending>()?;
-    module.add_class::<Watch>()?;
-    module.add_class::<OutputWait>()?;
+    module.add_class::<Operation>()?;
+    module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;
     module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;

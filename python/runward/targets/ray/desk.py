@@ -259,10 +259,8 @@ class Desk(actors.Actor):
 
     async def _stop(self, round: Round, status: Json, scope: Json, request: Json) -> Json:
         work_id, kill_after_s = request["id"], request.get("kill_after_s")
-        if key := request.get("key"):
-            claim = (json.dumps(scope), work_id, key, kill_after_s)
-            if not self._local.client.claim_stop(*claim)[1]:
-                return {"status": status, "acknowledged": True, "was_running": False}
+        if not self._local.client.claim_stop(json.dumps(scope), json.dumps(request)):
+            return {"status": status, "acknowledged": True, "was_running": False}
         deadline, task = deadline_after(request["grace_s"]), status.get("index")
         # The stop goes on when the caller has stopped waiting.
         delivery = self.spawn(round.call("stop", task, kill_after_s))

@@ -16,9 +16,10 @@ from collections import OrderedDict
 
 from runward._async_driver import run_async
 from runward._errors import Error, NotFoundError, StorageError
-from runward._ops import Json, Op, Wait, deadline_after
+from runward._ops import Json, Op
 from runward.targets.base import Operation
 from runward.targets.local import LocalTarget
+from runward.targets.local_steps import until
 from runward.targets.ray import actors, store
 from runward.targets.ray.chunk import ChunkLog
 from runward.targets.ray.messages import Inquiry, Order, Report
@@ -114,15 +115,17 @@ class Node(actors.Actor):
             wait["wait_s"] = max(min(left_s, drain_at - now), _GATHER_S)
         if status["state"] == "finished":
             return log.report(inquiry, status)
-        while True:
-            watch = client.watch(_SCOPE_TEXT, chunk_id, True, None)
-            try:
-                report = log.report(inquiry, json.loads(watch.status))
-                if report.is_last or report.started or report.ended or report.returned:
-                    return report
-                yield Wait(watch.filenos(), None if watch.complete else deadline_after(_GATHER_S))
-            finally:
-                watch.close()
+        reports: list[Report] = []
+
+        def has_news() -> bool:
+            news = log.report(inquiry, json.loads(client.status(_SCOPE_TEXT, chunk_id)))
+            if news.is_last or news.started or news.ended or news.returned:
+                reports.append(news)
+            return bool(reports)
+
+        while not reports and not has_news():
+            yield from until(client, _SCOPE_TEXT, chunk_id, has_news)
+        return reports[0]
 
     async def forget(self, chunk_ids: list[str]) -> None:
         """Removes chunks that the coordinator has stored all of."""

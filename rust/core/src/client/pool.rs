@@ -9,7 +9,7 @@ use super::{Client, lock};
 use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
 use crate::protocol::{Report, ToKeeper, ToRunner};
-use crate::store::address::Seat;
+use crate::store::address::{Address, Seat};
 use crate::store::prune;
 use crate::sys::channel::Channel;
 use crate::sys::{executable, fifo, host, limits, poll};
@@ -20,7 +20,7 @@ use crate::{Error, Result};
 const LINKS: usize = 4;
 
 pub struct Followed {
-    pub id: String,
+    pub address: Address,
     pub place: Place,
     pub seat: Seat,
 }
@@ -33,13 +33,18 @@ pub struct Link {
     pub run: Option<Followed>,
     /// That report has been read.
     pub idle: bool,
+    /// That of the pool which a runner returns to. None for a keeper.
+    generation: Option<u64>,
     pid: u32,
 }
 
 impl Link {
     fn pair() -> Result<(Self, OwnedFd)> {
         let (channel, far_end) = Channel::pair().map_err(explain_socket_failure)?;
-        Ok((Self { channel, run: None, idle: false, pid: std::process::id() }, far_end))
+        Ok((
+            Self { channel, run: None, idle: false, generation: None, pid: std::process::id() },
+            far_end,
+        ))
     }
 
     /// Reads the report that the runner is idle, and returns what came with it.
@@ -65,7 +70,7 @@ pub struct Pool {
     /// What the keeper inherited from the caller.
     inheritance: Vec<u8>,
     /// Counts keepers, so that a late answer from an old one is not mistaken for a current one.
-    pub generation: u64,
+    generation: u64,
     /// Oldest first. A runner that has become idle says so on its link.
     runners: VecDeque<Link>,
     prune_at: Option<Instant>,
@@ -76,8 +81,8 @@ impl Pool {
         *self = Self { generation: self.generation + 1, ..Self::default() };
     }
 
-    pub fn keep(&mut self, runner: Link, generation: u64) {
-        if generation == self.generation {
+    pub fn keep(&mut self, runner: Link) {
+        if runner.generation == Some(self.generation) {
             self.runners.push_back(runner);
             if self.runners.len() > LINKS {
                 self.runners.pop_front();
@@ -85,9 +90,19 @@ impl Pool {
         }
     }
 
+    /// For a runner that is dead or frozen. The next request goes to a new keeper.
+    pub fn give_up_on(&mut self, runner: Link) {
+        if runner.generation == Some(self.generation) {
+            self.release_all();
+        }
+    }
+
     pub fn take_running(&mut self, scope: &Scope, run_id: &str) -> Option<Link> {
         let has_it = |runner: &Link| {
-            runner.run.as_ref().is_some_and(|run| run.id == run_id && scope.admits(&run.place))
+            runner
+                .run
+                .as_ref()
+                .is_some_and(|run| run.address.id == run_id && scope.admits(&run.place))
         };
         let at = self.runners.iter().rposition(has_it)?;
         // A report that has lain there may be out of date: the run may have been pruned.
@@ -121,8 +136,8 @@ impl Pool {
 }
 
 impl Client {
-    /// A link to a runner that is idle or about to be started, and the pool's generation.
-    pub(super) fn lease(&self, expected: Option<&str>) -> Result<(Link, u64)> {
+    /// A link to a runner that is idle or about to be started.
+    pub(super) fn lease(&self, expected: Option<&str>) -> Result<Link> {
         let mut pool = lock(&self.pool);
         let idle = pool.take_idle();
         if let (Some(runner), Some(run_id)) = (&idle, expected) {
@@ -133,9 +148,9 @@ impl Client {
         if pool.inheritance != inheritance {
             pool.release_all();
         } else if let Some(runner) = idle {
-            return Ok((runner, pool.generation));
+            return Ok(runner);
         }
-        let (runner, far_end) = Link::pair()?;
+        let (mut runner, far_end) = Link::pair()?;
         let ask =
             |keeper: &Link| keeper.channel.send_with(&ToKeeper::Lease, &[], &[far_end.as_fd()]);
         if pool.keeper.as_ref().is_none_or(|keeper| ask(keeper).is_err()) {
@@ -145,7 +160,8 @@ impl Client {
             (pool.keeper, pool.inheritance) = (Some(keeper), inheritance);
         }
         runner.channel.far_end_was_passed(far_end);
-        Ok((runner, pool.generation))
+        runner.generation = Some(pool.generation);
+        Ok(runner)
     }
 
     pub(super) fn launch_keeper(&self) -> Result<Link> {

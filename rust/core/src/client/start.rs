@@ -1,22 +1,28 @@
-//! Handing a run to a runner, or a batch to a keeper.
+//! Handing a run to a runner, or a batch to a keeper, again and again until one answers.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::observe::Observed;
 use super::pool::{Followed, Link};
+use super::step::{Operation, Step, has_passed, parse};
 use super::{Client, lock};
 use crate::error::{Code, Context};
-use crate::ids::{self, Place, Scope};
+use crate::ids::{self, Scope};
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
 use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS, RunSpec};
 use crate::store::address::Address;
-use crate::store::control::{Action, Termination};
 use crate::store::plan::{self, Header};
 use crate::sys::file;
+use crate::sys::poll::{self, Poll};
 use crate::{Error, Result};
+
+const ATTEMPTS: u32 = 5;
+/// How long a runner may leave a request unanswered before we take it for frozen.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// The caller chooses the id, so that sending a request again can never make a second run.
 #[derive(Deserialize)]
@@ -25,13 +31,13 @@ pub struct RunRequest {
     pub key: Option<String>,
     #[serde(with = "spec::RequestedSpec")]
     pub spec: RunSpec,
-    /// As for a [`BatchRequest`].
+    /// As for a batch.
     #[serde(default)]
     pub spool: bool,
 }
 
 #[derive(Deserialize)]
-pub struct BatchRequest<'a> {
+struct BatchRequest<'a> {
     pub id: String,
     pub key: Option<String>,
     #[serde(with = "spec::RequestedOptions")]
@@ -46,7 +52,7 @@ pub struct BatchRequest<'a> {
     pub spool: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct RetryRequest {
     pub id: String,
     pub key: Option<String>,
@@ -56,60 +62,148 @@ pub struct RetryRequest {
     pub spool: bool,
 }
 
-/// A request that has been sent. Its descriptor turns readable when the answer is there.
-/// Dropping it withdraws nothing.
-pub struct Pending {
-    link: Link,
-    /// The pool that the runner returns to. None for a batch's keeper.
-    generation: Option<u64>,
-    /// The run that was asked for.
-    asked: Option<(String, Place)>,
-    /// Its runner is then idle only once the caller has read all the output.
-    in_foreground: bool,
+enum Order {
+    Run {
+        job: Box<Job>,
+        descriptors: Vec<OwnedFd>,
+    },
+    /// A [`BatchRequest`], which takes long to parse.
+    Batch(String),
+    Retry(RetryRequest),
 }
 
-impl Pending {
-    fn new(link: Link, generation: Option<u64>) -> Self {
-        Self { link, generation, asked: None, in_foreground: false }
+/// Its reply is the id of the work.
+pub struct Start {
+    scope: Scope,
+    order: Order,
+    environment: Vec<u8>,
+    attempts: u32,
+    /// Turns readable when the answer to the last attempt is there.
+    awaited: Option<Link>,
+    deadline: Option<Instant>,
+    may_be_slow: bool,
+}
+
+impl Start {
+    /// `foreground` is empty, or standard input and the two pipes that get all output.
+    pub fn run(
+        scope: Scope,
+        request: RunRequest,
+        environment: Vec<u8>,
+        foreground: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        let RunRequest { id, key, spec, spool } = request;
+        check_id('r', &id)?;
+        let job = Box::new(Job { run_id: id, place: scope.place.clone(), key, spec, spool });
+        Ok(Self::new(scope, Order::Run { job, descriptors: foreground }, environment))
+    }
+
+    pub fn batch(scope: Scope, request: String, environment: Vec<u8>) -> Self {
+        Self::new(scope, Order::Batch(request), environment)
+    }
+
+    pub fn retry(scope: Scope, mut request: RetryRequest, environment: Vec<u8>) -> Result<Self> {
+        // A key of our own makes it safe to send the request again if the keeper dies.
+        request.key.get_or_insert(ids::random_hex()? + &ids::random_hex()?);
+        Ok(Self::new(scope, Order::Retry(request), environment))
+    }
+
+    fn new(scope: Scope, order: Order, environment: Vec<u8>) -> Self {
+        let (awaited, deadline) = (None, None);
+        Self { scope, order, environment, attempts: 0, awaited, deadline, may_be_slow: false }
+    }
+
+    /// The id of the work. None if the other side is dead or frozen.
+    fn answer(&self, client: &Client, mut link: Link, is_there: bool) -> Result<Option<String>> {
+        let report = if is_there { link.channel.receive() } else { None };
+        let answer = match (report.map(|frame| frame.message), &self.order) {
+            (Some(Report::Taken(seat)), Order::Run { job, descriptors }) => {
+                let address = Address { id: job.run_id.clone(), task: None, attempt: 1 };
+                // In the foreground, a runner is idle only once the caller has read all output.
+                if descriptors.is_empty() {
+                    link.run = Some(Followed { address, place: job.place.clone(), seat });
+                }
+                Ok(Some(job.run_id.clone()))
+            }
+            (Some(Report::Accepted(id)), _) => Ok(Some(id)),
+            (Some(Report::Refused(error)), _) => Err(error),
+            _ => {
+                lock(&client.pool).give_up_on(link);
+                return Ok(None);
+            }
+        };
+
+        lock(&client.pool).keep(link);
+        answer
     }
 }
 
-impl AsFd for Pending {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.link.channel.as_fd()
+impl Operation for Start {
+    fn step(&mut self, client: &Client) -> Result<Step> {
+        if let Some(link) = self.awaited.take() {
+            let is_there = poll::is_readable(&link.channel);
+            if !is_there && !has_passed(self.deadline) {
+                return Ok(Step::sleep(&[&self.awaited.insert(link).channel], self.deadline));
+            }
+            if let Some(id) = self.answer(client, link, is_there)? {
+                return Ok(Step::Done(id));
+            }
+        }
+        if self.attempts == ATTEMPTS {
+            let message = format!("no runner answered in {ATTEMPTS} attempts");
+            let hint = "Check RUNWARD_HOME and the process limits with `runward doctor`.";
+            return Err(Error::new(Code::Storage, message, hint));
+        }
+
+        let is_run = matches!(self.order, Order::Run { .. });
+        self.may_be_slow = !self.may_be_slow && !is_run;
+        if self.may_be_slow {
+            return Ok(Step::Slow);
+        }
+
+        let (scope, environment) = (&self.scope, &self.environment);
+        let link = match &self.order {
+            Order::Run { job, descriptors } => client.submit_run(job, environment, descriptors),
+            Order::Batch(request) => client.submit_batch(scope, parse(request)?, environment),
+            Order::Retry(request) => client.submit_retry(scope, request.clone(), environment),
+        }?;
+        // On a machine that is merely slow, ever more runners would not help.
+        self.deadline = is_run.then(|| Instant::now() + PATIENCE * (1 << self.attempts));
+        self.attempts += 1;
+        Ok(Step::sleep(&[&self.awaited.insert(link).channel], self.deadline))
+    }
+
+    /// An interrupted caller may want to stop the work, so this blocks until it can be found.
+    fn close(&mut self, client: &Client) {
+        let Some(link) = self.awaited.take() else { return };
+        let deadline = Some(Instant::now() + PATIENCE);
+        let mut is_there = false;
+        while !is_there && !has_passed(deadline) {
+            let mut poll = Poll::new();
+            poll.readable((), &link.channel);
+            is_there = poll.wait(deadline).next().is_some();
+        }
+        // Nobody is left to hear of a refusal.
+        let _ = self.answer(client, link, is_there);
     }
 }
 
 fn check_id(kind: char, id: &str) -> Result<()> {
-    ids::is_id(kind, id)
-        .then_some(())
-        .ok_or_else(|| Error::invalid(format!("{id:?} is not a new id"), ""))
+    if ids::is_id(kind, id) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{id:?} is not a new id"), ""))
 }
 
 impl Client {
-    /// `foreground` is empty, or standard input and the two pipes that get all output.
-    pub fn submit_run(
-        &self,
-        scope: &Scope,
-        request: RunRequest,
-        environment: &[u8],
-        foreground: &[BorrowedFd],
-    ) -> Result<Pending> {
-        let RunRequest { id, key, spec, spool } = request;
-        check_id('r', &id)?;
-        let asked = Some((id.clone(), scope.place.clone()));
+    fn submit_run(&self, job: &Job, environment: &[u8], descriptors: &[OwnedFd]) -> Result<Link> {
         // With a key or a name, the request may turn out to stand for another run.
-        let is_new = key.is_none() && spec.name.is_none();
-        let (link, generation) = self.lease(is_new.then_some(&id))?;
-        let order = ToRunner::Run(Box::new(Job {
-            run_id: id,
-            place: scope.place.clone(),
-            key,
-            spec,
-            spool,
-        }));
-        if let Err(cause) = link.channel.send_with(&order, environment, foreground) {
-            // A runner that is gone has left its reason, or silence, for `answer` to read.
+        let is_new = job.key.is_none() && job.spec.name.is_none();
+        let link = self.lease(is_new.then_some(&job.run_id))?;
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        let order = ToRunner::Run(Box::new(job.clone()));
+        if let Err(cause) = link.channel.send_with(&order, environment, &descriptors) {
+            // A runner that is gone has left its reason, or silence, as its answer.
             use std::io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
             if !matches!(cause.kind(), BrokenPipe | ConnectionReset | WouldBlock) {
                 return Err(Error::system("reach a runner", &cause));
@@ -117,20 +211,15 @@ impl Client {
             link.channel.hang_up();
         }
         lock(&self.pool).suggest_pruning();
-        Ok(Pending {
-            link,
-            generation: Some(generation),
-            asked,
-            in_foreground: !foreground.is_empty(),
-        })
+        Ok(link)
     }
 
-    pub fn submit_batch(
+    fn submit_batch(
         &self,
         scope: &Scope,
         request: BatchRequest,
         environment: &[u8],
-    ) -> Result<Pending> {
+    ) -> Result<Link> {
         let BatchRequest { id, key, options, tasks, lifetime, spool } = request;
         check_id('b', &id)?;
         if tasks.len() > MAX_TASKS {
@@ -155,12 +244,12 @@ impl Client {
         open(keeper, opening, environment)
     }
 
-    pub fn submit_retry(
+    fn submit_retry(
         &self,
         scope: &Scope,
         request: RetryRequest,
         environment: &[u8],
-    ) -> Result<Pending> {
+    ) -> Result<Link> {
         let RetryRequest { id, key, lifetime, spool } = request;
         let Observed::Batch(batch) = self.observe(scope, &id)? else {
             return Err(Error::invalid(
@@ -178,67 +267,10 @@ impl Client {
         };
         open(self.launch_keeper()?, opening, environment)
     }
-
-    /// The id of the work. None if the other side died without saying: send the request again.
-    pub fn answer(&self, mut pending: Pending) -> Result<Option<String>> {
-        let report = pending.link.channel.receive().map(|frame| frame.message);
-        let answer = match (report, pending.asked.take()) {
-            (Some(Report::Taken(seat)), Some((id, place))) => {
-                pending.link.run =
-                    (!pending.in_foreground).then(|| Followed { id: id.clone(), place, seat });
-                Ok(Some(id))
-            }
-            (Some(Report::Accepted(id)), _) => Ok(Some(id)),
-            (Some(Report::Refused(error)), _) => Err(error),
-            _ => {
-                self.give_up_on(pending);
-                return Ok(None);
-            }
-        };
-
-        self.release(pending);
-        answer
-    }
-
-    /// A short cut for a run that this client has just started: the result turns readable when
-    /// the run is over or its runner has died, with no look at the store. [`Client::unfollow`] it.
-    pub fn follow(&self, scope: &Scope, run_id: &str) -> Option<Pending> {
-        let mut pool = lock(&self.pool);
-        let link = pool.take_running(scope, run_id)?;
-        Some(Pending::new(link, Some(pool.generation)))
-    }
-
-    /// Sends a stop to a run that is being followed, and returns whether it got there.
-    pub fn send_stop(&self, followed: &Pending, kill_after_s: Option<f64>) -> Result<bool> {
-        let Some(Followed { id, seat, .. }) = &followed.link.run else { return Ok(false) };
-        let address = Address { id: id.clone(), task: None, attempt: 1 };
-        self.tell(seat, &address, Action::Stop(Termination { kill_after_s, signal: None }))
-    }
-
-    /// If it has turned readable, gives the run's final status as JSON, unless the runner has died.
-    pub fn unfollow(&self, mut followed: Pending, is_readable: bool) -> Option<String> {
-        let status = if is_readable { followed.link.hear_idle()? } else { Vec::new() };
-        self.release(followed);
-        String::from_utf8(status).ok().filter(|status| !status.is_empty())
-    }
-
-    fn release(&self, pending: Pending) {
-        if let Some(generation) = pending.generation {
-            lock(&self.pool).keep(pending.link, generation);
-        }
-    }
-
-    /// For a runner that is dead or frozen. The next request goes to a new keeper.
-    pub fn give_up_on(&self, pending: Pending) {
-        let mut pool = lock(&self.pool);
-        if pending.generation == Some(pool.generation) {
-            pool.release_all();
-        }
-    }
 }
 
-fn open(keeper: Link, opening: Opening, environment: &[u8]) -> Result<Pending> {
+fn open(keeper: Link, opening: Opening, environment: &[u8]) -> Result<Link> {
     // A keeper that has died shows as a missing answer.
     let _ = keeper.channel.send_with(&ToKeeper::Open(opening), environment, &[]);
-    Ok(Pending::new(keeper, None))
+    Ok(keeper)
 }

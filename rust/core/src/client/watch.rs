@@ -1,94 +1,128 @@
-//! Waiting and stopping: subscribe to whoever supervises the work, then look at it again.
+//! What waiting and stopping share: subscribe to whoever supervises the work, then look again.
 
 use std::fs::File;
+use std::time::{Duration, Instant};
 
-use serde::Deserialize;
-
-use super::Client;
-use super::observe::Observed;
+use super::pool::{Followed, Link};
+use super::step::{Step, earliest};
+use super::{Client, lock};
 use crate::error::Code;
 use crate::ids::Scope;
-use crate::spec::fingerprint;
-use crate::status::Status;
+use crate::status::{State, Status};
 use crate::store::address::{Address, KEEPER_SEAT, Seat};
-use crate::store::claims::{Claim, Purpose};
-use crate::store::control::{self, Action, Fifo, Termination};
+use crate::store::control::{self, Action, Fifo};
 use crate::store::roster::{self, Origin};
+use crate::sys::poll;
 use crate::{Error, Result};
 
-#[derive(Debug, Deserialize)]
-pub struct StopRequest {
-    pub kill_after_s: Option<f64>,
-    pub signal: Option<String>,
-    /// The round of a batch that is meant. A later one is a retry, and is left alone.
-    pub round: Option<u32>,
+/// How soon to look again when there is no event to sleep on.
+pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(25);
+
+pub(super) struct Watcher {
+    pub scope: Scope,
+    /// A name is replaced by its id at the first look, since it could come to mean another run.
+    pub id: String,
+    may_follow: bool,
+    followed: Option<Link>,
+    /// One of these turns ready when the last look is out of date.
+    subscriptions: Vec<File>,
+    /// If false, they may miss something.
+    complete: bool,
 }
 
-pub struct Watch {
+pub(super) struct Look {
     pub status: Status,
-    /// Whether it was unfinished at the first look, before any stop was sent.
+    /// Before any stop was sent.
     pub was_unfinished: bool,
-    /// One of these turns ready when `status` is out of date. None for finished work.
-    pub descriptors: Vec<File>,
-    /// If false, the descriptors may miss something: look again soon.
-    pub complete: bool,
 }
 
-impl Client {
-    /// With `progress`, output and finished tasks wake the watcher too. A `stop` is sent on every
-    /// call: a repeat changes nothing, and the work may have passed to another runner meanwhile.
-    pub fn watch(
-        &self,
-        scope: &Scope,
-        reference: &str,
+impl Watcher {
+    pub fn new(scope: Scope, id: String) -> Self {
+        let subscriptions = Vec::new();
+        Self { scope, id, may_follow: true, followed: None, subscriptions, complete: true }
+    }
+
+    /// A short cut, tried once, for a run that this client has just started: its runner's link
+    /// turns readable when the run is over or the runner has died, with no look at the store.
+    pub fn follow(&mut self, client: &Client) -> Option<&Followed> {
+        if std::mem::take(&mut self.may_follow) {
+            self.followed = lock(&client.pool).take_running(&self.scope, &self.id);
+        }
+        self.followed.as_ref()?.run.as_ref()
+    }
+
+    /// Gives the link back. Returns the final status as JSON, if the runner has sent it.
+    pub fn unfollow(&mut self, client: &Client) -> Option<String> {
+        let mut link = self.followed.take()?;
+        let status = if poll::is_readable(&link.channel) { link.hear_idle()? } else { Vec::new() };
+        lock(&client.pool).keep(link);
+        String::from_utf8(status).ok().filter(|status| !status.is_empty())
+    }
+
+    /// With `progress`, output and finished tasks wake the sleeper too. A `stop` is for one round,
+    /// or any. It is sent at every look: a repeat changes nothing, and the work may have passed to
+    /// another runner meanwhile.
+    pub fn look(
+        &mut self,
+        client: &Client,
         progress: bool,
-        stop: Option<&StopRequest>,
-    ) -> Result<Watch> {
-        let mut observed = self.observe(scope, reference)?;
+        stop: Option<(&Action, Option<u32>)>,
+    ) -> Result<Look> {
+        let mut observed = client.observe(&self.scope, &self.id)?;
         let was_unfinished = !observed.supervisors().is_empty();
+        self.id = observed.id();
         loop {
             let supervisors = observed.supervisors();
-            let mut subscriptions = Vec::new();
-            for (seat, address) in &supervisors {
-                // For a queued task, any start or end in its batch could be its own.
-                let in_queue = seat.number == KEEPER_SEAT && address.task.is_some();
-                let bells = [Fifo::StateBell, Fifo::ProgressBell];
-                subscriptions.extend(control::subscribe(
-                    &self.home,
-                    seat,
-                    &bells[..1 + usize::from(progress || in_queue)],
-                ));
-            }
-            let mut complete = subscriptions.iter().all(Option::is_some);
-            if let Some(stop) =
-                stop.filter(|stop| stop.round.is_none_or(|round| round == observed.attempt()))
+            self.subscribe(client, &supervisors, progress);
+
+            if let Some((order, round)) = stop
+                && round.is_none_or(|round| round == observed.attempt())
             {
                 for (seat, address) in &supervisors {
-                    complete &= self.tell(
-                        seat,
-                        address,
-                        Action::Stop(Termination {
-                            kill_after_s: stop.kill_after_s,
-                            signal: stop.signal.clone(),
-                        }),
-                    )?;
+                    self.complete &= client.tell(seat, address, order.clone())?;
                 }
             }
+
             if !supervisors.is_empty() {
-                observed = self.observe(scope, &observed.id())?;
+                observed = client.observe(&self.scope, &self.id)?;
             }
             if observed.supervisors() == supervisors {
-                let descriptors = subscriptions.into_iter().flatten().collect();
-                return Ok(Watch {
-                    status: self.describe(&observed)?,
-                    was_unfinished,
-                    descriptors,
-                    complete,
-                });
+                return Ok(Look { status: client.describe(&observed)?, was_unfinished });
             }
         }
     }
 
+    /// A look that no sleep will follow needs no subscription.
+    pub fn look_last(&mut self, client: &Client) -> Result<Status> {
+        let observed = client.observe(&self.scope, &self.id)?;
+        self.id = observed.id();
+        client.describe(&observed)
+    }
+
+    fn subscribe(&mut self, client: &Client, supervisors: &[(Seat, Address)], progress: bool) {
+        (self.subscriptions, self.complete) = (Vec::new(), true);
+        for (seat, address) in supervisors {
+            // For a queued task, any start or end in its batch could be its own.
+            let in_queue = seat.number == KEEPER_SEAT && address.task.is_some();
+            let bells = [Fifo::StateBell, Fifo::ProgressBell];
+            let bells = &bells[..1 + usize::from(progress || in_queue)];
+            for subscription in control::subscribe(&client.home, seat, bells) {
+                self.complete &= subscription.is_some();
+                self.subscriptions.extend(subscription);
+            }
+        }
+    }
+
+    pub fn sleep(&self, until: Option<Instant>) -> Step {
+        if let Some(link) = &self.followed {
+            return Step::sleep(&[&link.channel], until);
+        }
+        let look_at = (!self.complete).then(|| Instant::now() + LOOK_AGAIN);
+        Step::sleep(&self.subscriptions, earliest([until, look_at]))
+    }
+}
+
+impl Client {
     /// Has a batch skip every task that has not started, so that they can be run elsewhere.
     pub fn drain(&self, scope: &Scope, batch_id: &str) -> Result<()> {
         let supervisors = self.observe(scope, batch_id)?.supervisors();
@@ -103,41 +137,6 @@ impl Client {
         let fifo = Fifo::Control.connect(&self.home, seat);
         Ok(fifo.and_then(|fifo| control::post(&fifo, address, action)).is_ok())
     }
-
-    /// Binds an idempotency key to a stop. Returns the id that the key stands for, and whether
-    /// that stop is still to be sent: it is not if the work has been retried since.
-    pub fn claim_stop(
-        &self,
-        scope: &Scope,
-        reference: &str,
-        key: &str,
-        kill_after_s: Option<f64>,
-    ) -> Result<(String, bool)> {
-        let observed = self.observe(scope, reference)?;
-        let purpose = if matches!(observed, Observed::Batch(_)) {
-            Purpose::StopBatch
-        } else {
-            Purpose::StopRun
-        };
-        let request = fingerprint(&(reference, kill_after_s));
-        // A task's claim names its batch, which is what must exist for the claim to count.
-        let id = observed.id();
-        let (subject, task) = id.split_at(id.find('/').unwrap_or(id.len()));
-        let claimed = Claim::take_key(&self.home, observed.place(), purpose, key, &request)
-            .and_then(|claim| match &claim.holder {
-                Some(holder) => {
-                    Ok((format!("{}{task}", holder.id), holder.attempt == observed.attempt()))
-                }
-                None => {
-                    claim.grant(subject, observed.attempt(), &request).map(|()| (id.clone(), true))
-                }
-            });
-        match claimed {
-            // A program that has filled the disk must be stoppable, if only without the key.
-            Err(error) if error.code == Code::Storage => Ok((id, true)),
-            other => other,
-        }
-    }
 }
 
 pub(super) fn check_reachable(seat: &Seat, address: &Address) -> Result<()> {
@@ -149,4 +148,21 @@ pub(super) fn check_reachable(seat: &Seat, address: &Address) -> Result<()> {
         format!("{} runs on another machine that shares this state directory", address.id),
         "Make this call on that machine.",
     ))
+}
+
+impl Status {
+    pub(super) fn state(&self) -> State {
+        match self {
+            Self::Run(run) => run.state,
+            Self::Batch(batch) => batch.state,
+        }
+    }
+
+    /// A number that grows as work goes on: bytes printed, or for a batch, tasks finished.
+    pub(super) fn progress(&self) -> u64 {
+        match self {
+            Self::Run(run) => run.stdout_bytes + run.stderr_bytes,
+            Self::Batch(batch) => u64::from(batch.total - batch.counts.unfinished()),
+        }
+    }
 }

@@ -1,0 +1,143 @@
+//! Stopping work, and waiting until it is gone.
+
+use std::time::Instant;
+
+use serde::Deserialize;
+
+use super::Client;
+use super::observe::Observed;
+use super::step::{Operation, Step, has_passed, to_json};
+use super::watch::Watcher;
+use crate::Result;
+use crate::error::Code;
+use crate::ids::Scope;
+use crate::spec::{fingerprint, seconds};
+use crate::status::{State, Status, now_us};
+use crate::store::claims::{Claim, Purpose};
+use crate::store::control::{Action, Termination};
+
+#[derive(Deserialize)]
+pub struct StopRequest {
+    pub id: String,
+    /// How long to wait for the end. The stop goes on after that.
+    pub grace_s: f64,
+    pub kill_after_s: Option<f64>,
+    pub signal: Option<String>,
+    pub key: Option<String>,
+}
+
+/// Its reply is `{status, acknowledged, was_running}`.
+pub struct Stop {
+    request: StopRequest,
+    watcher: Watcher,
+    deadline: Option<Instant>,
+    began_us: u64,
+    /// The round of a batch that is meant. A later one is a retry, and is left alone.
+    round: Option<u32>,
+    was_running: bool,
+}
+
+impl Stop {
+    pub fn new(scope: Scope, request: StopRequest) -> Self {
+        Self {
+            watcher: Watcher::new(scope, request.id.clone()),
+            deadline: Some(Instant::now() + seconds(request.grace_s)),
+            began_us: now_us(),
+            round: None,
+            was_running: false,
+            request,
+        }
+    }
+
+    fn reply(&self, status: &str, acknowledged: bool) -> Result<Step> {
+        let flags = format!(r#""acknowledged":{acknowledged},"was_running":{}"#, self.was_running);
+        Ok(Step::Done(format!(r#"{{"status":{status},{flags}}}"#)))
+    }
+}
+
+#[derive(Deserialize)]
+struct Ending {
+    ended_us: u64,
+}
+
+impl Operation for Stop {
+    fn step(&mut self, client: &Client) -> Result<Step> {
+        if self.request.key.is_some() {
+            let (id, is_current) = client.claim_stop(&self.watcher.scope, &self.request)?;
+            (self.watcher.id, self.request.key) = (id, None);
+            if !is_current {
+                let status = self.watcher.look_last(client)?;
+                return self.reply(&to_json(&status), true);
+            }
+        }
+
+        if let Some(status) = self.watcher.unfollow(client) {
+            // A runner stores the end a moment before it says so on the link.
+            let ending = serde_json::from_str::<Ending>(&status);
+            self.was_running = ending.is_ok_and(|ending| ending.ended_us >= self.began_us);
+            return self.reply(&status, true);
+        }
+
+        let StopRequest { kill_after_s, ref signal, .. } = self.request;
+        let order = Action::Stop(Termination { kill_after_s, signal: signal.clone() });
+        if let Some(run) = self.watcher.follow(client) {
+            self.was_running = client.tell(&run.seat, &run.address, order.clone())?;
+            if self.was_running {
+                return Ok(self.watcher.sleep(self.deadline));
+            }
+            self.watcher.unfollow(client);
+        }
+
+        let look = self.watcher.look(client, false, Some((&order, self.round)))?;
+        self.was_running |= look.was_unfinished;
+        // If a batch is in another round, the one that we stopped has finished.
+        let is_retried = match &look.status {
+            Status::Batch(batch) => *self.round.get_or_insert(batch.round) != batch.round,
+            Status::Run(_) => false,
+        };
+        let acknowledged = is_retried || look.status.state() == State::Finished;
+        if acknowledged || has_passed(self.deadline) {
+            return self.reply(&to_json(&look.status), acknowledged);
+        }
+        Ok(self.watcher.sleep(self.deadline))
+    }
+
+    fn close(&mut self, client: &Client) {
+        self.watcher.unfollow(client);
+    }
+}
+
+impl Client {
+    /// Binds a stop to its key, if it has one. Returns the id that the key stands for, and whether
+    /// that stop is still to be sent: it is not if the work has been retried since.
+    pub fn claim_stop(&self, scope: &Scope, stop: &StopRequest) -> Result<(String, bool)> {
+        let observed = self.observe(scope, &stop.id)?;
+        let id = observed.id();
+        let Some(key) = &stop.key else { return Ok((id, true)) };
+        let purpose = match observed {
+            Observed::Batch(_) => Purpose::StopBatch,
+            Observed::Run(_) => Purpose::StopRun,
+        };
+        // Stored claims hold the shorter form.
+        let request = match &stop.signal {
+            None => fingerprint(&(&stop.id, stop.kill_after_s)),
+            Some(signal) => fingerprint(&(&stop.id, stop.kill_after_s, signal)),
+        };
+
+        // A task's claim names its batch, which is what must exist for the claim to count.
+        let (subject, task) = id.split_at(id.find('/').unwrap_or(id.len()));
+        let claim = || -> Result<_> {
+            let claim = Claim::take_key(&self.home, observed.place(), purpose, key, &request)?;
+            if let Some(holder) = &claim.holder {
+                return Ok((format!("{}{task}", holder.id), holder.attempt == observed.attempt()));
+            }
+            claim.grant(subject, observed.attempt(), &request)?;
+            Ok((id.clone(), true))
+        };
+        match claim() {
+            // A program that has filled the disk must be stoppable, if only without the key.
+            Err(error) if error.code == Code::Storage => Ok((id, true)),
+            other => other,
+        }
+    }
+}

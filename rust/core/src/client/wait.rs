@@ -1,0 +1,136 @@
+//! Waiting for work to finish, or for a condition.
+
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+
+use super::Client;
+use super::read::OutputWait;
+use super::step::{Operation, Step, earliest, has_passed, to_json};
+use super::watch::{LOOK_AGAIN, Watcher};
+use crate::Result;
+use crate::ids::Scope;
+use crate::spec::seconds;
+use crate::status::{State, Status};
+
+/// Searching more new output than this is a slow step.
+const QUICK_SCAN_BYTES: u64 = 256 << 10;
+
+#[derive(Deserialize)]
+pub struct WaitRequest {
+    pub id: String,
+    /// None waits for as long as it takes.
+    pub wait_s: Option<f64>,
+    /// A pattern, looked for in what follows `cursor`.
+    pub until_output: Option<String>,
+    pub cursor: Option<String>,
+    pub until_port: Option<u16>,
+    pub until_quiet_s: Option<f64>,
+    /// Until more bytes than this are printed, or tasks finished. Quiet counts only after that.
+    pub beyond: Option<u64>,
+}
+
+/// Its reply is `{status, woke_on}`.
+pub struct Wait {
+    watcher: Watcher,
+    deadline: Option<Instant>,
+    output: Option<OutputWait>,
+    port: Option<u16>,
+    quiet: Option<Duration>,
+    beyond: Option<u64>,
+    /// As it was at the last look.
+    progress: u64,
+    quiet_at: Option<Instant>,
+    may_be_slow: bool,
+}
+
+impl Wait {
+    pub fn new(scope: Scope, request: WaitRequest) -> Result<Self> {
+        let output = request.until_output.map(|pattern| OutputWait::new(&pattern, request.cursor));
+        Ok(Self {
+            watcher: Watcher::new(scope, request.id),
+            deadline: request.wait_s.map(|wait_s| Instant::now() + seconds(wait_s)),
+            output: output.transpose()?,
+            port: request.until_port,
+            quiet: request.until_quiet_s.filter(|&quiet_s| quiet_s > 0.0).map(seconds),
+            beyond: request.beyond,
+            progress: 0,
+            quiet_at: None,
+            may_be_slow: false,
+        })
+    }
+
+    fn needs_progress(&self) -> bool {
+        self.output.is_some() || self.quiet.is_some() || self.beyond.is_some()
+    }
+
+    /// The condition that holds, by its name in `woke_on`.
+    fn condition_met(&mut self, client: &Client, status: &Status) -> Result<Option<&'static str>> {
+        let Watcher { scope, id, .. } = &self.watcher;
+        let earlier = std::mem::replace(&mut self.progress, status.progress());
+
+        if let Some(output) = &mut self.output
+            && client.has_printed(scope, id, output)?
+        {
+            return Ok(Some("output"));
+        }
+        if let Some(port) = self.port
+            && client.is_listening(scope, id, port)?
+        {
+            return Ok(Some("port"));
+        }
+        if self.beyond.is_some_and(|beyond| self.progress <= beyond) {
+            return Ok(None);
+        }
+
+        let Some(quiet) = self.quiet else { return Ok(self.beyond.map(|_| "output")) };
+        // A run that has not started is not being quiet.
+        if status.state() != State::Queued && (self.quiet_at.is_none() || self.progress != earlier)
+        {
+            self.quiet_at = Some(Instant::now() + quiet);
+        }
+        Ok(has_passed(self.quiet_at).then_some("quiet"))
+    }
+}
+
+fn reply(status: &str, woke_on: &str) -> Result<Step> {
+    Ok(Step::Done(format!(r#"{{"status":{status},"woke_on":"{woke_on}"}}"#)))
+}
+
+impl Operation for Wait {
+    fn step(&mut self, client: &Client) -> Result<Step> {
+        let (is_late, progress) = (has_passed(self.deadline), self.needs_progress());
+        if let Some(status) = self.watcher.unfollow(client) {
+            return reply(&status, "finished");
+        }
+        if !is_late && !progress && self.port.is_none() && self.watcher.follow(client).is_some() {
+            return Ok(self.watcher.sleep(self.deadline));
+        }
+
+        let status = match is_late {
+            true => self.watcher.look_last(client)?,
+            false => self.watcher.look(client, progress, None)?.status,
+        };
+        if status.state() == State::Finished {
+            return reply(&to_json(&status), "finished");
+        }
+
+        let unread = status.progress().saturating_sub(self.progress);
+        self.may_be_slow = !self.may_be_slow && self.output.is_some() && unread > QUICK_SCAN_BYTES;
+        if self.may_be_slow {
+            return Ok(Step::Slow);
+        }
+
+        let woke_on = self.condition_met(client, &status)?;
+        if let Some(woke_on) = woke_on.or(is_late.then_some("timeout")) {
+            return reply(&to_json(&status), woke_on);
+        }
+        // Nothing announces that a port has been opened.
+        let probe_at = self.port.map(|_| Instant::now() + LOOK_AGAIN);
+        Ok(self.watcher.sleep(earliest([self.deadline, self.quiet_at, probe_at])))
+    }
+
+    fn close(&mut self, client: &Client) {
+        self.watcher.unfollow(client);
+    }
+}
