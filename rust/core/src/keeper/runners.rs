@@ -11,16 +11,19 @@ use crate::protocol::{KeeperArgs, RunnerArgs};
 use crate::store::address::Seat;
 use crate::store::control::{self, Bells, Fifo, Mailbox};
 use crate::store::home::Home;
-use crate::store::prune;
+use crate::store::record::{self, Ended, Event, Line};
 use crate::store::roster::{self, Roster, Row};
+use crate::store::{prune, run, troubles};
+use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::limits::SoftLimits;
 use crate::sys::reap::{self, Reaped};
-use crate::sys::signal::{self, Child, Delivery, Inbox, Recipient};
-use crate::sys::{daemon, file, processes};
+use crate::sys::signal::{self, Child, Inbox, Recipient};
+use crate::sys::{daemon, file};
 
-const SWEEP_INTERVAL: Duration = Duration::from_millis(5);
-/// How long we keep trying processes that we may not signal.
-const PATIENCE: Duration = Duration::from_millis(500);
+const FIRST_SWEEP: Duration = Duration::from_millis(5);
+/// How long a stray may outlive KILL, stuck in the kernel or held by a tracer, before its run is
+/// recorded without the proof of a clean tree.
+const LONGEST_KILL: Duration = Duration::from_secs(5);
 
 /// A runner that is gone, along with everything of its that could be ended.
 pub struct Departure {
@@ -46,7 +49,8 @@ pub struct Runners {
     seats_made: u32,
     /// Runners that died at work, whose trees are not gone yet.
     died_at_work: Vec<(u32, Row)>,
-    refused_since: Option<Instant>,
+    /// When the sweeps for those trees began, and how they have fared.
+    killing: Option<(Instant, Refusals)>,
 }
 
 impl Runners {
@@ -83,7 +87,7 @@ impl Runners {
             free_seats: Vec::new(),
             seats_made: 0,
             died_at_work: Vec::new(),
-            refused_since: None,
+            killing: None,
         })
     }
 
@@ -133,10 +137,11 @@ impl Runners {
 
     /// When [`Runners::departures`] wants to be called, even with no signal.
     pub fn next_sweep(&self) -> Option<Instant> {
-        (!self.died_at_work.is_empty()).then(|| Instant::now() + SWEEP_INTERVAL)
+        let (began, _) = self.killing.as_ref()?;
+        Some(Instant::now() + FIRST_SWEEP.max(began.elapsed() / 4))
     }
 
-    /// The caller records what each was doing as lost, and then releases its seat.
+    /// A run that one had is recorded as lost. The caller does so for a task, and releases the seat.
     pub fn departures(&mut self) -> Vec<Departure> {
         self.inbox.clear();
         // A program can stop its own parent, and with it every deadline and stop.
@@ -158,12 +163,13 @@ impl Runners {
         if !self.died_at_work.is_empty()
             && let Some(tree_clean) = self.end_strays()
         {
-            let died_at_work = self.died_at_work.drain(..);
-            departures.extend(died_at_work.map(|(seat, row)| Departure {
-                seat,
-                row: Some(row),
-                tree_clean,
-            }));
+            self.killing = None;
+            for (seat, row) in std::mem::take(&mut self.died_at_work) {
+                for run_id in [&row.address.id].into_iter().chain(&row.leftovers_id) {
+                    self.record_loss(run_id, seat, tree_clean);
+                }
+                departures.push(Departure { seat, row: Some(row), tree_clean });
+            }
         }
         departures
     }
@@ -174,24 +180,32 @@ impl Runners {
         if !self.keeper_args.whole_tree {
             return Some(false);
         }
-        let (mut seen, mut refused) = (false, false);
-        let is_ours = |pid| self.children.contains_key(&pid);
-        let could_see =
-            processes::visit_descendants(std::process::id() as i32, is_ours, |process, parent| {
-                seen = true;
-                refused |= signal::kill_descendant(process, parent) == Delivery::Refused;
-            });
-        (seen, refused) = (seen || !could_see, refused || !could_see);
+        let round = kill::round(|pid| self.children.contains_key(&pid), |_| {});
         // We reap nothing during a scan, so any stray tree shows at least a zombie to it.
-        let verdict = match (seen, refused) {
-            (false, _) => Some(true),
-            (true, true) => (self.refused_since.get_or_insert_with(Instant::now).elapsed()
-                > PATIENCE)
-                .then_some(false),
-            (true, false) => None,
-        };
-        self.refused_since.take_if(|_| verdict.is_some() || !refused);
-        verdict
+        if round == Round::Nobody {
+            return Some(true);
+        }
+
+        let (began, refusals) = self.killing.get_or_insert((Instant::now(), Refusals::default()));
+        if refusals.have_lasted(round == Round::Refused) || began.elapsed() > LONGEST_KILL {
+            troubles::note("a process of a run whose runner died could not be ended");
+            return Some(false);
+        }
+        None
+    }
+
+    /// If this cannot be written, the run still reads as lost, without the proof of a clean tree.
+    fn record_loss(&self, run_id: &str, seat: u32, tree_clean: bool) {
+        let Ok(Some(attempt)) = run::read_record(&self.home, run_id) else { return };
+        if attempt.ended.is_some() || attempt.seat != (Seat { number: seat, ..self.seat.clone() }) {
+            return;
+        }
+
+        let line = Line { task: None, attempt: 1, event: Event::Ended(Ended::lost(tree_clean)) };
+        let log = file::private().append(true).open(self.home.run_record(run_id));
+        if let Err(cause) = log.and_then(|log| record::append(&log, &[line])) {
+            troubles::note(format_args!("cannot record {run_id} as lost: {cause}"));
+        }
     }
 
     pub fn release(&mut self, seat: u32) {

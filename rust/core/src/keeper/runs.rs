@@ -3,13 +3,10 @@
 
 use std::os::fd::OwnedFd;
 
-use super::runners::{Departure, Runners};
+use super::runners::Runners;
 use crate::Result;
 use crate::protocol::{Report, ToKeeper};
-use crate::store::record::{self, Ended, Event, Line};
-use crate::store::run;
 use crate::sys::channel::Channel;
-use crate::sys::file;
 use crate::sys::poll::Poll;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +41,6 @@ pub fn keep(mut runners: Runners, client: Channel, first_lease: Vec<OwnedFd>) ->
             client = None;
         }
         for departure in runners.departures() {
-            record_loss(&runners, &departure);
             runners.release(departure.seat);
         }
         if runners.inbox.told_to_quit() {
@@ -61,16 +57,4 @@ fn lease(runners: &mut Runners, links: Vec<OwnedFd>) {
             let _ = Channel::from(link).send(&Report::Refused(error));
         }
     }
-}
-
-/// If this cannot be written, the run still reads as lost, without the proof of a clean tree.
-fn record_loss(runners: &Runners, departure: &Departure) -> Option<()> {
-    let run_id = &departure.row.as_ref()?.address.id;
-    let attempt = run::read_record(&runners.home, run_id).ok()??;
-    let was_its_own =
-        attempt.seat.keeper == runners.seat.keeper && attempt.seat.number == departure.seat;
-    (was_its_own && attempt.ended.is_none()).then_some(())?;
-    let log = file::private().append(true).open(runners.home.run_record(run_id)).ok()?;
-    let event = Event::Ended(Ended::lost(departure.tree_clean));
-    record::append(&log, &[Line { task: None, attempt: 1, event }]).ok()
 }

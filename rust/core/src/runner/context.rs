@@ -9,8 +9,8 @@ use crate::protocol::{Report, RunnerArgs, ToRunner};
 use crate::store::address::{Address, Seat};
 use crate::store::control::{self, Action, Bells, Fifo, Mailbox, Termination};
 use crate::store::home::Home;
-use crate::store::index;
 use crate::store::roster::{Activity, Roster, Row};
+use crate::store::{index, troubles};
 use crate::sys::channel::{Channel, Frame};
 use crate::sys::daemon;
 use crate::sys::poll::{self, Poll};
@@ -27,6 +27,7 @@ pub enum OrderSource {
 
 pub struct RunnerContext {
     pub args: RunnerArgs,
+    pub pid: i32,
     pub home: Home,
     pub seat: Seat,
     pub roster: Roster,
@@ -51,6 +52,7 @@ impl RunnerContext {
         daemon::restore_name();
         let (link, owner) = daemon::take_link_and_owner().doing("start a runner")?;
         let home = Home::new(args.keeper_args.home.as_path());
+        troubles::begin(&home, "runner");
         let seat = Seat { keeper: args.keeper.clone(), number: args.seat };
         let set_up = || {
             let inbox = Inbox::install().doing("catch signals")?;
@@ -78,6 +80,7 @@ impl RunnerContext {
         let (link, owner) = (Some(link), Some(owner));
         Ok(Self {
             args,
+            pid: std::process::id() as i32,
             home,
             seat,
             roster,
@@ -152,6 +155,11 @@ impl RunnerContext {
         );
         self.roster.write(self.seat.number, &row)?;
         Ok(row)
+    }
+
+    /// Tells the client or the keeper that this runner will take no more work.
+    pub fn hang_up(&mut self) {
+        self.link = None;
     }
 
     pub fn vacate(&self) -> bool {

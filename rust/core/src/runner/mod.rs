@@ -5,8 +5,11 @@
 
 mod accept;
 mod context;
+mod first_signal;
 mod gate;
+mod handover;
 mod lifecycle;
+mod linger;
 mod program;
 mod sampler;
 mod streams;
@@ -20,6 +23,7 @@ use std::os::fd::OwnedFd;
 
 use self::accept::Acceptance;
 use self::context::RunnerContext;
+use self::handover::Handover;
 use self::streams::Streams;
 use crate::error::Context;
 use crate::protocol::{Assignment, BatchContext, Job, Report, ToRunner};
@@ -78,11 +82,12 @@ struct Conclusion {
     has_unkillable: bool,
     /// Closing them can wait until the result has been reported.
     streams: Option<Streams>,
+    handover: Option<Box<Handover>>,
 }
 
 impl From<Ended> for Conclusion {
     fn from(ended: Ended) -> Self {
-        Self { ended, stop_seen: false, has_unkillable: false, streams: None }
+        Self { ended, stop_seen: false, has_unkillable: false, streams: None, handover: None }
     }
 }
 
@@ -171,8 +176,11 @@ fn run_job(
         spool: job.spool,
     };
     let mut reply = Some(Report::Taken(runner.seat.clone()));
-    let mut answer =
-        |runner: &RunnerContext| reply.take().iter().for_each(|reply| runner.report(reply));
+    let mut answer = |runner: &RunnerContext| {
+        if let Some(reply) = reply.take() {
+            runner.report(&reply);
+        }
+    };
     let conclusion = carry_out(runner, &mut work, &mut |runner, milestone| {
         answer(runner);
         if milestone == Milestone::Started {
@@ -181,9 +189,14 @@ fn run_job(
     });
     // If this fails, the run reads as lost once the seat is vacated.
     let _ = work.record(Event::Ended(conclusion.ended));
+    if let Some(handover) = conclusion.handover {
+        handover.complete(runner, work);
+        return false;
+    }
+
+    let is_vacated = runner.vacate();
     let owes_output = conclusion.streams.as_ref().is_some_and(Streams::has_unsent);
-    let reusable =
-        runner.vacate() && !conclusion.has_unkillable && !owes_output && runner.is_sound();
+    let reusable = is_vacated && !conclusion.has_unkillable && !owes_output && runner.is_sound();
     answer(runner);
     if reusable {
         let attempt = run::from_events(&job.run_id, work.stored).filter(|run| run.ended.is_some());
@@ -289,14 +302,21 @@ impl Batch {
             }
             self.keeper_bells.progressed();
         });
-        let Conclusion { mut ended, stop_seen, has_unkillable, .. } = conclusion;
+        let Conclusion { mut ended, stop_seen, has_unkillable, handover, .. } = conclusion;
         let failed = ended.tally() == Tally::Failed;
         ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
         let result = (ended.tally(), ended.again);
         let (tally, again) =
             work.record(Event::Ended(ended)).map_or((Tally::Lost, false), |()| result);
+        if let Some(handover) = handover {
+            runner.report(&Report::Done { tally, again, retiring: true });
+            handover.complete(runner, work);
+            return Break(false);
+        }
+
+        let is_vacated = runner.vacate();
         // Unlike a client, a keeper has no better place for the work if our files have been deleted.
-        let retiring = !runner.vacate() || has_unkillable || runner.inbox.told_to_quit();
+        let retiring = !is_vacated || has_unkillable || runner.inbox.told_to_quit();
         runner.bells.state_changed();
         // Before the report, so that the keeper never takes us for idle when we are not.
         let next = self

@@ -16,6 +16,7 @@ use crate::store::home::Home;
 use crate::store::output;
 use crate::store::record::Event;
 use crate::sys::poll::Poll;
+use crate::sys::process_details::{PipeId, pipe_id};
 use crate::sys::signal::Inbox;
 use crate::sys::{fifo, file, pty};
 
@@ -39,6 +40,8 @@ pub enum Flow {
 pub struct Tee {
     pipe: OwnedFd,
     unsent: VecDeque<u8>,
+    /// The run that its reader asked for is over, and only `unsent` is still owed.
+    is_closing: bool,
 }
 
 /// Writes what fits. False means that the reader has gone.
@@ -54,6 +57,12 @@ fn write_some(pipe: &OwnedFd, queue: &mut VecDeque<u8>) -> bool {
 }
 
 impl Tee {
+    /// Writes what fits, and returns whether there may be more to write later.
+    fn send(&mut self) -> bool {
+        let has_reader = write_some(&self.pipe, &mut self.unsent);
+        has_reader && !(self.is_closing && self.unsent.is_empty())
+    }
+
     pub fn flush(mut self, inbox: &Inbox) {
         while write_some(&self.pipe, &mut self.unsent)
             && !self.unsent.is_empty()
@@ -80,8 +89,18 @@ struct Outlet {
 impl Outlet {
     fn new((pipe, far_end): (OwnedFd, OwnedFd), tee: Option<OwnedFd>) -> io::Result<Self> {
         tee.iter().try_for_each(fifo::set_nonblocking)?;
-        let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new() });
+        let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new(), is_closing: false });
         Ok(Self { pipe, far_end, widened: false, tee, spool: None })
+    }
+
+    fn copy_to_tee(&mut self, bytes: &[u8]) {
+        let Some(tee) = &mut self.tee else { return };
+        if !tee.is_closing {
+            tee.unsent.extend(bytes);
+        }
+        if !tee.send() {
+            self.tee = None;
+        }
     }
 }
 
@@ -100,13 +119,15 @@ struct Inlet {
 }
 
 pub struct Streams {
-    /// A terminal has one: it merges standard error into standard output.
+    /// With `merge_output` or a terminal there is one, for both streams.
     outlets: Vec<Outlet>,
     inlet: Option<Inlet>,
     /// Held only until the program has its own copy.
-    far_input: Option<OwnedFd>,
+    far_input: Option<File>,
     senders: Option<Mailbox>,
     pub terminal: Option<Terminal>,
+    /// The program's standard input, if that is a pipe.
+    pub input_pipe: Option<PipeId>,
     buffer: Vec<u8>,
 }
 
@@ -125,7 +146,10 @@ impl Streams {
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
             let mut pipe = || runner.spare_pipes.pop().map_or_else(output_pipe, Ok);
-            let outlets = vec![Outlet::new(pipe()?, out)?, Outlet::new(pipe()?, err)?];
+            let mut outlets = vec![Outlet::new(pipe()?, out)?];
+            if spec.merge_output != Some(true) {
+                outlets.push(Outlet::new(pipe()?, err)?);
+            }
             if mode == Stdin::Pipe || spec.input.is_some() {
                 let (theirs, ours) = fifo::pipe()?;
                 fifo::set_nonblocking(&ours)?;
@@ -148,7 +172,9 @@ impl Streams {
         work.outputs
             .iter_mut()
             .for_each(|output_file| output_file.begin(address, spec.output_cap()));
-        Ok(Self { outlets, inlet, far_input, senders, terminal, buffer: Vec::new() })
+        let far_input = far_input.map(File::from);
+        let input_pipe = far_input.as_ref().and_then(|input| pipe_id(&input.metadata().ok()?));
+        Ok(Self { outlets, inlet, far_input, senders, terminal, input_pipe, buffer: Vec::new() })
     }
 
     pub fn far_ends<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
@@ -200,10 +226,7 @@ impl Streams {
     pub fn serve(&mut self, flow: Flow, home: &Home, work: &mut Work) -> bool {
         match flow {
             Flow::Output(stream) => return self.read(stream, home, work) > 0,
-            Flow::Tee(stream) => self.outlets[stream]
-                .tee
-                .take_if(|tee| !write_some(&tee.pipe, &mut tee.unsent))
-                .map_or((), drop),
+            Flow::Tee(stream) => self.outlets[stream].copy_to_tee(&[]),
             Flow::Input => self.feed(work),
             Flow::Senders => {
                 let messages = self.senders.as_mut().map(Mailbox::collect).unwrap_or_default();
@@ -275,10 +298,7 @@ impl Streams {
             }
         }
         output_file.write(bytes);
-        outlet.tee.take_if(|tee| {
-            tee.unsent.extend(bytes);
-            !write_some(&tee.pipe, &mut tee.unsent)
-        });
+        outlet.copy_to_tee(bytes);
         if let (Some(terminal), Some(inlet)) = (&mut self.terminal, &mut self.inlet) {
             let reply = terminal.show(bytes);
             if inlet.backlog.len() < BACKLOG_BYTES {
@@ -288,8 +308,8 @@ impl Streams {
         len
     }
 
-    /// Stores what was written before the tree ended.
-    pub fn finish(&mut self, runner: &RunnerContext, work: &mut Work) {
+    /// Stores what has been written so far.
+    pub fn drain(&mut self, runner: &RunnerContext, work: &mut Work) {
         for stream in 0..self.outlets.len() {
             let mut drained = 0;
             while let len @ 1.. = self.read(stream, &runner.home, work)
@@ -299,6 +319,30 @@ impl Streams {
             }
         }
         self.terminal.iter_mut().for_each(Terminal::store);
+    }
+
+    /// Sends all further output to `work`, the run that has taken over the leftovers.
+    pub fn redirect(&mut self, runner: &RunnerContext, work: &mut Work) {
+        let address = &work.row.address;
+        for output in work.outputs.iter_mut() {
+            output.begin(address, work.spec.output_cap());
+        }
+        for outlet in &mut self.outlets {
+            outlet.spool = None;
+            if let Some(tee) = &mut outlet.tee {
+                tee.is_closing = true;
+            }
+            outlet.copy_to_tee(&[]);
+        }
+        if let Some(terminal) = &mut self.terminal {
+            let path = output::attempt_path(&runner.home, address, "screen");
+            *terminal = Terminal::new(work.spec.size(), path);
+        }
+    }
+
+    /// For when the tree has ended.
+    pub fn finish(&mut self, runner: &RunnerContext, work: &mut Work) {
+        self.drain(runner, work);
         if self.senders.is_some() {
             let _ = std::fs::remove_file(Fifo::Input.path(&runner.home, &runner.seat));
         }

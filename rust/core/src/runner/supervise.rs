@@ -1,17 +1,21 @@
 //! The loop that carries one program from its start until nothing of its tree is left.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::context::{OrderSource, RunnerContext};
+use super::first_signal::FirstSignal;
+use super::handover::{self, Handover, Successor};
 use super::lifecycle::{Cause, Lifecycle, Phase, Step, Trigger};
+use super::linger::{Ending, Linger};
 use super::sampler::Sampler;
 use super::streams::{Flow, Streams};
 use super::tree::{Remains, Tree};
 use super::{Conclusion, Milestone, Work, program};
-use crate::spec::{self, Leftovers};
+use crate::spec::{self, Leftovers, RunSpec, StopOrder};
 use crate::status::{Outcome, now_us};
-use crate::store::control::Action;
+use crate::store::control::{Action, Termination};
 use crate::store::record::{self, Ended, Started, Usage};
+use crate::store::troubles;
 use crate::sys::poll::Poll;
 use crate::sys::reap::Exit;
 use crate::sys::signal;
@@ -34,6 +38,14 @@ struct Supervision<'a, 'w> {
     sampler: Option<Sampler>,
     reason: Option<String>,
     stop_seen: bool,
+    /// The first signals that have been sent. A stop is repeated until it is acknowledged.
+    signals_sent: Vec<i32>,
+    /// Present from the program's exit until its leftovers are ended or handed over.
+    linger: Option<Linger>,
+    ended_leftovers: Option<Ending>,
+    /// The ending began when the program had exited already.
+    ended_after_exit: bool,
+    successor: Option<Successor>,
 }
 
 pub(super) fn run(
@@ -52,23 +64,44 @@ pub(super) fn run(
         Ok(started) => started,
         Err(failure) => return program::explain(failure, spec).into(),
     };
-    let whole_tree = runner.args.keeper_args.whole_tree;
     // Its room was set aside. Should it fail even so, the program must still be supervised.
     let _ = work.record(record::Event::Started(Started {
-        at_us,
         pid: leader.pid(),
-        runner_pid: work.row.pid,
-        seat: runner.seat.clone(),
-        whole_tree,
-        deadline_us: spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64),
         output_at: [0, 1].map(|stream| work.outputs[stream].base),
+        ..self::started(runner, spec, at_us)
     }));
     reached(runner, Milestone::Started);
     streams.program_started(work);
+    let tree = Tree::new(leader, pidfd, runner.args.keeper_args.whole_tree);
+    until_empty(runner, work, tree, streams, began)
+}
+
+/// The line of a start, but for its program and its output.
+pub(super) fn started(runner: &RunnerContext, spec: &RunSpec, at_us: u64) -> Started {
+    Started {
+        at_us,
+        pid: 0,
+        runner_pid: runner.pid,
+        seat: runner.seat.clone(),
+        whole_tree: runner.args.keeper_args.whole_tree,
+        deadline_us: spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64),
+        output_at: [0, 0],
+    }
+}
+
+/// Returns when the tree is empty, or when what is left of it is to go on as another run.
+pub(super) fn until_empty(
+    runner: &mut RunnerContext,
+    work: &mut Work,
+    tree: Tree,
+    streams: Streams,
+    began: Instant,
+) -> Conclusion {
+    let (spec, cpu_before) = (work.spec, tree.cpu);
     let mut supervision = Supervision {
         runner,
         work,
-        tree: Tree::new(leader, pidfd, whole_tree),
+        tree,
         streams,
         lifecycle: Lifecycle::START,
         deadline: spec.timeout().map(|timeout| began + timeout),
@@ -76,11 +109,16 @@ pub(super) fn run(
         sampler: Sampler::for_spec(spec),
         reason: None,
         stop_seen: false,
+        signals_sent: Vec::new(),
+        linger: None,
+        ended_leftovers: None,
+        ended_after_exit: false,
+        successor: None,
     };
-    while supervision.tree.remains == Remains::Some {
+    while supervision.tree.remains == Remains::Some && supervision.successor.is_none() {
         supervision.turn();
     }
-    supervision.conclude(began)
+    supervision.conclude(began, cpu_before)
 }
 
 impl Supervision<'_, '_> {
@@ -124,34 +162,42 @@ impl Supervision<'_, '_> {
         };
         let sample_at = self.sampler.as_ref().map(|sampler| sampler.due);
         let store_at = self.streams.terminal.as_ref().and_then(|terminal| terminal.store_at);
-        let timers =
-            [kill_at, self.deadline, self.idle_deadline, sample_at, store_at, self.tree.sweep_at];
-        timers.into_iter().flatten().min()
+        let linger_at = self.linger.as_ref().map(|linger| linger.due);
+        let deadlines = [self.deadline, self.idle_deadline];
+        let timers = [kill_at, sample_at, store_at, linger_at, self.tree.sweep_at];
+        timers.into_iter().chain(deadlines).flatten().min()
     }
 
     fn check_timers(&mut self, now: Instant) {
         let grace = self.work.spec.kill_after();
         if self.deadline.take_if(|at| *at <= now).is_some() {
-            self.end(Cause::Deadline, grace, None);
+            self.end(Cause::Deadline, grace, None, None);
         }
         if self.idle_deadline.take_if(|at| *at <= now).is_some() {
             let seconds = self.work.spec.idle_timeout_s.unwrap_or_default();
-            self.end(
-                Cause::Idle,
-                grace,
-                Some(format!("idle_timeout_s: no output for {seconds} s")),
-            );
+            let reason = format!("idle_timeout_s: no output for {seconds} s");
+            self.end(Cause::Idle, grace, None, Some(reason));
+        }
+        if let Some(linger) = self.linger.as_mut().filter(|linger| linger.due <= now)
+            && linger.is_over(&self.tree)
+        {
+            self.collect();
+            self.settle_leftovers(false);
+        }
+        if self.successor.is_some() {
+            return;
         }
         if let Some(sampler) = self.sampler.as_mut().filter(|sampler| sampler.due <= now)
             && let Some((cause, reason)) = sampler.sample(&self.tree)
         {
             // One that outlives TERM and is still over its memory limit endangers the machine.
             let repeated = cause == Cause::Memory && self.lifecycle.cause == Some(cause);
-            self.end(cause, if repeated { Default::default() } else { grace }, Some(reason));
+            self.end(cause, if repeated { Duration::ZERO } else { grace }, None, Some(reason));
         }
-        self.advance(Trigger::TimePassed);
+        self.advance(Trigger::TimePassed, None);
         if self.tree.sweep_at.is_some_and(|at| at <= now) {
             self.tree.sweep();
+            self.begin_lingering_if_due();
         }
         if self.store_screen(now) {
             self.runner.bells.progressed();
@@ -168,23 +214,49 @@ impl Supervision<'_, '_> {
 
     fn collect(&mut self) {
         self.tree.collect();
-        if self.tree.exit.is_some()
+        self.begin_lingering_if_due();
+    }
+
+    fn begin_lingering_if_due(&mut self) {
+        let is_due = self.tree.exit.is_some()
+            && self.tree.remains == Remains::Some
             && self.lifecycle.phase == Phase::Running
             && self.work.spec.leftovers != Some(Leftovers::Wait)
-        {
-            self.advance(Trigger::End { cause: None, grace: self.work.spec.kill_after() });
+            && self.linger.is_none()
+            && self.successor.is_none();
+        if is_due {
+            self.linger = Some(Linger::new(self.work.spec.linger(), self.streams.input_pipe));
+        }
+    }
+
+    /// Ends the lingering by handing the leftovers over, or else by ending them.
+    fn settle_leftovers(&mut self, was_cut_short: bool) {
+        if self.tree.remains == Remains::Some && self.work.spec.leftovers == Some(Leftovers::Keep) {
+            match handover::publish(self.runner, self.work, &self.tree) {
+                Ok(successor) => {
+                    self.successor = Some(successor);
+                    self.linger = None;
+                    return;
+                }
+                Err(error) => troubles::note(&error),
+            }
+        }
+        self.end_leftovers(was_cut_short, self.work.spec.kill_after(), None);
+    }
+
+    fn end_leftovers(&mut self, was_cut_short: bool, grace: Duration, signal: Option<i32>) {
+        if let Some(linger) = self.linger.take().filter(|_| self.tree.remains == Remains::Some) {
+            self.ended_leftovers = Some(linger.ending(&self.tree, was_cut_short));
+            self.advance(Trigger::End { cause: None, grace }, signal);
         }
     }
 
     fn obey(&mut self, order: Action) {
         match order {
-            Action::Stop(crate::store::control::Termination { kill_after_s, .. }) => {
+            Action::Stop(Termination { kill_after_s, signal }) => {
                 self.stop_seen = true;
-                self.end(
-                    Cause::Stop,
-                    kill_after_s.map_or(self.work.spec.kill_after(), spec::seconds),
-                    None,
-                );
+                let grace = kill_after_s.map_or(self.work.spec.kill_after(), spec::seconds);
+                self.end(Cause::Stop, grace, signal.as_deref().and_then(signal::number), None);
             }
             Action::Signal { name, pid } => {
                 if let Some(number) = signal::number(&name) {
@@ -196,25 +268,53 @@ impl Supervision<'_, '_> {
         }
     }
 
-    fn end(&mut self, cause: Cause, grace: std::time::Duration, reason: Option<String>) {
+    fn end(&mut self, cause: Cause, grace: Duration, signal: Option<i32>, reason: Option<String>) {
         self.collect();
+        // Once the program has exited the outcome is its own, but a limit is on the whole tree.
+        match cause {
+            _ if self.successor.is_some() => return,
+            Cause::Stop if self.linger.is_some() => return self.end_leftovers(true, grace, signal),
+            Cause::Deadline | Cause::Idle if self.linger.is_some() => {
+                return self.settle_leftovers(true);
+            }
+            _ => self.linger = None,
+        }
         if self.lifecycle.phase == Phase::Running && self.tree.remains == Remains::Some {
             self.reason = reason;
         }
-        self.advance(Trigger::End { cause: Some(cause), grace });
+        self.advance(Trigger::End { cause: Some(cause), grace }, signal);
     }
 
-    fn advance(&mut self, event: Trigger) {
+    /// `chosen` is a stop's own signal, which is sent even if the ending began with another.
+    fn advance(&mut self, trigger: Trigger, chosen: Option<i32>) {
         if self.tree.remains != Remains::Some {
             return;
         }
-        let was_running = self.lifecycle.phase == Phase::Running;
+        let (was_running, now) = (self.lifecycle.phase == Phase::Running, Instant::now());
+        if was_running {
+            self.ended_after_exit = self.tree.exit.is_some();
+        }
         let step;
-        (self.lifecycle, step) = self.lifecycle.next(event, Instant::now());
-        match step {
-            Some(Step::Terminate) => self.tree.end(libc::SIGTERM),
-            Some(Step::Kill) => self.tree.end(libc::SIGKILL),
-            None => return,
+        (self.lifecycle, step) = self.lifecycle.next(trigger, now);
+
+        let is_new = chosen.is_some_and(|number| !self.signals_sent.contains(&number));
+        match (step, self.lifecycle.phase) {
+            (Some(Step::Kill), _) => self.tree.kill(),
+            (_, Phase::Terminating { kill_at }) if step.is_some() || is_new => {
+                let spec = self.work.spec;
+                let own = spec.stop_signal.as_deref().and_then(signal::number);
+                let number = chosen.or(own).unwrap_or(libc::SIGTERM);
+                let holds = spec.stop_order == Some(StopOrder::ParentsFirst);
+                let hold_until = holds.then(|| now + (kill_at - now) / 2);
+                let on_terminal = self.streams.terminal.is_some();
+                self.signals_sent.push(number);
+                if number == libc::SIGKILL {
+                    self.advance(Trigger::End { cause: None, grace: Duration::ZERO }, None);
+                } else {
+                    self.tree.terminate(FirstSignal::new(number, hold_until, on_terminal));
+                }
+            }
+            _ => return,
         }
         if was_running {
             // Only the state's name depends on it.
@@ -222,9 +322,22 @@ impl Supervision<'_, '_> {
         }
     }
 
-    fn conclude(self, began: Instant) -> Conclusion {
+    fn conclude(self, began: Instant, cpu_before: Duration) -> Conclusion {
         let Self { runner, work, tree, mut streams, lifecycle, reason, stop_seen, .. } = self;
-        streams.finish(runner, work);
+        let Self { ended_leftovers, successor, .. } = self;
+        if successor.is_some() {
+            streams.drain(runner, work);
+        } else {
+            streams.finish(runner, work);
+        }
+
+        let leftovers_killed = match &ended_leftovers {
+            Some(ending) => ending.count.max(tree.signalled()),
+            None if self.ended_after_exit => tree.signalled(),
+            None => 0,
+        };
+        let ended_leftovers = ended_leftovers.filter(|_| leftovers_killed > 0);
+        let warning = ended_leftovers.map(|ending| ending.warning(leftovers_killed, work.spec));
         let (exit_code, number) = match tree.exit {
             Some(Exit::Code(code)) => (Some(code), None),
             Some(Exit::Signal(number)) => (None, Some(number)),
@@ -243,9 +356,9 @@ impl Supervision<'_, '_> {
         let failed_write = work.outputs.iter().find_map(|output_file| output_file.error.as_ref());
         let usage = Usage {
             duration_us: began.elapsed().as_micros() as u64,
-            cpu_us: tree.cpu.as_micros() as u64,
+            cpu_us: (tree.cpu - cpu_before).as_micros() as u64,
             max_rss_bytes: tree.max_rss_bytes,
-            leftovers_killed: tree.leftovers_killed(),
+            leftovers_killed,
             produced: extents.map(|extent| extent.produced),
             kept: extents.map(|extent| extent.kept()),
             output_error: failed_write
@@ -261,8 +374,14 @@ impl Supervision<'_, '_> {
                 has_unkillable.then(|| "processes remain that this user may not signal".into())
             }),
             usage: Some(usage),
+            warnings: warning.into_iter().collect(),
+            leftovers_run_id: successor.as_ref().map(|successor| successor.run_id.clone()),
             ..Ended::default()
         };
-        Conclusion { ended, stop_seen, has_unkillable, streams: Some(streams) }
+        let (handover, streams) = match successor {
+            Some(successor) => (Some(Box::new(Handover { successor, tree, streams })), None),
+            None => (None, Some(streams)),
+        };
+        Conclusion { ended, stop_seen, has_unkillable, streams, handover }
     }
 }

@@ -4,17 +4,16 @@ use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use super::first_signal::FirstSignal;
+use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::processes::{self, Process};
 use crate::sys::reap::{self, Exit, Reaped};
-use crate::sys::signal::{self, Child, Delivery, Recipient};
+use crate::sys::signal::{self, Child, Recipient};
 
 /// Signalling the group usually empties the tree within this time. Only if it has not do we scan
 /// the process table, whose cost grows with everything else on the machine.
 const FIRST_SWEEP: Duration = Duration::from_millis(10);
 const SLOWEST_SWEEP: Duration = Duration::from_millis(200);
-/// How long KILL may find only processes that it cannot reach before we report them and go.
-const PATIENCE: Duration = Duration::from_millis(500);
-const TERM_AND_CONT: [i32; 2] = [libc::SIGTERM, libc::SIGCONT];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remains {
@@ -37,19 +36,21 @@ pub struct Tree {
     /// When [`Tree::sweep`] wants to be called.
     pub sweep_at: Option<Instant>,
     sweep_interval: Duration,
-    /// The signal that the tree is being ended with.
-    ending: Option<i32>,
-    group_terminated: bool,
-    swept: bool,
-    signalled: HashSet<(i32, u64)>,
-    ending_leftovers: bool,
-    refused_since: Option<Instant>,
+    /// Whether a process below our own children can be signalled by itself.
+    reaches_deep: bool,
+    /// The tree is a run of leftovers, which has no program of its own.
+    is_leftovers: bool,
+    first_signal: Option<FirstSignal>,
+    /// Present once KILL has been sent.
+    killing: Option<Refusals>,
+    killed: HashSet<(i32, u64)>,
 }
 
 impl Tree {
     pub fn new(leader: Child, pidfd: Option<OwnedFd>, whole: bool) -> Self {
         Self {
             leader,
+            reaches_deep: pidfd.is_some(),
             pidfd,
             whole,
             exit: None,
@@ -58,21 +59,34 @@ impl Tree {
             max_rss_bytes: 0,
             sweep_at: None,
             sweep_interval: FIRST_SWEEP,
-            ending: None,
-            group_terminated: false,
-            swept: false,
-            signalled: HashSet::new(),
-            ending_leftovers: false,
-            refused_since: None,
+            is_leftovers: false,
+            first_signal: None,
+            killing: None,
+            killed: HashSet::new(),
         }
+    }
+
+    /// From here on, `exit` is that of the last process to end.
+    pub fn become_leftovers(&mut self) {
+        self.is_leftovers = true;
+        self.max_rss_bytes = 0;
+    }
+
+    /// The process that stands for the leftovers: the oldest, or where the group is all that can
+    /// be seen, its leader.
+    pub fn main_pid(&self) -> i32 {
+        let oldest = self.members().into_iter().min_by_key(|member| member.started);
+        oldest.filter(|_| self.whole).map_or(self.leader.pid(), |oldest| oldest.pid)
     }
 
     pub fn is_proven_empty(&self) -> bool {
         self.whole && self.remains == Remains::None
     }
 
-    pub fn leftovers_killed(&self) -> u32 {
-        if self.ending_leftovers { self.signalled.len() as u32 } else { 0 }
+    /// How many processes have been signalled one by one.
+    pub fn signalled(&self) -> u32 {
+        let reached = self.first_signal.iter().flat_map(|first| &first.reached);
+        (self.killed.len() + reached.filter(|one| !self.killed.contains(one)).count()) as u32
     }
 
     pub fn members(&self) -> Vec<Process> {
@@ -107,11 +121,11 @@ impl Tree {
                 Reaped::Child { pid, exit, cpu, max_rss_bytes } => {
                     self.cpu += cpu;
                     self.max_rss_bytes = self.max_rss_bytes.max(max_rss_bytes);
-                    if pid == self.leader.pid() && self.exit.is_none() {
+                    if pid == self.leader.pid() && self.exit.is_none() || self.is_leftovers {
                         (self.exit, self.pidfd) = (Some(exit), None);
                     }
                     // Its children are ours now, and may not have been signalled.
-                    if self.ending.is_some() {
+                    if self.first_signal.is_some() || self.killing.is_some() {
                         self.sweep_interval = FIRST_SWEEP;
                         self.sweep_at =
                             self.sweep_at.map(|at| at.min(Instant::now() + FIRST_SWEEP));
@@ -128,22 +142,32 @@ impl Tree {
         self.sweep_at.get_or_insert_with(|| Instant::now() + self.sweep_interval);
     }
 
-    /// Begins or hardens the ending, with SIGTERM or SIGKILL.
-    pub fn end(&mut self, with: i32) {
-        if self.ending.replace(with).is_none() {
-            self.ending_leftovers = self.exit.is_some();
+    /// Begins the ending, or begins it anew with another signal.
+    pub fn terminate(&mut self, mut first: FirstSignal) {
+        (self.sweep_at, self.sweep_interval) = (None, FIRST_SWEEP);
+        let one_by_one = first.hold_until.is_some()
+            && (self.reaches_deep
+                || self.exit.is_none() && first.is_passed_on_by(self.leader.pid()));
+        match self.group() {
+            Some(group) if !one_by_one => {
+                signal_and_wake(&group, first.number);
+                first.group = Some(self.leader.pid());
+            }
+            Some(_) if !self.whole => signal_and_wake(&Recipient::Child(self.leader), first.number),
+            _ => {
+                self.first_signal = Some(first);
+                return self.sweep();
+            }
         }
+        self.first_signal = Some(first);
+        self.sweep_soon();
+    }
+
+    pub fn kill(&mut self) {
+        self.killing = Some(Refusals::default());
         (self.sweep_at, self.sweep_interval) = (None, FIRST_SWEEP);
         let Some(group) = self.group() else { return self.sweep() };
-        if self.ending_leftovers {
-            let members = self.members();
-            self.signalled.extend(members.iter().map(|member| (member.pid, member.started)));
-        }
-        signal::send(&group, with);
-        if with == libc::SIGTERM {
-            signal::send(&group, libc::SIGCONT);
-            self.group_terminated = true;
-        }
+        signal::send(&group, libc::SIGKILL);
         self.sweep_soon();
     }
 
@@ -151,61 +175,48 @@ impl Tree {
     pub fn sweep(&mut self) {
         self.sweep_at = None;
         self.sweep_interval = SLOWEST_SWEEP.min(self.sweep_interval * 3 / 2);
-        match (self.ending, self.whole) {
-            (Some(libc::SIGKILL), _) => self.kill_each(),
-            (Some(_), true) => self.terminate_each(),
-            _ => {}
+        if self.killing.is_some() {
+            self.kill_each();
+        } else {
+            self.signal_those_due();
         }
         self.collect();
     }
 
-    fn terminate_each(&mut self) {
-        if std::mem::replace(&mut self.swept, true) {
-            // Only orphans now: a new process that still has a parent may be its clean-up.
-            return visit_descendants(|process, parent| {
-                if parent.is_none() {
-                    self.terminate_once(process, None);
-                }
-            });
-        }
-        // Listed in full before any is signalled, so that what a handler starts is left alone.
-        let mut found = Vec::new();
-        visit_descendants(|process, parent| found.push((*process, parent.copied())));
-        found.iter().for_each(|(process, parent)| self.terminate_once(process, parent.as_ref()));
-    }
+    fn signal_those_due(&mut self) {
+        let group = self.group();
+        let Some(first) = &mut self.first_signal else { return };
+        let mut look_again = self.whole && first.pass();
 
-    fn terminate_once(&mut self, process: &Process, parent: Option<&Process>) {
-        let identity = (process.pid, process.started);
-        let had_it = self.group_terminated && process.group == self.leader.pid()
-            || self.signalled.contains(&identity);
-        if process.alive
-            && !had_it
-            && signal::send_to_descendant(process, parent, &TERM_AND_CONT) == Delivery::Sent
-        {
-            self.signalled.insert(identity);
+        // Where the leader's children cannot be reached one by one, the group stands for them.
+        if let Some(group) = group.filter(|_| !self.reaches_deep && first.group.is_none()) {
+            if first.is_holding() && self.exit.is_none() {
+                look_again = true;
+            } else {
+                signal_and_wake(&group, first.number);
+                first.group = Some(self.leader.pid());
+            }
+        }
+        if look_again {
+            let next = Instant::now() + self.sweep_interval;
+            let release = first.hold_until.filter(|_| first.is_holding());
+            self.sweep_at = Some(release.map_or(next, |release| release.min(next)));
         }
     }
 
     fn kill_each(&mut self) {
-        let (mut seen, mut refused) = (false, false);
-        if self.whole {
-            visit_descendants(|process, parent| {
-                seen = true;
-                match signal::kill_descendant(process, parent) {
-                    Delivery::Sent => _ = self.signalled.insert((process.pid, process.started)),
-                    Delivery::Refused => refused = true,
-                    Delivery::Gone => {}
-                }
-            });
+        let was_refused = if self.whole {
+            let note = |process: &Process| _ = self.killed.insert((process.pid, process.started));
+            // Seeing nobody while children remain means that `/proc` hides them from us.
+            kill::round(|_| false, note) != Round::Killed
         } else {
-            self.group().map(|group| signal::send(&group, libc::SIGKILL));
+            if let Some(group) = self.group() {
+                signal::send(&group, libc::SIGKILL);
+            }
             // The group's answer says nothing of its members, so a survivor counts as a refusal.
-            refused = true;
-        }
-        // Seeing nobody while children remain means that `/proc` hides them from us.
-        if !refused && seen {
-            self.refused_since = None;
-        } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            true
+        };
+        if self.killing.get_or_insert_default().have_lasted(was_refused) {
             self.collect();
             if self.remains == Remains::Some {
                 self.remains = Remains::Unreachable;
@@ -225,13 +236,22 @@ impl Tree {
                 _ = signal::send(&Recipient::Child(self.leader), signal)
             }
             _ if self.whole => visit_descendants(|process, parent| {
-                if pid.map_or(process.group == group, |pid| process.pid == pid) {
+                // Leftovers have no group in common, so those at the top stand for the program.
+                let is_program =
+                    if self.is_leftovers { parent.is_none() } else { process.group == group };
+                if pid.map_or(is_program, |pid| process.pid == pid) {
                     signal::send_to_descendant(process, parent, &[signal]);
                 }
             }),
             _ => {}
         }
     }
+}
+
+/// A stopped process would not act on the signal.
+fn signal_and_wake(recipient: &Recipient, number: i32) {
+    signal::send(recipient, number);
+    signal::send(recipient, libc::SIGCONT);
 }
 
 fn visit_descendants(visit: impl FnMut(&Process, Option<&Process>)) {

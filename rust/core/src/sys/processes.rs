@@ -69,7 +69,7 @@ fn pids() -> impl Iterator<Item = i32> {
 }
 
 #[cfg(target_os = "linux")]
-fn last_pid() -> Option<i32> {
+pub(super) fn last_pid() -> Option<i32> {
     let mut buffer = [0; 128];
     str::from_utf8(read_small("/proc/loadavg", &mut buffer)?)
         .ok()?

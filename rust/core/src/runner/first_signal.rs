@@ -1,0 +1,122 @@
+//! Who gets the first signal of an ending, and when. Each process gets it at most once.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Instant;
+
+use crate::sys::daemon;
+use crate::sys::process_details::{self as details, Moment};
+use crate::sys::processes::{self, Process};
+use crate::sys::signal::{self, Delivery};
+
+/// Why the children of a process are, or are not, signalled in this pass.
+#[derive(Clone, Copy, PartialEq)]
+enum Children {
+    /// Their parent has not had the signal before, so none of them is its answer to it.
+    All,
+    /// Those that began after the signal are someone's clean-up, and are left until KILL.
+    OlderOnly,
+    /// Their parent handles the signal, and has the first go at them.
+    Held,
+    /// They are the work of a runward inside this run, which stops them itself.
+    Supervised,
+}
+
+pub struct FirstSignal {
+    pub number: i32,
+    began: Moment,
+    /// Until then, a process that handles the signal is left to end its own children.
+    pub hold_until: Option<Instant>,
+    /// A group that has had it all at once.
+    pub group: Option<i32>,
+    on_terminal: bool,
+    pub reached: HashSet<(i32, u64)>,
+}
+
+impl FirstSignal {
+    pub fn new(number: i32, hold_until: Option<Instant>, on_terminal: bool) -> Self {
+        let began = Moment::now();
+        Self { number, began, hold_until, group: None, on_terminal, reached: HashSet::new() }
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.hold_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    /// A shell's handler only sets a flag, and its trap runs once its child has ended.
+    pub fn is_passed_on_by(&self, pid: i32) -> bool {
+        details::handles(pid, self.number) && !details::is_shell(pid)
+    }
+
+    /// Signals whoever is due. Returns whether another pass may find more to do, though no child
+    /// of ours ends meanwhile.
+    pub fn pass(&mut self) -> bool {
+        // All is decided before anything is sent, which would change what we look at.
+        let mut found = Vec::new();
+        processes::visit_descendants(
+            std::process::id() as i32,
+            |_| false,
+            |process, parent| found.push((*process, parent.copied())),
+        );
+        let has_children = |pid| found.iter().any(|(other, _)| other.parent == pid);
+
+        let mut rules: HashMap<i32, Children> = HashMap::new();
+        let mut due = Vec::new();
+        let mut look_again = false;
+        for (process, parent) in found.iter().filter(|(process, _)| process.alive) {
+            let rule = rules.get(&process.parent).copied().unwrap_or(Children::OlderOnly);
+            let is_clean_up = rule == Children::OlderOnly && self.began.precedes(process);
+            if is_clean_up || matches!(rule, Children::Held | Children::Supervised) {
+                look_again |= rule == Children::Held;
+                rules.insert(process.pid, rule);
+                continue;
+            }
+
+            let is_supervisor = details::name(process.pid) == daemon::PROCESS_NAME;
+            let is_new = !self.has_reached(process);
+            if is_new {
+                due.push((
+                    process,
+                    parent,
+                    if is_supervisor { libc::SIGTERM } else { self.number },
+                ));
+            } else if self.on_terminal && is_interactive_shell(process.pid) {
+                // It ignores TERM. Its hang-up waits for its jobs, to which it would pass that on.
+                if has_children(process.pid) {
+                    look_again = true;
+                } else {
+                    due.push((process, parent, libc::SIGHUP));
+                }
+            }
+
+            let rule = if is_supervisor {
+                Children::Supervised
+            } else if self.is_holding() && self.is_passed_on_by(process.pid) {
+                Children::Held
+            } else if is_new {
+                Children::All
+            } else {
+                Children::OlderOnly
+            };
+            rules.insert(process.pid, rule);
+        }
+
+        for (process, parent, number) in due {
+            let signals = [number, libc::SIGCONT];
+            if signal::send_to_descendant(process, parent.as_ref(), &signals) == Delivery::Sent {
+                let is_first = self.reached.insert((process.pid, process.started));
+                look_again |= is_first && self.on_terminal;
+            }
+        }
+        look_again
+    }
+
+    fn has_reached(&self, process: &Process) -> bool {
+        self.reached.contains(&(process.pid, process.started)) || self.group == Some(process.group)
+    }
+}
+
+/// Only a shell that does job control ignores being stopped for the terminal's sake.
+fn is_interactive_shell(pid: i32) -> bool {
+    details::is_shell(pid)
+        && [libc::SIGTSTP, libc::SIGTTOU].into_iter().any(|number| details::ignores(pid, number))
+}

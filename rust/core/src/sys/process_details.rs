@@ -1,0 +1,100 @@
+//! What an ending needs to know about one process. Without `/proc`, every answer is "no".
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use super::processes::{Process, read_small};
+
+const SHELLS: [&str; 10] =
+    ["sh", "ash", "bash", "busybox", "dash", "ksh", "ksh93", "mksh", "yash", "zsh"];
+
+/// The name that `ps` shows.
+pub fn name(pid: i32) -> String {
+    let mut buffer = [0; 64];
+    let name = read_small(&format!("/proc/{pid}/comm"), &mut buffer).unwrap_or_default();
+    String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
+}
+
+/// By its executable, since a script's shell goes by the name of the script.
+pub fn is_shell(pid: i32) -> bool {
+    let executable = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let name = executable.file_name().unwrap_or_default().to_string_lossy();
+    SHELLS.contains(&name.trim_end_matches(" (deleted)"))
+}
+
+fn mask_holds(pid: i32, masks: &[&str], signal: i32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status)
+        .lines()
+        .filter_map(|line| masks.iter().find_map(|mask| line.strip_prefix(mask)))
+        .filter_map(|digits| u64::from_str_radix(digits.trim(), 16).ok())
+        .any(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Whether it has a handler for the signal, or blocks it in order to wait for it.
+pub fn handles(pid: i32, signal: i32) -> bool {
+    mask_holds(pid, &["SigCgt:", "SigBlk:"], signal)
+}
+
+pub fn ignores(pid: i32, signal: i32) -> bool {
+    mask_holds(pid, &["SigIgn:"], signal)
+}
+
+/// Whether a thread of it wants a CPU or waits for a disk at this instant.
+pub fn is_busy(pid: i32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(|thread| fs::read(thread.path().join("stat")).ok()).any(|stat| {
+        let state = memchr::memrchr(b')', &stat).and_then(|at| stat.get(at + 2));
+        matches!(state, Some(b'R' | b'D'))
+    })
+}
+
+/// A pipe or a FIFO, by its device and inode.
+pub type PipeId = (u64, u64);
+
+pub fn pipe_id(metadata: &fs::Metadata) -> Option<PipeId> {
+    metadata.file_type().is_fifo().then(|| (metadata.dev(), metadata.ino()))
+}
+
+pub fn input_pipe(pid: i32) -> Option<PipeId> {
+    pipe_id(&fs::metadata(format!("/proc/{pid}/fd/0")).ok()?)
+}
+
+pub fn written_pipes(pid: i32) -> impl Iterator<Item = PipeId> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    links
+        // The link's own mode shows how the descriptor was opened.
+        .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0))
+        .filter_map(|link| pipe_id(&fs::metadata(link.path()).ok()?))
+}
+
+/// An instant that the starts of processes can be compared with.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    /// In the unit of [`Process::started`], which on Linux is as coarse as 10 ms.
+    started: u64,
+    last_pid: Option<i32>,
+}
+
+impl Moment {
+    #[cfg(target_os = "linux")]
+    pub fn now() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        let ticks = rustix::param::clock_ticks_per_second();
+        Self {
+            started: now.tv_sec as u64 * ticks + now.tv_nsec as u64 * ticks / 1_000_000_000,
+            last_pid: super::processes::last_pid(),
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn now() -> Self {
+        Self { started: crate::status::now_us(), last_pid: None }
+    }
+
+    pub fn precedes(&self, process: &Process) -> bool {
+        // Within one tick the order of pids decides. A last pid of 0 is a kernel that does not say.
+        let has_later_pid = self.last_pid.is_some_and(|last| last > 0 && process.pid > last);
+        process.started > self.started || process.started == self.started && has_later_pid
+    }
+}
