@@ -142,3 +142,13 @@ def test_what_has_no_one_reading_is_refused(client, sup, workspace, arguments, w
     given = {"tasks": [{"command": "true"}], "workspace": workspace} | arguments
     assert words in client.refusal("batch_start", **given)
     assert sup.list_batches() == []
+
+
+def test_signal_zero_does_not_become_the_default_signal(client, sup, workspace):
+    run = sup.start(["sleep", "50"])
+    for tool, named in (
+        ("run_stop", {"run_id": run.id}),
+        ("process_stop", {"pid": run.status().pid}),
+    ):
+        assert "unknown signal" in client.refusal(tool, **named, signal=0, workspace=workspace)
+    assert run.stop().was_running
