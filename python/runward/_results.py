@@ -298,6 +298,8 @@ class Pruned(_Record):
     outputs_removed: int
     freed_bytes: int
     remaining_bytes: int
+    #: What was left because it could not be read or removed.
+    warnings: list[str] = _warnings()
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ def prune(as_json: bool, **policy: Any) -> None:
     if as_json:
         common.print_json(pruned.to_json())
         return
+    for warning in pruned.warnings:
+        common.note(warning)
     print(
         f"{'Would remove' if policy['dry_run'] else 'Removed'} "
         f"{wording.counted(pruned.removed, 'record')} and the output of {pruned.outputs_removed:,} "

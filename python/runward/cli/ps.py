@@ -187,7 +187,9 @@ def _directory(status: Status | BatchStatus) -> str:
 
 
 def _command(status: Status | BatchStatus) -> str:
-    return status.command_line if isinstance(status, Status) else status.command
+    command = status.command_line if isinstance(status, Status) else status.command
+    # Work that cannot be read has no command, and the reason as its error.
+    return command or (f"({status.error})" if status.error else "")
 
 
 def _print_processes(processes: Sequence[Process], quiet: bool, as_json: bool) -> None:

@@ -11,6 +11,7 @@ use crate::ids::Scope;
 use crate::os_text::OsText;
 use crate::spec::Stdin;
 use crate::store::control::{self, Action, Fifo, INPUT_CHUNK_BYTES};
+use crate::store::roster::Roster;
 use crate::store::run::Attempt;
 use crate::sys::processes::{self, Process};
 use crate::sys::signal;
@@ -94,8 +95,8 @@ impl Client {
         }
         let attempt = self.observe_live(scope, reference)?;
         // For the error alone. The runner decides for itself what belongs to its tree.
-        if let Some(pid) =
-            pid.filter(|&pid| members(&attempt).iter().all(|member| member.pid != pid))
+        if let Some(pid) = pid
+            && self.members(&attempt)?.iter().all(|member| member.pid != pid)
         {
             let message = format!("{} has no process {pid}", attempt.public_id());
             return Err(Error::new(Code::NotFound, message, "List its processes again."));
@@ -128,7 +129,9 @@ impl Client {
 
     /// Whether a process of this run's own tree listens on the TCP port.
     pub fn is_listening(&self, scope: &Scope, reference: &str, port: u16) -> Result<bool> {
-        let runner = self.observe_run(scope, reference)?.runner_pid;
+        let attempt = self.observe_run(scope, reference)?;
+        self.check_pids_are_ours(&attempt)?;
+        let runner = attempt.runner_pid;
         // The cheap question first: does anyone at all?
         let sockets = runner.map(|runner| processes::listeners(runner, port)).unwrap_or_default();
         let holds_one = |member: &Process| {
@@ -145,21 +148,38 @@ impl Client {
         look: impl FnOnce(Vec<Process>) -> T,
     ) -> Result<T> {
         let attempt = self.observe_run(scope, reference)?;
-        if attempt.ended.is_some() || check_reachable(&attempt.seat, &attempt.address).is_err() {
+        if attempt.ended.is_some() {
             return Ok(T::default());
         }
-        let seen = look(members(&attempt));
+        let seen = look(self.members(&attempt)?);
         // Had it finished meanwhile, we might have seen the runner's next run.
         let now = self.observe_run(scope, &attempt.public_id())?;
         Ok(if now.ended.is_none() && now.address == attempt.address { seen } else { T::default() })
     }
-}
 
-fn members(attempt: &Attempt) -> Vec<Process> {
-    let started = attempt.started.as_ref();
-    started
-        .map(|started| processes::of_run(started.runner_pid, started.pid, started.whole_tree))
-        .unwrap_or_default()
+    fn members(&self, attempt: &Attempt) -> Result<Vec<Process>> {
+        self.check_pids_are_ours(attempt)?;
+        let Some(started) = &attempt.started else { return Ok(Vec::new()) };
+        Ok(processes::of_run(started.runner_pid, started.pid, started.whole_tree))
+    }
+
+    fn check_pids_are_ours(&self, attempt: &Attempt) -> Result<()> {
+        if attempt.ended.is_some() {
+            return Ok(());
+        }
+        check_reachable(&attempt.seat, &attempt.address)?;
+
+        let roster = Roster::open(&self.home, &attempt.seat.keeper)?;
+        let row = roster.map(|roster| roster.row(attempt.seat.number)).transpose()?.flatten();
+        if row.is_none_or(|row| row.shares_our_pids()) {
+            return Ok(());
+        }
+        Err(Error::new(
+            Code::Unsupported,
+            format!("the processes of {} are in another pid namespace", attempt.public_id()),
+            "Make this call in the container that started it. Its output and a stop work from here.",
+        ))
+    }
 }
 
 pub(super) fn check_terminal(attempt: &Attempt) -> Result<()> {

@@ -8,7 +8,7 @@ use super::Client;
 use super::observe::Observed;
 use crate::ids::Scope;
 use crate::status::{BatchStatus, RunStatus, State, Status, Tally};
-use crate::store::{index, roster};
+use crate::store::{damage, index, roster};
 use crate::{Error, Result};
 
 #[derive(Debug, Deserialize)]
@@ -64,9 +64,10 @@ impl Client {
         // A request that was sent twice can be in the index twice.
         let mut seen = HashSet::new();
         let mut select = |id: &str| -> Result<Option<Status>> {
-            let found =
-                seen.insert(id.to_owned()).then(|| self.find(scope, id)).transpose()?.flatten();
-            let status = found.map(|observed| self.describe(&observed)).transpose()?;
+            if !seen.insert(id.to_owned()) {
+                return Ok(None);
+            }
+            let status = self.listed_status(scope, id)?;
             Ok(status.filter(|status| {
                 query.states.is_empty() || query.states.contains(&state_and_birth(status).0)
             }))
@@ -94,6 +95,20 @@ impl Client {
         let cursor = items.get(query.limit).map(|next| format!("{}.0", state_and_birth(next).1));
         items.truncate(query.limit);
         Ok(Listing { items, cursor })
+    }
+
+    /// Work that cannot be read is listed with the reason as its error, and spoils nothing else.
+    fn listed_status(&self, scope: &Scope, id: &str) -> Result<Option<Status>> {
+        let read = || self.find(scope, id)?.map(|observed| self.describe(&observed)).transpose();
+        let error = match read() {
+            Err(error) if error.is_damage() => error,
+            status => return status,
+        };
+        // Whose it is cannot be read either, so only the owner of the state directory is told.
+        if scope.place.account.is_some() {
+            return Ok(None);
+        }
+        damage::status(&self.home, &scope.place.workspace, id, error)
     }
 
     pub fn tasks(&self, scope: &Scope, batch_id: &str, query: &TaskQuery) -> Result<TaskPage> {

@@ -13,8 +13,8 @@ use crate::store::claims::{Claim, Purpose};
 use crate::store::home::{Home, open_creating};
 use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
 use crate::store::roster::Row;
-use crate::store::run;
 use crate::store::running_limit;
+use crate::store::{machines, run};
 use crate::sys::file;
 use crate::{Error, Result};
 
@@ -48,10 +48,22 @@ pub fn accept(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     let name =
         spec.name.as_ref().map(|name| Claim::take(home, place, Purpose::Name, name)).transpose()?;
     if let Some(holder) = name.as_ref().and_then(|claim| claim.holder.as_ref())
-        && run::read(home, &holder.id)?.is_some_and(|attempt| attempt.ended.is_none())
+        && let Some(attempt) = run::read(home, &holder.id)?
+        && attempt.ended.is_none()
     {
+        let name = spec.name.as_deref().unwrap_or_default();
+        // To answer with that run would be to say that the program is running.
+        if machines::is_unconfirmed(home, &attempt.seat.keeper)? {
+            return Err(Error::new(
+                Code::Conflict,
+                format!(
+                    "the name {name:?} belongs to {}, which another machine started and may still run",
+                    holder.id
+                ),
+                format!("Stop it there. {}", machines::how_to_forget(&attempt.seat.keeper)),
+            ));
+        }
         if holder.request != request {
-            let name = spec.name.as_deref().unwrap_or_default();
             return Err(Error::new(
                 Code::Conflict,
                 format!(

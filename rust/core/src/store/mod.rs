@@ -3,9 +3,12 @@
 pub mod address;
 pub(crate) mod claims;
 pub mod control;
+pub(crate) mod damage;
 pub mod home;
 pub(crate) mod index;
 pub(crate) mod ledger;
+pub(crate) mod machines;
+pub(crate) mod origin;
 pub(crate) mod output;
 pub(crate) mod plan;
 pub mod prune;

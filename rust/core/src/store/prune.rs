@@ -12,7 +12,7 @@ use super::claims::Claim;
 use super::home::{Home, names_in};
 use super::ledger::{Ledger, Summary};
 use super::roster::{self, Roster};
-use super::{index, run};
+use super::{index, origin, run};
 use crate::error::{Context, if_present};
 use crate::sys::file::{self, Exclusive};
 use crate::{Result, ids};
@@ -269,7 +269,7 @@ fn remove_dead_keeper(home: &Home, keeper: &str) -> Result<()> {
     let directory = home.live().join(keeper);
     let in_use = match Roster::open(home, keeper)? {
         Some(roster) => roster.is_taken(None)?,
-        None => roster::origin(keeper) == roster::Origin::OtherMachine,
+        None => origin::is_presumed_alive(home, keeper),
     };
     // A new keeper makes its directory a moment before it takes its lock.
     if !in_use && file_age_s(&directory) > 60.0 {

@@ -7,9 +7,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use super::address::{Address, KEEPER_SEAT, Seat};
 use super::home::{Home, names_in};
+use super::origin::{Liveness, is_presumed_alive, liveness};
+pub use super::origin::{Origin, origin};
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::ids::{self, checksum};
@@ -33,6 +36,8 @@ pub struct Row {
     pub activity: Activity,
     pub address: Address,
     pub pid: i32,
+    /// The namespace that numbers `pid` and the pids in the work's record, or 0 if unknown.
+    pub pid_namespace: u32,
     pub workspace_tag: u64,
     /// Its place in the workspace's queue: the monotonic time of its arrival.
     pub ticket: u64,
@@ -48,14 +53,23 @@ pub fn workspace_tag(workspace: &str) -> u64 {
 impl Row {
     pub fn new(activity: Activity, address: Address, workspace: &str) -> Self {
         let (pid, ticket) = (std::process::id() as i32, host::monotonic_ns());
+        // Only keepers and runners make rows, and they never change their namespace.
+        static PID_NAMESPACE: OnceLock<u32> = OnceLock::new();
         Self {
             activity,
             address,
             pid,
+            pid_namespace: *PID_NAMESPACE.get_or_init(|| host::pid_namespace() as u32),
             workspace_tag: workspace_tag(workspace),
             ticket,
             leftovers_id: None,
         }
+    }
+
+    /// Whether its pids mean the same processes to us, as they do not in another container.
+    pub fn shares_our_pids(&self) -> bool {
+        self.pid_namespace == 0
+            || self.pid_namespace == host::pid_namespace() as u32 && host::has_own_proc()
     }
 
     pub fn names(&self, address: &Address) -> bool {
@@ -74,6 +88,7 @@ impl Row {
         if let Some(id) = &self.leftovers_id {
             row[44..58].copy_from_slice(id.as_bytes());
         }
+        row[60..64].copy_from_slice(&self.pid_namespace.to_le_bytes());
         row
     }
 
@@ -100,6 +115,7 @@ impl Row {
             activity,
             address,
             pid: word(40)? as i32,
+            pid_namespace: word(60).unwrap_or(0),
             workspace_tag: long(24)?,
             ticket: long(32)?,
             leftovers_id: id(44),
@@ -107,28 +123,8 @@ impl Row {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    ThisBoot,
-    EarlierBoot,
-    /// It shares our state directory. We cannot tell whether its work is alive, so we never say.
-    OtherMachine,
-}
-
 pub fn new_keeper_id() -> Result<String> {
     Ok(format!("{}{}", host::tag(), ids::random_hex()?))
-}
-
-pub fn origin(keeper: &str) -> Origin {
-    let (machine, boot) = host::tag().split_at(8);
-    // The boot comes first: containers differ in name, yet share a kernel and so its locks.
-    if keeper.get(8..16) == Some(boot) {
-        Origin::ThisBoot
-    } else if keeper.starts_with(machine) {
-        Origin::EarlierBoot
-    } else {
-        Origin::OtherMachine
-    }
 }
 
 pub fn keepers(home: &Home) -> Result<Vec<String>> {
@@ -138,7 +134,7 @@ pub fn keepers(home: &Home) -> Result<Vec<String>> {
 pub struct Roster {
     file: File,
     path: PathBuf,
-    origin: Origin,
+    liveness: Liveness,
 }
 
 impl Roster {
@@ -152,16 +148,16 @@ impl Roster {
         let file =
             file::private().create(seat.number == KEEPER_SEAT).open(&path).at("open", &path)?;
         file::lock_byte(&file, seat.number).at("lock", &path)?;
-        Ok(Self { file, path, origin: Origin::ThisBoot })
+        Ok(Self { file, path, liveness: Liveness::ByLock })
     }
 
     pub fn open(home: &Home, keeper: &str) -> Result<Option<Self>> {
-        let (path, origin) = (Self::path(home, keeper), origin(keeper));
-        if origin == Origin::EarlierBoot || !ids::is_hex(keeper) {
+        let (path, liveness) = (Self::path(home, keeper), liveness(home, keeper));
+        if liveness == Liveness::Dead {
             return Ok(None);
         }
         let file = if_present(File::open(&path)).at("open", &path)?;
-        Ok(file.map(|file| Self { file, path, origin }))
+        Ok(file.map(|file| Self { file, path, liveness }))
     }
 
     pub fn write(&self, seat: u32, row: &Row) -> Result<()> {
@@ -179,8 +175,11 @@ impl Roster {
 
     /// Whether the seat is taken, or with None, any seat.
     pub fn is_taken(&self, seat: Option<u32>) -> Result<bool> {
-        Ok(self.origin == Origin::OtherMachine
-            || file::is_locked(&self.file, seat).at("probe the lock of", &self.path)?)
+        Ok(self.liveness == Liveness::Presumed || self.is_locked(seat)?)
+    }
+
+    pub fn is_locked(&self, seat: Option<u32>) -> Result<bool> {
+        file::is_locked(&self.file, seat).at("probe the lock of", &self.path)
     }
 
     /// The rows that someone answers for: the runner, or the keeper that cleans up after it.
@@ -212,7 +211,7 @@ fn offset(seat: u32) -> u64 {
 /// a runner writes that status before it clears its row.
 pub fn is_supervised(home: &Home, seat: &Seat, address: &Address) -> Result<bool> {
     let Some(roster) = Roster::open(home, &seat.keeper)? else {
-        return Ok(origin(&seat.keeper) == Origin::OtherMachine);
+        return Ok(is_presumed_alive(home, &seat.keeper));
     };
     Ok(roster.row(seat.number)?.is_some_and(|row| row.names(address))
         && (roster.is_taken(Some(KEEPER_SEAT))? || roster.is_taken(Some(seat.number))?))
@@ -221,21 +220,34 @@ pub fn is_supervised(home: &Home, seat: &Seat, address: &Address) -> Result<bool
 pub fn keeper_is_alive(home: &Home, keeper: &str) -> Result<bool> {
     match Roster::open(home, keeper)? {
         Some(roster) => roster.is_taken(Some(KEEPER_SEAT)),
-        None => Ok(origin(keeper) == Origin::OtherMachine && !keeper.is_empty()),
+        None => Ok(is_presumed_alive(home, keeper)),
     }
 }
 
 /// All unfinished work of a workspace.
 pub fn unfinished(home: &Home, workspace: &str) -> Result<Vec<(Seat, Row)>> {
     let tag = workspace_tag(workspace);
+    let mut found = all_unfinished(home)?;
+    found.retain(|(_, row)| row.workspace_tag == tag);
+    Ok(found)
+}
+
+/// Leaves out the work of a keeper whose roster we may not read, which is another user's.
+pub fn all_unfinished(home: &Home) -> Result<Vec<(Seat, Row)>> {
     let mut found = Vec::new();
     for keeper in keepers(home)? {
-        let Some(roster) = Roster::open(home, &keeper)? else { continue };
+        let roster = match Roster::open(home, &keeper) {
+            Err(_) if is_closed_to_us(&Roster::path(home, &keeper)) => None,
+            opened => opened?,
+        };
+        let Some(roster) = roster else { continue };
         for (number, row) in roster.supervised()? {
-            if row.workspace_tag == tag {
-                found.push((Seat { keeper: keeper.clone(), number }, row));
-            }
+            found.push((Seat { keeper: keeper.clone(), number }, row));
         }
     }
     Ok(found)
+}
+
+fn is_closed_to_us(path: &std::path::Path) -> bool {
+    File::open(path).is_err_and(|cause| crate::error::is_closed_to_us(&cause))
 }
