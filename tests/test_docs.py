@@ -14,6 +14,7 @@ from support.mcp_client import serve
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = ["README.md", "docs/python.md", "docs/endings.md"]
 
 
 def blocks(page, language):
@@ -23,7 +24,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "code", blocks("README.md", "python") + blocks("docs/python.md", "python"), ids=len
+    "code", [code for page in WITH_EXAMPLES for code in blocks(page, "python")], ids=len
 )
 def test_a_python_example(code, tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -218,6 +218,7 @@ def _conduct(
             _summarise(service, status)
         elif os.isatty(2) and not showing.no_progress:
             common.note(wording.sentence(status))
+        endings.warn(status)
     raise SystemExit(endings.exit_code(status))
 
 

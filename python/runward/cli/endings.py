@@ -46,6 +46,12 @@ def explain(status: Status) -> None:
         common.note(wording.sentence(status))
     elif status.error:
         common.note(f"{status.id}: {status.error}")
-    elif status.leftovers_killed:
-        ended = wording.counted(status.leftovers_killed, "leftover")
-        common.note(f"ended {ended} of {status.id}; --leftovers wait lets such processes finish")
+    warn(status)
+
+
+def warn(status: Status | BatchStatus) -> None:
+    """Says what happened beside the outcome."""
+    for warning in status.warnings:
+        common.note(f"{status.id}: {warning}")
+    if isinstance(status, Status) and (kept := status.leftovers_run_id):
+        common.note(f"what {status.id} left goes on as {kept}; `runward stop {kept}` ends it")

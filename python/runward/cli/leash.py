@@ -34,7 +34,10 @@ class Leash:
 
     def __init__(self, service: Service, fields: Given) -> None:
         self._service = service
-        self.lifetime = fields.get("lifetime") or service.foreground_lifetime(fields.get("target"))
+        # Kept leftovers have their run's lifetime, and would otherwise end as this command does.
+        keeps = fields.get("leftovers") == "keep"
+        usual = "detached" if keeps else service.foreground_lifetime(fields.get("target"))
+        self.lifetime = fields.get("lifetime") or usual
         self._numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
         if fields.get("lifetime") != "detached":
             self._numbers.append(signal.SIGHUP)

@@ -39,6 +39,8 @@ def _show(work: Status | BatchStatus, name: str) -> str:
         return work.command_line
     if isinstance(value, datetime):
         return value.astimezone().isoformat(" ", "seconds")
+    if name == "warnings":
+        return " ".join(value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):

@@ -12,7 +12,7 @@ from runward._errors import Error
 from runward._ops import run_blocking
 from runward._results import State, Status
 from runward._service import Ref
-from runward.cli import common, flags, wording
+from runward.cli import common, endings, flags, wording
 from runward.cli.ps import list_work
 from runward.cli.wait import await_each
 
@@ -68,4 +68,5 @@ def stop(
         else:
             unchanged = "" if result.was_running else " (it had finished already)"
             print(common.visible(wording.sentence(result.status)) + unchanged)
+            endings.warn(result.status)
     raise SystemExit(0 if sum(result.acknowledged for result in results) == len(refs) else 1)

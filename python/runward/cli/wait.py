@@ -59,6 +59,7 @@ def wait(
             for each in found:
                 if not each.success:
                     _report(each)
+                endings.warn(each)
             code = next(filter(None, map(endings.exit_code, found)), 0)
     for each in found:
         if as_json:
@@ -84,6 +85,7 @@ def await_condition(service: Service, run: Status, waits: Json) -> Op[tuple[Stat
     """The status, and an exit code that is 0 only if what was awaited came about."""
     ref = Ref.of(run)
     status = expect(Status, (yield from service.wait(ref, waits)))
+    endings.warn(status)
     if status.woke_on not in (None, "finished", "timeout"):
         return status, 0
     if not status.success:
