@@ -3,6 +3,7 @@
 //! Every call that touches the disk or a socket releases the GIL.
 
 mod operations;
+mod text;
 
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::path::PathBuf;
@@ -283,6 +284,8 @@ fn open_pidfd(pid: i32) -> std::io::Result<i32> {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Client>()?;
+    module.add_class::<text::Cursor>()?;
+    module.add_function(wrap_pyfunction!(text::pattern_matches, module)?)?;
     module.add_class::<Operation>()?;
     module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;

@@ -16,7 +16,7 @@ use crate::store::output::{self, Screen, Stored};
 use crate::store::run::Attempt;
 use crate::store::sealed;
 use crate::sys::file;
-use crate::text::{self, Excerpt, Scanner, Source};
+use crate::text::{self, Cursor, Excerpt, Scanner, Source};
 
 /// The longest character, so that a page always gets somewhere.
 const LEAST_BUDGET: usize = 4;
@@ -38,25 +38,19 @@ pub struct Text {
     pub stderr: String,
     pub cursor: String,
     pub omitted_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redrawn_bytes: Option<u64>,
     pub more: bool,
     pub matches: Option<u64>,
 }
 
-/// A position in each stream, valid for one attempt. A later attempt is read from its start.
-pub(crate) fn parse_cursor(cursor: Option<&str>, attempt: u32) -> Result<[u64; 2]> {
+fn positions_in(attempt: &Attempt, cursor: Option<&str>) -> Result<[u64; 2]> {
     let Some(cursor) = cursor else { return Ok([0, 0]) };
-    let numbers: Option<Vec<u64>> = cursor.split('.').map(|part| part.parse().ok()).collect();
-    match numbers.as_deref() {
-        Some(&[its_attempt, stdout, stderr]) if its_attempt == u64::from(attempt) => {
-            Ok([stdout, stderr])
-        }
-        Some(&[its_attempt, _, _]) if its_attempt < u64::from(attempt) => Ok([0, 0]),
-        _ => Err(bad_cursor(cursor)),
-    }
+    cursor.parse::<Cursor>()?.positions_in(&attempt.public_id(), attempt.address.attempt)
 }
 
-fn format_cursor(attempt: &Attempt, [stdout, stderr]: [u64; 2]) -> String {
-    format!("{}.{stdout}.{stderr}", attempt.address.attempt)
+fn format_cursor(attempt: &Attempt, positions: [u64; 2]) -> String {
+    Cursor::new(None, attempt.address.attempt, positions).to_string()
 }
 
 /// The state of one `until_output` wait.
@@ -82,7 +76,7 @@ impl Client {
         let attempt = self.observe_run(scope, reference)?;
         let status = attempt.status(&self.home)?;
         let streams = self.streams(&attempt)?;
-        let from = parse_cursor(query.cursor.as_deref(), attempt.address.attempt)?;
+        let from = positions_in(&attempt, query.cursor.as_deref())?;
         let unread = |stream: usize| streams[stream].extent.produced.checked_sub(from[stream]);
         let (Some(_), Some(unread_errors)) = (unread(0), unread(1)) else {
             return Err(bad_cursor(query.cursor.as_deref().unwrap_or_default()));
@@ -113,6 +107,7 @@ impl Client {
             status,
             cursor: format_cursor(&attempt, [output.next, errors.next]),
             omitted_bytes: output.omitted + errors.omitted,
+            redrawn_bytes: Some(output.redrawn + errors.redrawn).filter(|&bytes| bytes > 0),
             more: output.more || errors.more,
             matches: pattern.map(|_| output.matches + errors.matches),
             stdout: output.text,
@@ -179,7 +174,7 @@ impl Client {
     ) -> Result<bool> {
         let attempt = self.observe_run(scope, reference)?;
         if wait.attempt.replace(attempt.address.attempt) != Some(attempt.address.attempt) {
-            wait.scanner.rewind(parse_cursor(wait.cursor.as_deref(), attempt.address.attempt)?);
+            wait.scanner.rewind(positions_in(&attempt, wait.cursor.as_deref())?);
         }
         for (stream, stored) in self.streams(&attempt)?.iter().enumerate() {
             if wait.scanner.advance(stream, &Source { stored, live: attempt.ended.is_none() })? {

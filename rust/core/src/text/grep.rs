@@ -1,13 +1,17 @@
 //! The matching lines of a stream, numbered and with context, as `grep -n -C2` prints them.
+//!
+//! Lines that were drawn over are searched too. Each is shown apart, with the number of the
+//! stream's line that holds it.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::fmt::Write;
 
-use memchr::{memchr, memchr_iter, memrchr};
+use memchr::{memchr_iter, memchr2, memchr2_iter, memrchr, memrchr2};
 use regex::bytes::Regex;
 
-use super::render::{continuation_len, floor_boundary, is_control, render};
+use super::codes::{continuation_len, is_control};
+use super::render::transcribe;
+use super::traced::floor_boundary;
 use super::views::{Excerpt, MARK_BYTES, Source, end_line, head_len, mark, tail_start};
 use crate::Result;
 
@@ -30,7 +34,7 @@ pub fn grep(
     let mut search = Search {
         pattern,
         report: Matches { budget, paged, ..Matches::default() },
-        number: 1 + count_lines(source, from)?,
+        place: Place { index: 1, number: 1 + count_lines(source, from)? },
         before: VecDeque::new(),
         after: 0,
         last_match: 0,
@@ -40,7 +44,10 @@ pub fn grep(
     while next < source.stored.end() {
         let position = source.stored.read(next, BLOCK_BYTES, &mut bytes)?;
         dropped += position - next;
-        let whole_lines = memrchr(b'\n', &bytes).map_or(0, |at| at + 1);
+        // Without a newline, a return will do, if it is not the first half of CR LF.
+        let whole_lines = memrchr(b'\n', &bytes)
+            .or_else(|| memrchr(b'\r', &bytes[..bytes.len().saturating_sub(1)]))
+            .map_or(0, |at| at + 1);
         let is_last = source.is_last(position, &bytes, BLOCK_BYTES);
         let is_growing = bytes.len() < BLOCK_BYTES && !is_last;
         // A line that is still being written is shown by a summary, and will be read again.
@@ -50,11 +57,22 @@ pub fn grep(
             0 => (bytes.len(), bytes.len() - OVERLAP_BYTES),
             _ => (whole_lines, whole_lines),
         };
-        let first_number = search.number;
-        if let Some(unsent) = search.block(&readable(&bytes[..searched])) {
-            let lines_sent = unsent.saturating_sub(first_number) as usize;
+        let first = search.place.index;
+        let transcript = has_controls(&bytes[..searched]).then(|| transcribe(&bytes[..searched]));
+        let mut text =
+            transcript.as_ref().map_or(&bytes[..searched], |traced| traced.text.as_bytes());
+        let ended;
+        if bytes[..searched].ends_with(b"\r") && !text.ends_with(b"\n") && !text.is_empty() {
+            ended = [text, b"\r"].concat();
+            text = &ended;
+        }
+        if let Some(unsent) = search.block(text) {
+            let lines_sent = unsent.saturating_sub(first) as usize;
+            let sent = memchr2_iter(b'\n', b'\r', text).take(lines_sent).last().map(|at| at + 1);
             next = position
-                + memchr_iter(b'\n', &bytes).take(lines_sent).last().map_or(0, |at| at as u64 + 1);
+                + sent.map_or(0, |len| {
+                    transcript.as_ref().map_or(len as u64, |traced| traced.position_after(len))
+                });
             more = true;
             break;
         }
@@ -64,19 +82,14 @@ pub fn grep(
         }
     }
     let (matches, (text, cut)) = (search.report.matches, search.report.finish());
-    Ok(source.close(Excerpt { text, next, omitted: dropped + cut, more, matches }))
+    Ok(source.close(Excerpt { text, next, omitted: dropped + cut, redrawn: 0, more, matches }))
 }
 
-/// Rendering keeps every newline, so line numbers hold for both forms.
-fn readable(bytes: &[u8]) -> Cow<'_, [u8]> {
+fn has_controls(bytes: &[u8]) -> bool {
     // A fold and not `any`, so that it is vectorised.
     let has_control =
         |chunk: &[u8]| chunk.iter().fold(0, |found, &byte| found | u8::from(is_control(byte))) != 0;
-    if bytes.chunks(4096).any(has_control) {
-        render(bytes).into_bytes().into()
-    } else {
-        bytes.into()
-    }
+    bytes.chunks(4096).any(has_control)
 }
 
 /// The stored lines before a position. Lines that the cap dropped are not numbered.
@@ -95,20 +108,28 @@ fn newlines(bytes: &[u8]) -> u64 {
     memchr_iter(b'\n', bytes).count() as u64
 }
 
+#[derive(Clone, Copy)]
+struct Place {
+    /// Counts every line of this search, however it ends.
+    index: u64,
+    /// Counts the stream's newlines.
+    number: u64,
+}
+
 struct Search<'a> {
     pattern: &'a Regex,
     report: Matches,
     /// That of the line about to be looked at.
-    number: u64,
+    place: Place,
     /// The lines just passed and not shown, in case the next one matches.
-    before: VecDeque<(u64, Vec<u8>)>,
+    before: VecDeque<(Place, Vec<u8>)>,
     /// How many more lines the last match shows.
     after: usize,
     last_match: u64,
 }
 
 impl Search<'_> {
-    /// Returns the number of the first line that did not fit a page.
+    /// Returns the index of the first line that did not fit a page.
     fn block(&mut self, text: &[u8]) -> Option<u64> {
         let (mut at, mut searches) = (0, 0);
         while at < text.len() {
@@ -117,18 +138,19 @@ impl Search<'_> {
                 let found =
                     self.pattern.find_at(text, at).map_or(text.len(), |found| found.start());
                 let line_start =
-                    memrchr(b'\n', &text[at..found]).map_or(at, |newline| at + newline + 1);
+                    memrchr2(b'\n', b'\r', &text[at..found]).map_or(at, |newline| at + newline + 1);
                 self.pass(&text[at..line_start]);
                 at = line_start;
                 if at == text.len() {
                     break;
                 }
             }
-            let end = memchr(b'\n', &text[at..]).map_or(text.len(), |len| at + len);
+            let end = memchr2(b'\n', b'\r', &text[at..]).map_or(text.len(), |len| at + len);
             if let Some(unsent) = self.line(&text[at..end]) {
                 return Some(unsent);
             }
-            self.number += u64::from(end < text.len());
+            self.place.index += u64::from(end < text.len());
+            self.place.number += u64::from(text.get(end) == Some(&b'\n'));
             at = end + 1;
         }
         None
@@ -136,51 +158,61 @@ impl Search<'_> {
 
     /// Skips whole lines that are known not to match.
     fn pass(&mut self, lines: &[u8]) {
-        let Some(lines_only) = lines.strip_suffix(b"\n") else { return };
-        self.number += newlines(lines);
-        let last: Vec<_> = lines_only.rsplit(|&byte| byte == b'\n').take(CONTEXT_LINES).collect();
-        for (back, line) in last.into_iter().enumerate().rev() {
-            self.remember(self.number - 1 - back as u64, line);
+        let newline_count = newlines(lines);
+        self.place.number += newline_count;
+        self.place.index += newline_count + memchr_iter(b'\r', lines).count() as u64;
+
+        let (mut place, mut last) = (self.place, Vec::new());
+        let ends_line = |byte: &u8| matches!(byte, b'\n' | b'\r');
+        for line in lines.split_inclusive(ends_line).rev().take(CONTEXT_LINES) {
+            place.index -= 1;
+            place.number -= u64::from(line.ends_with(b"\n"));
+            last.push((place, &line[..line.len() - 1]));
+        }
+        for (place, line) in last.into_iter().rev() {
+            self.remember(place, line);
         }
     }
 
-    fn remember(&mut self, number: u64, line: &[u8]) {
-        if number <= self.report.last_shown
-            || self.before.back().is_some_and(|(last, _)| *last == number)
+    fn remember(&mut self, place: Place, line: &[u8]) {
+        if place.index <= self.report.last_shown
+            || self.before.back().is_some_and(|(last, _)| last.index == place.index)
         {
             return;
         }
         // One more than is shown, since a later piece of this very line may match.
-        let reused = (self.before.len() > CONTEXT_LINES).then(|| self.before.pop_front()).flatten();
+        let reused = if self.before.len() > CONTEXT_LINES { self.before.pop_front() } else { None };
         let mut copy = reused.map(|(_, copy)| copy).unwrap_or_default();
         copy.clear();
         copy.extend_from_slice(&line[..line.len().min(LINE_BYTES + 4)]);
-        self.before.push_back((number, copy));
+        self.before.push_back((place, copy));
     }
 
     fn line(&mut self, line: &[u8]) -> Option<u64> {
-        let number = self.number;
-        if self.last_match != number && self.pattern.is_match(line) {
+        let place = self.place;
+        let index = place.index;
+        if self.last_match != index && self.pattern.is_match(line) {
             let focus = if line.len() > LINE_BYTES {
                 self.pattern.find(line).map_or(0, |found| found.start())
             } else {
                 0
             };
-            let context = number.saturating_sub(CONTEXT_LINES as u64)..number;
-            self.before.retain(|(earlier, _)| context.contains(earlier));
-            let first = self.before.front().map_or(number, |(first, _)| *first);
-            let before = self.before.iter().map(|(number, line)| (*number, '-', &line[..], 0));
-            if !self.report.show(before.chain([(number, ':', line, focus)])) {
+            let context = index.saturating_sub(CONTEXT_LINES as u64)..index;
+            self.before.retain(|(earlier, _)| context.contains(&earlier.index));
+            let first = self.before.front().map_or(index, |(first, _)| first.index);
+            let before = self.before.iter().map(|(place, line)| (*place, '-', &line[..], 0));
+            if !self.report.show(before.chain([(place, ':', line, focus)])) {
                 return Some(first);
             }
             self.before.clear();
             self.report.matches += 1;
-            (self.after, self.last_match) = (CONTEXT_LINES, number);
+            (self.after, self.last_match) = (CONTEXT_LINES, index);
         } else if self.after == 0 {
-            self.remember(number, line);
-        } else if number > self.report.last_shown {
+            self.remember(place, line);
+        } else if index > self.report.last_shown {
             self.after -= 1;
-            return (!self.report.show([(number, '-', line, 0)])).then_some(number);
+            let has_fitted = self.report.show([(place, '-', line, 0)]);
+            return (!has_fitted).then_some(index);
         }
         None
     }
@@ -200,13 +232,16 @@ struct Matches {
 
 impl Matches {
     /// Adds lines that belong together. False means that the page is full, and nothing was added.
-    fn show<'a>(&mut self, lines: impl IntoIterator<Item = (u64, char, &'a [u8], usize)>) -> bool {
+    fn show<'a>(
+        &mut self,
+        lines: impl IntoIterator<Item = (Place, char, &'a [u8], usize)>,
+    ) -> bool {
         let (start, mut last_start) = (self.text.len(), 0);
-        for (number, separator, line, focus) in lines {
-            if self.last_shown > 0 && number > self.last_shown + 1 {
+        for (Place { index, number }, separator, line, focus) in lines {
+            if self.last_shown > 0 && index > self.last_shown + 1 {
                 self.text.push_str("--\n");
             }
-            (self.last_shown, last_start) = (number, self.text.len());
+            (self.last_shown, last_start) = (index, self.text.len());
             let _ = write!(self.text, "{number}{separator}");
             push_around(&mut self.text, line, focus);
         }
@@ -257,7 +292,7 @@ fn push_around(text: &mut String, line: &[u8], focus: usize) {
     text.push_str(if start > 0 { "[...]" } else { "" });
     match str::from_utf8(&line[start..end]) {
         Ok(plain) if plain.is_ascii() => text.push_str(plain),
-        _ => text.push_str(&render(&line[start..end])),
+        _ => text.push_str(&transcribe(&line[start..end]).text),
     }
     text.push_str(if end < line.len() { "[...]\n" } else { "\n" });
 }

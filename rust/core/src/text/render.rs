@@ -1,214 +1,301 @@
-//! Bytes to text: escape codes removed, redrawn lines collapsed, bad UTF-8 replaced.
-//!
-//! This is not a terminal parser, because every character must keep its position in the stream
-//! for cursors to work, and because an unterminated code must not swallow the rest of a log.
+//! Bytes to text: escape codes removed, stale frames left out, bad UTF-8 replaced.
 
-/// How far back a carriage return or a backspace can erase. Being a distance in the stream, it
-/// gives the same text from whichever character a reader resumes, and it bounds the look-ahead.
-const REACH: u64 = 16 << 10;
-/// The longest escape code. Anything longer is taken for text.
-pub const LONGEST_CODE: usize = 4096;
-const ESC: u8 = 0x1b;
+use super::codes::{Token, next_token};
+use super::rows::{Exit, LONGEST_FRAME, Rows};
+use super::traced::Traced;
 
-#[derive(Debug, Default)]
+/// How far back a redraw can reach, and so how large a frame can be. Being a distance in the
+/// stream, it does not depend on where a reader resumes, and it bounds the look-ahead.
+pub const REACH: u64 = 256 << 10;
+
+#[derive(Clone, Debug, Default)]
 pub struct Renderer {
-    pub text: String,
     /// The stream position of the next byte to feed.
     pub position: u64,
-    /// Where each stretch that was copied verbatim begins, in the text and in the stream.
-    stretches: Vec<(usize, u64)>,
-    line_start: usize,
-    /// Neither erases anything until a character follows.
+    /// The text that no later byte can change.
+    pub settled: Traced,
+    /// Every line within reach, stale or not.
+    drawn: Traced,
+    rows: Rows,
+    reach: u64,
+    /// Nothing is left out, and a line that no newline ended ends in a carriage return.
+    is_transcript: bool,
+    /// For a transcript: what backspaces took from the open line.
+    corrections: Vec<String>,
+    line: OpenLine,
+    /// The row that the program takes for the top of the screen.
+    origin: Option<i64>,
+    /// A row, and whether the column was not the first.
+    saved: Option<(i64, bool)>,
+}
+
+/// The line that is being written.
+#[derive(Clone, Debug, Default)]
+struct OpenLine {
+    /// None until it has text.
+    start: Option<u64>,
+    is_indented: bool,
+    /// Neither changes anything until a character follows.
     returned: bool,
     backspaces: usize,
-    /// The last line has been drawn over, and so may be again.
-    redrawn: bool,
+    /// It is drawn with codes that only a status line needs: before its text, or after.
+    cleared_before: bool,
+    cleared_after: bool,
+    /// It follows a return, and so another may follow it.
+    is_redrawn: bool,
 }
 
-enum Code {
-    Ignored,
-    Return,
-    EraseRight,
-    EraseLine,
-}
-
-/// Also true for 0xc2, which begins the C1 controls.
-fn needs_care(byte: u8) -> bool {
-    is_control(byte) | (byte == 0xc2)
-}
-
-pub fn is_control(byte: u8) -> bool {
-    (byte < 0x20) & (byte != b'\n') & (byte != b'\t') | (byte == 0x7f)
-}
-
-/// The length of the escape code at the start of `bytes`, or None if more must be read to tell.
-fn escape_code(bytes: &[u8], last: bool) -> Option<(usize, Code)> {
-    let window = &bytes[..bytes.len().min(LONGEST_CODE)];
-    let undecided = |len| (last || bytes.len() >= LONGEST_CODE).then_some((len, Code::Ignored));
-    let (from, inside) = match window.get(1) {
-        None => return undecided(1),
-        Some(b']' | b'P' | b'X' | b'^' | b'_') => {
-            return match memchr::memchr3(0x07, ESC, b'\n', &window[2..])
-                .map(|at| (at + 2, window[at + 2]))
-            {
-                Some((at, 0x07)) => Some((at + 1, Code::Ignored)),
-                // The terminator `ESC \` is a code of its own.
-                Some((at, ESC)) => Some((at, Code::Ignored)),
-                Some(_) => Some((2, Code::Ignored)),
-                None => undecided(2),
-            };
-        }
-        Some(b'[') => (2, 0x20..0x40),
-        Some(_) => (1, 0x20..0x30),
-    };
-    let Some(end) = (from..window.len()).find(|&at| !inside.contains(&window[at])) else {
-        return undecided(window.len());
-    };
-    if !(inside.end..0x7f).contains(&window[end]) {
-        return Some((end, Code::Ignored));
-    }
-    let code = match &window[1..=end] {
-        b"[G" | b"[0G" | b"[1G" => Code::Return,
-        b"[K" | b"[0K" => Code::EraseRight,
-        b"[2K" => Code::EraseLine,
-        _ => Code::Ignored,
-    };
-    Some((end + 1, code))
+pub struct Rendered {
+    pub traced: Traced,
+    /// The length of the text without a last line that looks like a progress bar.
+    pub steady_len: usize,
 }
 
 impl Renderer {
-    pub fn at(position: u64) -> Self {
-        Self { position, ..Self::default() }
+    /// Bytes from `position` up to `from` give no text, and only help to judge what follows.
+    pub fn new(position: u64, from: u64, reach: u64) -> Self {
+        let mut renderer = Self { position, reach, ..Self::default() };
+        renderer.settled.end = from;
+        renderer
     }
 
     /// Takes the bytes from `self.position` on. Unless they are the `last`, a character or a code
     /// that is cut off is left for the next call, and `position` stops short of it.
-    pub fn feed(&mut self, mut bytes: &[u8], last: bool) {
-        while let Some(len) = self.step(bytes, last) {
+    pub fn feed(&mut self, bytes: &[u8], last: bool) {
+        self.take(bytes, last);
+        self.settle(self.rows.horizon);
+        self.rows.forget_settled();
+    }
+
+    fn take(&mut self, mut bytes: &[u8], last: bool) {
+        while let Some((len, token)) = next_token(bytes, last) {
+            let start = self.position;
             self.position += len as u64;
+            self.rows.horizon = start.saturating_sub(self.reach);
+            self.obey(token, start);
             bytes = &bytes[len..];
         }
     }
 
-    fn step(&mut self, bytes: &[u8], last: bool) -> Option<usize> {
-        let (len, code) = match *bytes {
-            [] => return None,
-            [ESC, ..] => escape_code(bytes, last)?,
-            [b'\r', ..] => (1, Code::Return),
-            [0x08, ..] => {
-                self.backspaces += 1;
-                (1, Code::Ignored)
-            }
-            [0xc2, 0x80..=0x9f, ..] => (2, Code::Ignored),
-            [byte, ..] if is_control(byte) => (1, Code::Ignored),
-            _ => return self.copy(bytes, last),
-        };
-        match code {
-            Code::Ignored => {}
-            Code::Return => (self.returned, self.redrawn) = (true, true),
-            Code::EraseRight => self.erase(),
-            Code::EraseLine => {
-                (self.returned, self.redrawn) = (true, true);
-                self.erase();
+    /// The text as it stands.
+    pub fn finish(mut self) -> Rendered {
+        if let Some(start) = self.line.start {
+            let span = start..self.position;
+            if self.rows.draw(span.clone(), self.line.is_indented, Exit::Moved, &self.drawn) {
+                self.rows.leave_out(&span);
             }
         }
-        Some(len)
+        let moving = self.line.start.filter(|_| self.line.is_redrawn);
+        let moving = moving.map(|start| self.rows.undecided_from().unwrap_or(start));
+        let moving_from = moving.map_or(u64::MAX, |start| start.max(self.rows.horizon));
+
+        if self.position > self.settled.end {
+            self.settle(self.position);
+            self.settled.skip(self.drawn.redrawn_before(0) as usize);
+        }
+        Rendered { steady_len: self.settled.offset_of(moving_from), traced: self.settled }
     }
 
-    fn copy(&mut self, bytes: &[u8], last: bool) -> Option<usize> {
-        // In bounded steps, or binary data would be scanned again after every bad byte.
-        let window = &bytes[..bytes.len().min(512)];
-        let len =
-            window[1..].iter().position(|&byte| needs_care(byte)).map_or(window.len(), |at| at + 1);
-        let (text, len) = match str::from_utf8(&bytes[..len]) {
-            Ok(text) => (text, len),
-            Err(bad) if bad.valid_up_to() > 0 => {
-                (str::from_utf8(&bytes[..bad.valid_up_to()]).ok()?, bad.valid_up_to())
-            }
-            Err(bad) if bad.error_len().is_none() && len == bytes.len() && !last => return None,
-            Err(bad) => ("\u{fffd}", bad.error_len().unwrap_or(len)),
-        };
-        if !text.starts_with('\n') {
-            self.erase();
+    /// Moves the text from before `until` to `settled`, without its stale lines.
+    fn settle(&mut self, until: u64) {
+        while let Some(stale) = self.rows.stale.first_entry().filter(|stale| *stale.key() < until) {
+            let (start, end) = stale.remove_entry();
+            self.settled.append(&self.drawn, self.settled.end..start);
+            self.settled.skip(self.drawn.between(&(start.max(self.settled.end)..end)).len());
+            self.settled.end = self.settled.end.max(end);
         }
-        (self.returned, self.backspaces) = (false, 0);
-        self.stretches.push((self.text.len(), self.position));
-        if let Some(at) = memchr::memrchr(b'\n', text.as_bytes()) {
-            (self.line_start, self.redrawn) = (self.text.len() + at + 1, false);
-        }
-        self.text.push_str(text);
-        Some(len)
+        self.settled.append(&self.drawn, self.settled.end..until);
+        self.settled.end = self.settled.end.max(until);
+        self.drawn.forget(self.drawn.offset_of(until));
     }
 
-    /// Carries out the returns and backspaces that are pending.
-    fn erase(&mut self) {
-        if !self.returned && self.backspaces == 0 {
+    fn obey(&mut self, token: Token, start: u64) {
+        let row = self.rows.row;
+        match token {
+            Token::Text(text) => self.write(text, start),
+            Token::Ignored => {}
+            Token::Backspace => self.line.backspaces += 1,
+            Token::Return => self.go_to_first_column(),
+            Token::Left(columns) if !self.is_within(columns) => {}
+            Token::FirstColumn | Token::Left(_) => {
+                self.go_to_first_column();
+                self.line.cleared_after = true;
+            }
+            Token::LaterColumn => {
+                self.line.returned = false;
+                self.line.is_indented |= self.line.start.is_none();
+            }
+            Token::Vertical(rows) => self.go_to(row + rows, false),
+            Token::Place { row: below, column } => {
+                let origin = *self.origin.get_or_insert(row + i64::from(self.line.start.is_some()));
+                self.go_to(origin + below, column > 0);
+            }
+            Token::Save => self.saved = Some((row, !self.is_at_first_column())),
+            Token::Restore => match self.saved {
+                Some((saved_row, true)) if saved_row == row => {}
+                Some((saved_row, is_indented)) => self.go_to(saved_row, is_indented),
+                None => {}
+            },
+            Token::EraseRight | Token::EraseBelow => {
+                if self.is_at_first_column() {
+                    self.erase_line();
+                } else {
+                    self.take_back();
+                    self.line.cleared_after = true;
+                }
+                if token == Token::EraseBelow {
+                    self.rows.erase(row + 1..i64::MAX, &self.drawn);
+                }
+            }
+            Token::EraseLine => self.erase_line(),
+            Token::EraseScreen => {
+                self.go_to(row, false);
+                self.rows.erase(self.origin.unwrap_or(i64::MAX)..i64::MAX, &self.drawn);
+            }
+        }
+    }
+
+    fn open_text(&self) -> &str {
+        self.line.start.map_or("", |start| self.drawn.between(&(start..self.position)))
+    }
+
+    fn is_within(&self, columns: usize) -> bool {
+        let text = self.open_text();
+        text.len() <= LONGEST_FRAME && text.chars().count() <= columns
+    }
+
+    fn is_at_first_column(&self) -> bool {
+        self.line.returned || (self.line.start.is_none() && !self.line.is_indented)
+    }
+
+    fn go_to_first_column(&mut self) {
+        (self.line.returned, self.line.is_redrawn) = (true, true);
+        self.line.is_indented &= self.line.start.is_some();
+    }
+
+    fn go_to(&mut self, row: i64, is_indented: bool) {
+        self.break_line(Exit::Moved, self.position - 1);
+        self.rows.go_to(row, &self.drawn);
+        self.line.is_indented = is_indented;
+    }
+
+    fn erase_line(&mut self) {
+        self.break_line(Exit::Cleared, self.position - 1);
+        self.rows.erase(self.rows.row..self.rows.row + 1, &self.drawn);
+        (self.line.cleared_before, self.line.is_redrawn) = (true, true);
+    }
+
+    /// Ends the open line where the program wrote no newline. `at` is the position of a code.
+    fn break_line(&mut self, exit: Exit, at: u64) {
+        let line = std::mem::take(&mut self.line);
+        let Some(start) = line.start else { return };
+        if self.is_transcript {
+            self.append_corrections(at);
+            self.drawn.push("\r", at);
             return;
         }
-        let floor = self.settled();
-        let erased =
-            self.text[floor..].char_indices().rev().take(std::mem::take(&mut self.backspaces));
-        let len = if self.returned {
-            floor
-        } else {
-            erased.last().map_or(self.text.len(), |(at, _)| floor + at)
-        };
-        self.text.truncate(len);
-        self.stretches.truncate(self.stretches.partition_point(|&(offset, _)| offset < len));
-    }
 
-    /// How much of the text no later byte can change.
-    pub fn settled(&self) -> usize {
-        let horizon = self.position.saturating_sub(REACH);
-        let next = self.stretches.partition_point(|&(_, position)| position < horizon);
-        let limit = self.stretches.get(next).map_or(self.text.len(), |&(offset, _)| offset);
-        let within =
-            |&(offset, position): &(usize, u64)| limit.min(offset + (horizon - position) as usize);
-        let beyond_reach = self.stretches[..next].last().map_or(0, within);
-        (beyond_reach.max(self.line_start)..)
-            .find(|&at| self.text.is_char_boundary(at))
-            .unwrap_or(limit)
-    }
-
-    /// The text without a last line that looks like a progress bar.
-    pub fn without_redrawn_line(&self) -> usize {
-        if self.redrawn { self.settled() } else { self.text.len() }
-    }
-
-    /// The stream position from which to resume after the first `len` bytes of the text.
-    pub fn position_after(&self, len: usize) -> u64 {
-        match self.stretches[..self.stretches.partition_point(|&(offset, _)| offset <= len)].last()
-        {
-            Some(&(offset, position)) if len < self.text.len() => position + (len - offset) as u64,
-            _ => self.position,
+        self.drawn.push("\n", at);
+        if self.rows.draw(start..at + 1, line.is_indented, exit, &self.drawn) {
+            self.rows.leave_out(&(start..at + 1));
         }
     }
 
-    /// Drops the first `len` bytes of the text, which must be settled.
-    pub fn forget(&mut self, len: usize) {
-        let first = (0, self.position_after(len));
-        let rest = self.stretches.iter().filter(|&&(offset, _)| offset > len);
-        self.stretches = [first]
-            .into_iter()
-            .chain(rest.map(|&(offset, position)| (offset - len, position)))
-            .collect();
-        self.text.drain(..len);
-        self.line_start = self.line_start.saturating_sub(len);
+    fn write(&mut self, mut text: &str, mut at: u64) {
+        if !text.starts_with('\n') {
+            self.prepare_to_write(at);
+        }
+        while let Some(newline) = text.find('\n') {
+            let len = if self.corrections.is_empty() && self.rows.is_below_all() {
+                self.write_plain_lines(text, at)
+            } else {
+                self.write_line(&text[..newline], at);
+                newline + 1
+            };
+            self.line = OpenLine::default();
+            (text, at) = (&text[len..], at + len as u64);
+        }
+        if !text.is_empty() {
+            self.line.start.get_or_insert(at);
+            self.line.cleared_after = false;
+            self.drawn.push(text, at);
+        }
+    }
+
+    /// Carries out the return or the backspaces that are pending.
+    fn prepare_to_write(&mut self, at: u64) {
+        if !self.line.returned {
+            self.take_back();
+        } else if self.line.start.is_some() {
+            let line = &self.line;
+            let is_status = line.cleared_before || line.cleared_after || line.backspaces > 0;
+            self.break_line(if is_status { Exit::Cleared } else { Exit::Returned }, at - 1);
+            self.line.is_redrawn = true;
+        }
+        (self.line.returned, self.line.backspaces) = (false, 0);
+    }
+
+    /// Writes all the whole lines of `text` at once, and returns their length.
+    fn write_plain_lines(&mut self, text: &str, at: u64) -> usize {
+        let len = text.rfind('\n').map_or(0, |newline| newline + 1);
+        let count = memchr::memchr_iter(b'\n', text.as_bytes()).count();
+        self.drawn.push(&text[..len], at);
+        if !self.is_transcript {
+            self.rows.pass(self.line.start.unwrap_or(at)..at + len as u64, count);
+        }
+        len
+    }
+
+    fn write_line(&mut self, text: &str, at: u64) {
+        let newline = at + text.len() as u64;
+        if !text.is_empty() {
+            self.line.start.get_or_insert(at);
+            self.drawn.push(text, at);
+        }
+        if self.is_transcript {
+            self.append_corrections(newline);
+            self.drawn.push("\n", newline);
+            return;
+        }
+
+        // Across a row that is in use, a bare newline only moves the cursor.
+        if self.line.start.is_some() || !self.rows.is_occupied() {
+            self.drawn.push("\n", newline);
+            let span = self.line.start.unwrap_or(newline)..newline + 1;
+            self.rows.draw(span, self.line.is_indented, Exit::Moved, &self.drawn);
+        }
+        self.rows.go_to(self.rows.row + 1, &self.drawn);
+    }
+
+    /// Carries out the backspaces that are pending.
+    fn take_back(&mut self) {
+        let count = std::mem::take(&mut self.line.backspaces);
+        let Some(start) = self.line.start.filter(|_| count > 0) else { return };
+        let floor = self.drawn.offset_of(start.max(self.rows.horizon));
+        let erased = self.drawn.text[floor..].char_indices().rev().take(count);
+        let Some(len) = erased.last().map(|(at, _)| floor + at) else { return };
+
+        // A single one is a spinner, a typing error or a manual's way to print in bold.
+        if self.is_transcript && count > 1 {
+            self.corrections.push(self.drawn.text[len..].to_owned());
+        }
+        self.drawn.erase_from(len);
+    }
+
+    fn append_corrections(&mut self, at: u64) {
+        for erased in self.corrections.drain(..) {
+            self.drawn.push("\r", at);
+            self.drawn.push(&erased, at);
+        }
     }
 }
 
-pub fn render(bytes: &[u8]) -> String {
-    let mut renderer = Renderer::at(0);
-    renderer.feed(bytes, true);
-    renderer.text
-}
-
-/// The last character boundary at or before `at`.
-pub fn floor_boundary(text: &str, at: usize) -> usize {
-    (0..=at.min(text.len())).rev().find(|&at| text.is_char_boundary(at)).unwrap_or(0)
-}
-
-/// How many bytes at the start are the remains of a character that began earlier.
-pub fn continuation_len(bytes: &[u8]) -> usize {
-    bytes.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count()
+/// All the text, for a search. Every newline is kept, so line numbers hold for both forms.
+/// What shares a line of the stream but was drawn apart is divided by carriage returns.
+pub fn transcribe(bytes: &[u8]) -> Traced {
+    let mut renderer = Renderer { is_transcript: true, ..Renderer::new(0, 0, u64::MAX) };
+    renderer.take(bytes, true);
+    renderer.append_corrections(renderer.position);
+    renderer.drawn.end = renderer.position;
+    renderer.drawn
 }

@@ -2,7 +2,8 @@
 
 use regex::bytes::Regex;
 
-use super::render::{Renderer, floor_boundary};
+use super::render::Renderer;
+use super::traced::floor_boundary;
 use super::views::Source;
 use crate::Result;
 
@@ -40,14 +41,15 @@ impl Scanner {
                 *window = Window::at(position);
             }
             window.renderer.feed(&bytes, source.is_last(position, &bytes, BLOCK_BYTES));
-            let text = &window.renderer.text;
+            let text = window.renderer.clone().finish().traced.text;
             if !text.is_empty() && self.pattern.is_match_at(text.as_bytes(), window.search_from) {
                 return Ok(true);
             }
-            if let Some(excess @ 1..) = window.renderer.settled().checked_sub(WINDOW_BYTES) {
-                let cut = floor_boundary(text, excess);
-                window.search_from = text[cut..].chars().next().map_or(0, char::len_utf8);
-                window.renderer.forget(cut);
+            let settled = &mut window.renderer.settled;
+            if let Some(excess @ 1..) = settled.text.len().checked_sub(WINDOW_BYTES) {
+                let cut = floor_boundary(&settled.text, excess);
+                window.search_from = settled.text[cut..].chars().next().map_or(0, char::len_utf8);
+                settled.forget(cut);
             }
             if position + bytes.len() as u64 >= source.stored.end() {
                 return Ok(false);
@@ -58,6 +60,7 @@ impl Scanner {
 
 impl Window {
     fn at(position: u64) -> Self {
-        Self { renderer: Renderer::at(position), search_from: 0 }
+        // All that is within reach is searched again at each write, so the reach is short.
+        Self { renderer: Renderer::new(position, position, WINDOW_BYTES as u64), search_from: 0 }
     }
 }

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::render::render;
+use super::render::{REACH, Renderer};
 use super::*;
 use crate::store::address::Address;
 use crate::store::output::{OutputFile, Stored};
@@ -29,6 +29,12 @@ impl Log {
     fn stored(&self) -> Stored {
         Stored::open(&self.directory.path().join("out"), 0, &self.address).unwrap()
     }
+}
+
+fn render(bytes: &[u8]) -> String {
+    let mut renderer = Renderer::new(0, 0, REACH);
+    renderer.feed(bytes, true);
+    renderer.finish().traced.text
 }
 
 /// Reads pages until there is no more, and returns their text and what they omitted.
@@ -71,6 +77,11 @@ const QUIET: &[&[u8]] = &[
 ];
 const ERASING: &[&[u8]] =
     &[b"\r", b"\r\n", b"\x08", b"\x1b[K", b"\x1b[2K", b"\x1b[1G", &[b'x'; 9000]];
+/// These can depend on a code that is any distance back, so pages agree only within their context.
+const MOVING: &[&[u8]] = &[
+    b"\r", b"\r", b"\x08", b"\x1b[K", b"\x1b[2K", b"50%", b"7", b"error", b"\x1b[A", b"\x1b[2A",
+    b"\x1b[B", b"\x1b[J", b"\x1b[H", b"\x1b[3C", b"\x1b7", b"\x1b8",
+];
 
 fn output(pieces: Vec<&'static [u8]>) -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec(prop::sample::select(pieces), 0..60).prop_map(|pieces| pieces.concat())
@@ -85,6 +96,16 @@ proptest! {
         let stored = Log::of(&bytes, chunk.max(bytes.len() / 200), 1 << 20);
         let source = Source { stored: &stored, live: false };
         prop_assert_eq!(drain(&mut 0, budget, |from| page(&source, from, budget, true)), (render(&bytes), 0));
+    }
+
+    #[test]
+    fn pages_of_redraws_join_to_the_whole_and_count_the_same(bytes in output([&QUIET[..6], MOVING].concat()), budget in 4..30_usize) {
+        let stored = Log::of(&bytes, 999, 1 << 20);
+        let (source, redrawn) = (Source { stored: &stored, live: false }, std::cell::Cell::new(0));
+        let count = |excerpt: &Excerpt| redrawn.set(redrawn.get() + excerpt.redrawn);
+        let (text, _) = drain(&mut 0, budget, |from| page(&source, from, budget, true).inspect(count));
+        let whole = summary(&source, 0, 9999).unwrap();
+        prop_assert_eq!((text, redrawn.get()), (whole.text, whole.redrawn));
     }
 
     #[test]
@@ -121,7 +142,7 @@ proptest! {
     }
 
     #[test]
-    fn no_view_of_any_bytes_breaks_its_budget(bytes in output([QUIET, ERASING].concat()), cap in 0..40_000_u64, budget in 4..500_usize, live: bool) {
+    fn no_view_of_any_bytes_breaks_its_budget(bytes in output([QUIET, ERASING, MOVING].concat()), cap in 0..40_000_u64, budget in 4..500_usize, live: bool) {
         let stored = Log::of(&bytes, 999, cap);
         let (source, pattern) = (Source { stored: &stored, live }, compile("x$|word").unwrap());
         prop_assert!(summary(&source, 0, budget).unwrap().text.len() <= budget);
@@ -155,6 +176,106 @@ fn codes_and_redraws_leave_what_a_person_would_see() {
     for (bytes, text) in cases {
         assert_eq!(render(bytes), text);
     }
+}
+
+#[test]
+fn only_frames_are_lost_to_a_lone_return() {
+    let cases = [
+        ("error: version 1.2\r found\n", "error: version 1.2\n found\n"),
+        ("id,name\r1,ann\r2,bob\r", "id,name\n1,ann\n2,bob"),
+        ("row 1\rrow 2\rrow 3\r", "row 1\nrow 2\nrow 3"),
+        ("ann,50%\rbob,20%\r", "ann,50%\nbob,20%"),
+        ("2024/01/02 up\r2024/01/03 down\r", "2024/01/02 up\n2024/01/03 down"),
+        ("10%\r20%\rerror: disk 95% full\r30%\n", "error: disk 95% full\n30%\n"),
+        ("1/3 ann\r2/3 bob\r3/3 cy\rdone\n", "done\n"),
+        ("wait |\rwait /\rwait -\n", "wait -\n"),
+        ("reading a\r         \rdone\n", "done\n"),
+        ("reading a\x1b[K\rwriting b\x1b[K\n", "writing b\n"),
+        ("fatal: no\r\x1b[Kreading a\n", "fatal: no\nreading a\n"),
+    ];
+    for (bytes, text) in cases {
+        assert_eq!(render(bytes.as_bytes()), text, "{bytes:?}");
+    }
+
+    let counter: String = (1..=500).map(|step| format!("step {step}, {step},000 rows\r")).collect();
+    assert_eq!(render(counter.as_bytes()), "step 500, 500,000 rows");
+    let table: String = (100..600).map(|row| format!("{row},{row}\r")).collect();
+    assert_eq!(render(table.as_bytes()).lines().count(), 500);
+}
+
+fn frame(height: usize, step: usize, line_start: &str) -> String {
+    (0..height).map(|row| format!("{line_start}job {row}: step {step}\n")).collect()
+}
+
+#[test]
+fn a_redraw_of_any_height_leaves_the_warning_and_the_last_frame() {
+    for height in [1, 3, 700] {
+        let ways_back = [
+            (format!("\x1b[{height}A"), ""),
+            (format!("\x1b[{height}A"), "\x1b[2K"),
+            (format!("\x1b[{height}F\x1b[J"), ""),
+            ("\x1b[1A\x1b[2K".repeat(height), ""),
+            ("\x1bM".repeat(height), "\r"),
+        ];
+        for (back, line_start) in ways_back {
+            for warning in [format!("{back}mind the gap\n"), format!("mind the gap\n{back}")] {
+                let mut bytes = format!("job list\n{}", frame(height, 0, line_start));
+                for step in 1..40 {
+                    bytes += if step == 20 { &warning } else { &back };
+                    bytes += &frame(height, step, line_start);
+                }
+                let stored = Log::of(bytes.as_bytes(), 1 << 16, 1 << 22);
+                let read =
+                    page(&Source { stored: &stored, live: false }, 0, 1 << 20, true).unwrap();
+                let expected = format!("job list\nmind the gap\n{}", frame(height, 39, ""));
+                assert_eq!(read.text, expected, "{warning:?} {line_start:?}");
+                let stale: usize = (0..39).map(|step| frame(height, step, "").len()).sum();
+                assert_eq!(read.redrawn, stale as u64);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_screen_drawn_again_from_its_top_is_its_last_frame() {
+    for (first, back) in [("", "\x1b[H\x1b[2J"), ("", "\x1b[H"), ("\x1b7", "\x1b8")] {
+        let frames: String = (0..9).map(|step| format!("{back}{}", frame(3, step, ""))).collect();
+        let text = render(format!("job list\n{first}{frames}").as_bytes());
+        assert_eq!(text, format!("job list\n{}", frame(3, 8, "")));
+    }
+}
+
+#[test]
+fn rows_that_are_passed_over_or_patched_stay() {
+    assert_eq!(render(b"a 1%\nb 1%\n\x1b[2Aa 2%\x1b[2Bend\n"), "b 1%\na 2%\nend\n");
+    assert_eq!(render(b"copy 1%\n\x1b[A\x1b[5C2%\n\x1b[A\x1b[5C3%\n"), "copy 1%\n3%\n");
+}
+
+#[test]
+fn a_message_beside_a_frame_stays_and_a_changing_cell_does_not() {
+    let redrawn = |frames: &[&str]| render(frames.join("\n\x1b[A\x1b[2K").as_bytes());
+    let beside = redrawn(&["copy 1%", "copy 2%", "copy 3%mind the gap", "copy 4%", "copy 5%"]);
+    assert_eq!(beside, "copy 3%mind the gap\ncopy 5%");
+    assert_eq!(redrawn(&["db up 9kB", "db failed 1 MB", "db up 2 MB"]), "db up 2 MB");
+}
+
+#[test]
+fn grep_finds_what_was_drawn_over() {
+    let stored = Log::of(b"a\n10%\r20%\r30%\r\nsecret\x08\x08\x08\x08\x08\x08public\n", 99, 999);
+    let source = Source { stored: &stored, live: false };
+    let found = |pattern| grep(&source, 0, 999, &compile(pattern).unwrap(), false).unwrap().text;
+    assert_eq!(found("^10%$"), "1-a\n2:10%\n2-20%\n2-30%\n");
+    assert_eq!(found("secret"), "2-30%\n3-public\n3:secret\n");
+}
+
+#[test]
+fn grep_pages_through_rows_that_end_in_a_return() {
+    let rows: String = (0..40_000).map(|row| format!("{row},x\r")).collect();
+    let stored = Log::of(rows.as_bytes(), 1 << 16, 1 << 20);
+    let (source, pattern) = (Source { stored: &stored, live: false }, compile("^.*77,x$").unwrap());
+    let (text, _) = drain(&mut 0, 3000, |from| grep(&source, from, 3000, &pattern, true));
+    let expected: Vec<_> = (77..40_000).step_by(100).map(|row| format!("1:{row},x")).collect();
+    assert_eq!(text.lines().filter(|line| line.contains(':')).collect::<Vec<_>>(), expected);
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! The `page` and `summary` views of one stream.
 
-use super::render::{LONGEST_CODE, Renderer, continuation_len, floor_boundary};
+use super::codes::{LONGEST_CODE, continuation_len};
+use super::render::{REACH, Rendered, Renderer};
+use super::traced::{Traced, floor_boundary};
 use crate::Result;
 use crate::store::output::Stored;
 
-const BLOCK_BYTES: usize = 2 * LONGEST_CODE;
-/// The most that either end of a summary reads, however little text that turns out to hold.
-const SUMMARY_SCAN_BYTES: u64 = 512 << 10;
+const BLOCK_BYTES: usize = 96 << 10;
+/// How much before a cursor is read, so that a line is judged whole and after those before it.
+const CONTEXT_BYTES: u64 = 16 << 10;
+/// About the most that either end of a summary reads, however little text that turns out to hold.
+const SUMMARY_SCAN_BYTES: u64 = 2 << 20;
 /// Room for the line that marks a cut.
 pub(super) const MARK_BYTES: usize = 48;
 
@@ -22,6 +26,8 @@ pub struct Excerpt {
     /// The position at which to go on.
     pub next: u64,
     pub omitted: u64,
+    /// Bytes of text in frames that were drawn over.
+    pub redrawn: u64,
     /// The budget ended it, and not the end of what there is to read.
     pub more: bool,
     /// For `grep`: the matching lines that were seen, shown or not.
@@ -43,27 +49,46 @@ impl Source<'_> {
     fn render(
         &self,
         from: u64,
-        enough: impl Fn(&Renderer, u64) -> bool,
-    ) -> Result<(Renderer, u64, bool)> {
+        enough: impl Fn(&Traced, u64) -> bool,
+    ) -> Result<(Rendered, u64, bool)> {
         let mut bytes = Vec::new();
-        let mut position = self.stored.read(from, BLOCK_BYTES, &mut bytes)?;
-        let start = position + if position > from { continuation_len(&bytes) as u64 } else { 0 };
-        let mut renderer = Renderer::at(start);
+        let mut position = self.stored.read(self.context_for(from)?, BLOCK_BYTES, &mut bytes)?;
+        let start = if position > from { position + continuation_len(&bytes) as u64 } else { from };
+        let mut renderer =
+            Renderer::new(if position > from { start } else { position }, start, REACH);
         loop {
             renderer.feed(
                 &bytes[(renderer.position - position) as usize..],
                 self.is_last(position, &bytes, BLOCK_BYTES),
             );
             if bytes.len() < BLOCK_BYTES {
-                return Ok((renderer, start, position + bytes.len() as u64 >= self.stored.end()));
+                let at_end = position + bytes.len() as u64 >= self.stored.end();
+                return Ok((renderer.finish(), start, at_end));
             }
+
             position = renderer.position;
-            if enough(&renderer, position - start)
-                || self.stored.read(position, BLOCK_BYTES, &mut bytes)? != position
-            {
-                return Ok((renderer, start, false));
+            if enough(&renderer.settled, position.saturating_sub(start)) {
+                let traced = renderer.settled;
+                return Ok((Rendered { steady_len: traced.text.len(), traced }, start, false));
+            }
+            if self.stored.read(position, BLOCK_BYTES, &mut bytes)? != position {
+                return Ok((renderer.finish(), start, false));
             }
         }
+    }
+
+    /// A position shortly before `from`, with no gap between them.
+    fn context_for(&self, from: u64) -> Result<u64> {
+        let earlier = from.saturating_sub(CONTEXT_BYTES);
+        if from >= self.stored.last_stretch() {
+            return Ok(if from > self.stored.end() {
+                from
+            } else {
+                earlier.max(self.stored.last_stretch())
+            });
+        }
+        let is_in_gap = self.stored.read(from, 0, &mut Vec::new())? != from;
+        Ok(if is_in_gap { from } else { earlier })
     }
 
     /// Counts what was produced after the last stored byte: a full disk, or pruning.
@@ -97,25 +122,32 @@ pub(super) fn tail_start(text: &str, budget: usize) -> usize {
 /// The next `budget` bytes of text. `hold_redrawn` keeps back a progress bar that is still
 /// moving, since what a page has given out cannot be taken back.
 pub fn page(source: &Source, from: u64, budget: usize, hold_redrawn: bool) -> Result<Excerpt> {
-    let (mut renderer, start, at_end) =
-        source.render(from, |renderer, _| renderer.settled() > budget)?;
+    let (Rendered { mut traced, steady_len }, start, at_end) =
+        source.render(from, |settled, _| settled.text.len() > budget)?;
     let held = source.live && at_end && hold_redrawn;
-    let available = if held { renderer.without_redrawn_line() } else { renderer.text.len() };
-    let len = head_len(&renderer.text[..available], budget);
-    let next = renderer.position_after(len);
-    renderer.text.truncate(len);
+    let available = if held { steady_len } else { traced.text.len() };
+    let len = head_len(&traced.text[..available], budget);
+    let (next, redrawn) = (traced.position_after(len), traced.redrawn_before(len));
+    traced.text.truncate(len);
     let more = len < available || !at_end;
-    Ok(source.close(Excerpt { text: renderer.text, next, omitted: start - from, more, matches: 0 }))
+    let omitted = start - from;
+    Ok(source.close(Excerpt { text: traced.text, next, omitted, redrawn, more, matches: 0 }))
 }
 
 /// All the text since `from` if it fits, and otherwise its head and its tail.
 pub fn summary(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
-    let (head, start, at_end) = source.render(from, |renderer, scanned| {
-        renderer.settled() > budget || scanned > SUMMARY_SCAN_BYTES
-    })?;
+    let (Rendered { traced: head, .. }, start, at_end) = source
+        .render(from, |settled, scanned| {
+            settled.text.len() > budget || scanned > SUMMARY_SCAN_BYTES
+        })?;
     if at_end && start == from && head.text.len() <= budget {
-        let mut whole =
-            source.close(Excerpt { next: head.position, text: head.text, ..Excerpt::default() });
+        let redrawn = head.redrawn_before(head.text.len());
+        let mut whole = source.close(Excerpt {
+            next: head.end,
+            redrawn,
+            text: head.text,
+            ..Excerpt::default()
+        });
         if whole.omitted > 0 && whole.text.len() + MARK_BYTES <= budget {
             end_line(&mut whole.text);
             whole.text += &mark(whole.omitted);
@@ -130,7 +162,10 @@ pub fn summary(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
     let skipped = tail_start(&tail.text, room - kept);
     let mut text = head.text[..kept].to_owned();
     let omitted = tail.position_after(skipped) - head_end;
-    let mut excerpt = source.close(Excerpt { next: tail.position, omitted, ..Excerpt::default() });
+    let redrawn = if kept > 0 { head.redrawn_before(kept) } else { 0 }
+        + (tail.redrawn_before(tail.text.len()) - tail.redrawn_before(skipped));
+    let mut excerpt =
+        source.close(Excerpt { next: tail.end, omitted, redrawn, ..Excerpt::default() });
     if marked && excerpt.omitted > 0 {
         end_line(&mut text);
         text += &mark(excerpt.omitted);
@@ -146,7 +181,7 @@ pub(super) fn end_line(text: &mut String) {
 }
 
 /// At least `budget` bytes of text from the end, if a bounded look back after `floor` holds them.
-fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Renderer> {
+fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Traced> {
     let earliest = floor.max(source.stored.last_stretch());
     let mut look_back = budget as u64 + LONGEST_CODE as u64;
     let mut bytes = Vec::new();
@@ -159,11 +194,13 @@ fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Renderer> {
             .filter(|_| from > earliest);
         let skipped =
             if position == floor { 0 } else { resync.unwrap_or_else(|| continuation_len(&bytes)) };
-        let mut renderer = Renderer::at(position + skipped as u64);
+        let start = position + skipped as u64;
+        let mut renderer = Renderer::new(start, start, REACH);
         renderer.feed(&bytes[skipped..], source.is_last(position, &bytes, asked));
-        if renderer.text.len() > budget || from == earliest || look_back > SUMMARY_SCAN_BYTES {
-            return Ok(renderer);
+        let tail = renderer.finish().traced;
+        if tail.text.len() > budget || from == earliest || look_back >= SUMMARY_SCAN_BYTES {
+            return Ok(tail);
         }
-        look_back *= 4;
+        look_back = (look_back * 4).min(SUMMARY_SCAN_BYTES);
     }
 }
