@@ -30,7 +30,6 @@ pub struct KeeperArgs {
 pub struct RunnerArgs {
     pub keeper_args: KeeperArgs,
     pub keeper: String,
-    pub keeper_pid: i32,
     pub seat: u32,
     pub for_batch: bool,
     pub caller_limits: SoftLimits,
@@ -116,5 +115,8 @@ pub enum Report {
         tally: Tally,
         again: bool,
         retiring: bool,
+        /// The first of those that the task ended with.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        warning: Option<String>,
     },
 }

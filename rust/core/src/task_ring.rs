@@ -84,10 +84,14 @@ impl TaskRing {
         }
     }
 
-    /// For the oldest offer: the seat that has claimed it, which settles it.
-    pub fn claimant(&self, number: u32) -> Option<u32> {
+    pub fn is_open(&self, number: u32) -> bool {
+        self.slot(number)[0].load(SeqCst) as u32 == OPEN
+    }
+
+    /// Settles the oldest offer, which must not be open. Returns the seat that has claimed it.
+    pub fn settle(&self, number: u32) -> Option<u32> {
         let holder = self.slot(number)[0].load(SeqCst) as u32;
-        (holder != OPEN).then(|| self.oldest.store(number.wrapping_add(1).into(), SeqCst))?;
+        self.oldest.store(number.wrapping_add(1).into(), SeqCst);
         (holder != WITHDRAWN).then_some(holder)
     }
 
@@ -131,7 +135,7 @@ mod tests {
                 next += 100;
                 open.iter().rev().for_each(|&number| ring.withdraw(number));
                 seen.extend(
-                    open.drain(..).filter_map(|number| Some((number, ring.claimant(number)?))),
+                    open.drain(..).filter_map(|number| Some((number, ring.settle(number)?))),
                 );
             }
             is_over.store(true, SeqCst);

@@ -3,11 +3,9 @@
 //! A client has one keeper for its single runs, and each batch has its own. A keeper exits when
 //! its client is gone and its work is done.
 
-mod batch;
-mod opening;
+pub(crate) mod batch;
 mod runners;
 mod runs;
-mod scheduler;
 
 use crate::error::{Code, Context};
 use crate::protocol::{KeeperArgs, Report, ToKeeper, VERSION};

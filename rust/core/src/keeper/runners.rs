@@ -100,7 +100,6 @@ impl Runners {
         let args = RunnerArgs {
             keeper_args: self.keeper_args.clone(),
             keeper: self.seat.keeper.clone(),
-            keeper_pid: std::process::id() as i32,
             seat,
             for_batch,
             caller_limits: self.caller_limits.clone(),

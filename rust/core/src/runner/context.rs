@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use crate::Result;
 use crate::error::Context;
 use crate::protocol::{Report, RunnerArgs, ToRunner};
-use crate::store::address::{Address, Seat};
+use crate::store::address::{Address, KEEPER_SEAT, Seat};
 use crate::store::control::{self, Action, Bells, Fifo, Mailbox, Termination};
 use crate::store::home::Home;
 use crate::store::roster::{Activity, Roster, Row};
@@ -133,8 +133,9 @@ impl RunnerContext {
         self.owner.as_ref().is_none_or(poll::is_readable)
     }
 
+    /// By its lock, as every reader judges it. A dying keeper loses that before its children.
     pub fn keeper_is_alive(&self) -> bool {
-        std::os::unix::process::parent_id() as i32 == self.args.keeper_pid
+        self.roster.is_taken(Some(KEEPER_SEAT)).unwrap_or(false)
     }
 
     pub fn report(&self, report: &Report) {

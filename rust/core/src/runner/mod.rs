@@ -25,7 +25,7 @@ use self::accept::Acceptance;
 use self::context::RunnerContext;
 use self::handover::Handover;
 use self::streams::Streams;
-use crate::error::Context;
+use crate::error::{Code, Context};
 use crate::protocol::{Assignment, BatchContext, Job, Report, ToRunner};
 use crate::spec::RunSpec;
 use crate::status::{Outcome, Tally};
@@ -303,13 +303,21 @@ impl Batch {
             self.keeper_bells.progressed();
         });
         let Conclusion { mut ended, stop_seen, has_unkillable, handover, .. } = conclusion;
+        if ended.errno.is_some_and(|errno| program::SHORTAGES.contains(&errno)) {
+            // The task goes back into the queue, and our exit frees a process for it.
+            runner.vacate();
+            let cause = ended.error.unwrap_or_default();
+            runner.report(&Report::Refused(Error::new(Code::LimitExceeded, cause, "")));
+            return Break(false);
+        }
+
         let failed = ended.tally() == Tally::Failed;
         ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
-        let result = (ended.tally(), ended.again);
-        let (tally, again) =
-            work.record(Event::Ended(ended)).map_or((Tally::Lost, false), |()| result);
+        let result = (ended.tally(), ended.again, ended.warnings.first().cloned());
+        let (tally, again, warning) =
+            work.record(Event::Ended(ended)).map_or((Tally::Lost, false, None), |()| result);
         if let Some(handover) = handover {
-            runner.report(&Report::Done { tally, again, retiring: true });
+            runner.report(&Report::Done { tally, again, retiring: true, warning });
             handover.complete(runner, work);
             return Break(false);
         }
@@ -323,7 +331,7 @@ impl Batch {
             .ring
             .filter(|_| !retiring && !again)
             .and_then(|ring| ring.claim(runner.seat.number));
-        runner.report(&Report::Done { tally, again, retiring });
+        runner.report(&Report::Done { tally, again, retiring, warning });
         next.map_or(Break(!retiring), Continue)
     }
 }

@@ -14,6 +14,8 @@ use crate::store::record::{Ended, clip};
 use crate::sys::signal::Child;
 use crate::sys::spawn::{self, Failure, Launch, SpawnStep};
 
+/// Failures to start that say nothing of the program, and that may pass when another one ends.
+pub const SHORTAGES: [i32; 2] = [libc::EAGAIN, libc::ENFILE];
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 pub fn start(
@@ -137,6 +139,7 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
         }
     };
     // Only a missing program, and not a missing directory, is a shell's exit code 127.
-    let errno = (failure.step == SpawnStep::Execute).then_some(failure.errno);
+    let is_told = failure.step == SpawnStep::Execute || SHORTAGES.contains(&failure.errno);
+    let errno = is_told.then_some(failure.errno);
     Ended { errno, ..Ended::unstarted(Outcome::ExecFailed, Some(message)) }
 }

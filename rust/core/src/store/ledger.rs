@@ -1,11 +1,14 @@
 //! A batch's journal, replayed. The journal is the truth; the summary file only saves the replay.
 
-use std::collections::HashSet;
+mod warnings;
+
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
 
+use self::warnings::Warnings;
 use super::address::{Address, Seat};
 use super::home::Home;
 use super::plan::{self, Header, Plan};
@@ -30,6 +33,8 @@ pub struct Summary {
     pub ended_us: Option<u64>,
     /// The journal's length when the batch finished. Any other length outdates this summary.
     pub journal_bytes: u64,
+    #[serde(default, skip_serializing_if = "Warnings::is_empty")]
+    pub warnings: Warnings,
 }
 
 impl Summary {
@@ -68,8 +73,9 @@ impl Summary {
             created_us: header.created_us,
             ended_us: self.ended_us,
             error: self.error.clone(),
-            keeper_pid: (!self.finished).then_some(self.keeper_pid),
-            warnings: Vec::new(),
+            // A Ray coordinator has no pid that a caller could use, and gives 0.
+            keeper_pid: Some(self.keeper_pid).filter(|&pid| pid != 0 && !self.finished),
+            warnings: self.warnings.sentences(),
         }
     }
 }
@@ -87,7 +93,7 @@ pub struct Entry {
     pub attempt: u32,
     started: Span,
     ended: Span,
-    stopping: bool,
+    pub stopping: bool,
     input_closed: bool,
 }
 
@@ -107,7 +113,10 @@ pub struct Ledger {
     pub carried_over: usize,
     /// Once the keeper is dead: the runners still at work, each with its task.
     pub orphans: Vec<(Seat, Address)>,
+    pub halted_as: Option<Tally>,
     halted_us: Option<u64>,
+    /// For the tasks that have been retried in this round, the attempt that they began it with.
+    first_attempts: HashMap<u32, u32>,
     replayed_bytes: u64,
 }
 
@@ -131,7 +140,9 @@ impl Ledger {
             finish_order: Vec::new(),
             carried_over: 0,
             orphans: Vec::new(),
+            halted_as: None,
             halted_us: None,
+            first_attempts: HashMap::new(),
             replayed_bytes: 0,
         }
     }
@@ -183,7 +194,18 @@ impl Ledger {
             self.replayed_bytes += bytes.len() as u64;
             bytes.clear();
         }
+
+        if !self.summary.warnings.is_empty() {
+            let path = home.batch(&self.batch_id).plan();
+            let plan_file = File::open(&path).at("open", &path)?;
+            self.summary.warnings.name_tasks(|task| self.plan.name(&plan_file, task));
+        }
         Ok(())
+    }
+
+    /// The attempt with which a task began this round.
+    pub fn first_attempt(&self, task: u32) -> u32 {
+        self.first_attempts.get(&task).copied().unwrap_or(self.entries[task as usize].attempt)
     }
 
     fn apply(&mut self, Line { task, attempt, event }: Line, span: Span) {
@@ -200,9 +222,13 @@ impl Ledger {
             Event::Stopping => next.stopping = true,
             Event::InputClosed => next.input_closed = true,
             Event::Ended(ended) if ended.again => {
+                self.first_attempts.entry(task).or_insert(attempt);
                 next = Entry { attempt: attempt.saturating_add(1), ..Entry::default() };
             }
-            Event::Ended(ended) => (next.tally, next.ended) = (ended.tally(), span),
+            Event::Ended(ended) => {
+                (next.tally, next.ended) = (ended.tally(), span);
+                self.summary.warnings.note_end(task, &ended);
+            }
             _ => {}
         }
         self.replace(task, next);
@@ -221,15 +247,21 @@ impl Ledger {
                 }
                 self.finish_order.retain(|&task| self.entries[task as usize].tally.is_final());
                 self.carried_over = self.finish_order.len();
-                let counts = self.summary.counts;
-                self.summary = Summary { round, keeper, keeper_pid, counts, ..Summary::default() };
+                self.halted_as = None;
+                self.first_attempts.clear();
+
+                let (counts, warnings) =
+                    (self.summary.counts, self.summary.warnings.for_next_round());
+                self.summary =
+                    Summary { round, keeper, keeper_pid, counts, warnings, ..Summary::default() };
             }
             Event::Halted { at_us, tally, except, error } => {
-                self.halted_us = Some(at_us);
+                (self.halted_as, self.halted_us) = (Some(tally), Some(at_us));
                 self.summary.stop_requested |= tally == Tally::Stopped;
                 self.summary.error = self.summary.error.take().or(error);
                 self.settle(|now| now == Tally::Queued, tally, &except.into_iter().collect());
             }
+            Event::Warned { text } => self.summary.warnings.of_batch = Some(text),
             Event::Closed { at_us } => {
                 self.settle(|tally| !tally.is_final(), Tally::Lost, &HashSet::new());
                 (self.summary.finished, self.summary.ended_us) = (true, Some(at_us));

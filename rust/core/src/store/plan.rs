@@ -146,6 +146,12 @@ impl Plan {
         (self.offsets[task as usize], self.offsets[task as usize + 1])
     }
 
+    /// A task whose line cannot be read is called by its index.
+    pub fn name(&self, plan: &File, task: u32) -> String {
+        let name = read_task(plan, task, self.line(task)).ok().and_then(|spec| spec.name);
+        name.unwrap_or_else(|| task.to_string())
+    }
+
     /// Pairs of a task and one that must wait for it.
     pub fn edges(&self, path: &Path) -> Result<Vec<(u32, u32)>> {
         let opened = File::open(path).at("open", path)?;

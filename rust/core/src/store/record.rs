@@ -42,9 +42,28 @@ pub enum Event {
         except: Vec<u32>,
         error: Option<String>,
     },
+    /// Of a whole round.
+    Warned {
+        text: String,
+    },
+    /// On Ray, it comes before a chunk of tasks leaves for its node.
+    Handed(Handed),
+    /// On Ray, these tasks have come back without having started.
+    Returned {
+        tasks: Vec<u32>,
+    },
     Closed {
         at_us: u64,
     },
+}
+
+/// Tasks that one node of a cluster runs as the local batch `id`, `width` at a time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Handed {
+    pub id: String,
+    pub node_id: String,
+    pub width: u32,
+    pub tasks: Vec<u32>,
 }
 
 /// Written before the program is spawned.

@@ -1,7 +1,6 @@
 //! Space in a journal, set aside so that tasks in flight can store their results on a full disk.
 
-use std::fs::File;
-
+use super::round::Round;
 use crate::Result;
 use crate::error::Context;
 use crate::store::record::ATTEMPT_BYTES;
@@ -11,19 +10,20 @@ use crate::sys::file;
 const STEP: u64 = 64;
 
 #[derive(Default)]
-pub struct Room {
+pub struct JournalReserve {
     attempts_left: u64,
     /// The journal's length at the last reservation.
     mark: u64,
 }
 
-impl Room {
+impl JournalReserve {
     /// Provides for one more attempt. Returns a point of the journal that its lines will follow.
-    pub fn take(&mut self, journal: &File, in_flight: u64) -> Result<u64> {
+    pub fn take(&mut self, round: &Round, offered: usize) -> Result<u64> {
         if self.attempts_left == 0 {
+            let (journal, in_flight) = (&round.journal, round.state.in_flight().len() + offered);
             self.mark = journal.metadata().doing("read the journal")?.len();
             // One more, for the keeper's own last lines.
-            let bytes = (in_flight + STEP + 1) * ATTEMPT_BYTES;
+            let bytes = (in_flight as u64 + STEP + 1) * ATTEMPT_BYTES;
             file::reserve(journal, self.mark, bytes).doing("extend the journal")?;
             self.attempts_left = STEP;
         }

@@ -1,33 +1,26 @@
 //! Checking a new batch and making it visible, or reopening a finished one for a retry.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::runners::Runners;
+use super::round::Round;
 use super::scheduler::Scheduler;
 use crate::error::{Code, Context};
 use crate::protocol::Opening;
-use crate::status::Tally;
-use crate::store::address::{Address, KEEPER_SEAT};
+use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
+use crate::store::home::Home;
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::{self, Plan};
 use crate::store::record::{self, Event, Line};
 use crate::store::roster::{Activity, Row};
-use crate::store::{index, run, sealed};
+use crate::store::{index, run};
 use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
 
-/// A round of a batch, ready to run.
-pub struct Round {
-    pub plan: Plan,
-    pub scheduler: Scheduler,
-    /// The attempt with which each task begins this round.
-    pub attempts: Vec<u32>,
-    pub summary: Summary,
-    pub summary_file: File,
-    pub journal: File,
-}
+/// Puts a round's row into a roster, and returns the id and the pid of the keeper that has it.
+pub type TakeSeat<'a> = &'a dyn Fn(&Row) -> Result<(String, i32)>;
 
 pub enum Opened {
     Round(Box<Round>),
@@ -35,13 +28,13 @@ pub enum Opened {
     Already(String),
 }
 
-pub fn open(runners: &Runners, opening: &Opening) -> Result<Opened> {
-    let Some(draft) = &opening.draft else { return reopen(runners, opening) };
-    let directory = runners.home.batch(&opening.batch_id);
+pub fn open(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opened> {
+    let Some(draft) = &opening.draft else { return reopen(home, opening, take_seat) };
+    let directory = home.batch(&opening.batch_id);
     let draft = directory.0.join(draft);
-    let opened = create(runners, opening, &draft);
+    let opened = create(home, opening, &draft, take_seat);
     if !matches!(opened, Ok(Opened::Round(_))) {
-        let _ = match run::is_stored(&runners.home, &opening.batch_id) {
+        let _ = match run::is_stored(home, &opening.batch_id) {
             true => fs::remove_file(draft),
             false => fs::remove_dir_all(&directory.0),
         };
@@ -49,9 +42,9 @@ pub fn open(runners: &Runners, opening: &Opening) -> Result<Opened> {
     opened
 }
 
-fn create(runners: &Runners, opening: &Opening, draft: &Path) -> Result<Opened> {
+fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
-    let (home, directory) = (&runners.home, runners.home.batch(batch_id));
+    let directory = home.batch(batch_id);
     let plan = Plan::load(draft)?;
     let edges = plan.edges(draft)?;
     if let Some(task) = Scheduler::find_cycle(plan.header.total, &edges) {
@@ -83,14 +76,14 @@ fn create(runners: &Runners, opening: &Opening, draft: &Path) -> Result<Opened> 
     index::Writer::default().add(home, &place.workspace, batch_id, crate::status::now_us())?;
     // The journal is what makes the batch visible, so it appears with its first line in it.
     let unseen = directory.journal().with_extension("new");
-    let round = begin(runners, Ledger::blank(batch_id, plan), edges, &unseen)?;
+    let round = begin(home, Ledger::blank(batch_id, plan), edges, &unseen, take_seat)?;
     fs::rename(&unseen, directory.journal()).at("create", &directory.journal())?;
     Ok(round)
 }
 
-fn reopen(runners: &Runners, opening: &Opening) -> Result<Opened> {
+fn reopen(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
-    let (home, directory) = (&runners.home, runners.home.batch(batch_id));
+    let directory = home.batch(batch_id);
     let key = key
         .as_ref()
         .map(|key| Claim::take_key(home, place, Purpose::Retry, key, batch_id))
@@ -116,7 +109,7 @@ fn reopen(runners: &Runners, opening: &Opening) -> Result<Opened> {
         return Ok(Opened::Already(batch_id.clone()));
     }
     let edges = ledger.plan.edges(&directory.plan())?;
-    begin(runners, ledger, edges, &directory.journal())
+    begin(home, ledger, edges, &directory.journal(), take_seat)
 }
 
 fn lock(plan: &Path) -> Result<Exclusive> {
@@ -124,37 +117,29 @@ fn lock(plan: &Path) -> Result<Exclusive> {
 }
 
 fn begin(
-    runners: &Runners,
+    home: &Home,
     mut ledger: Ledger,
     edges: Vec<(u32, u32)>,
     journal_path: &Path,
+    take_seat: TakeSeat,
 ) -> Result<Opened> {
-    let directory = runners.home.batch(&ledger.batch_id);
-    let round = ledger.summary.round + 1;
-    let event = Event::Opened {
-        keeper: runners.seat.keeper.clone(),
-        keeper_pid: std::process::id() as i32,
-    };
-    ledger.apply_to_batch(round, event.clone());
-    let Ledger { batch_id, mut plan, summary, entries, .. } = ledger;
-    plan.forget_names();
+    let number = ledger.summary.round + 1;
+    let address = Address { id: ledger.batch_id.clone(), task: None, attempt: number };
+    let row = Row::new(Activity::Keeping, address, &ledger.plan.header.place.workspace);
+    let (keeper, keeper_pid) = take_seat(&row)?;
+    let event = Event::Opened { keeper, keeper_pid };
+    ledger.apply_to_batch(number, event.clone());
 
-    let address = Address { id: batch_id, task: None, attempt: round };
-    runners
-        .roster
-        .write(KEEPER_SEAT, &Row::new(Activity::Keeping, address, &plan.header.place.workspace))?;
-    file::make_directory(&directory.output()).at("create", &directory.output())?;
-    let summary_path = directory.summary();
-    let summary_file =
-        file::private().create(true).open(&summary_path).at("create", &summary_path)?;
-    sealed::write(&summary_file, &summary).at("write", &summary_path)?;
+    let output = home.batch(&ledger.batch_id).output();
+    file::make_directory(&output).at("create", &output)?;
     let journal =
         file::private().append(true).create(true).open(journal_path).at("open", journal_path)?;
-    record::append(&journal, &[Line { task: None, attempt: round, event }])
-        .at("write", journal_path)?;
+    let (mut round, _) = Round::new(home, ledger, edges, journal, &BTreeMap::new())?;
 
-    let succeeded = |task: u32| entries[task as usize].tally == Tally::Succeeded;
-    let scheduler = Scheduler::new(plan.header.total, edges, succeeded);
-    let attempts = entries.iter().map(|entry| entry.attempt).collect();
-    Ok(Opened::Round(Box::new(Round { plan, scheduler, attempts, summary, summary_file, journal })))
+    record::append(&round.journal, &[Line { task: None, attempt: number, event }])
+        .at("write", journal_path)?;
+    // Not before the line, or it could speak of a round that never opens. Without it, readers
+    // go by the journal.
+    let _ = round.publish();
+    Ok(Opened::Round(Box::new(round)))
 }

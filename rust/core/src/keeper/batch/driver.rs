@@ -1,0 +1,463 @@
+//! The keeper of one batch: it turns what runners, clients and the system say into events of the
+//! batch's state, and that state's effects into messages.
+//!
+//! Runners write their own results to the journal, so that those outlive the keeper.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek, SeekFrom};
+use std::time::Instant;
+
+use super::offers::{NAP, Offers};
+use super::opening::{self, Opened};
+use super::reserve::JournalReserve;
+use super::round::Round;
+use super::state::{Attempt, Effect, Event};
+use crate::error::Context;
+use crate::keeper::runners::{Departure, Runners};
+use crate::protocol::{Assignment, BatchContext, Opening, Report, ToRunner};
+use crate::store::address::KEEPER_SEAT;
+use crate::store::control::{Action, Message, Termination};
+use crate::store::record::{self, Ended};
+use crate::store::{running_limit, troubles};
+use crate::sys::channel::Channel;
+use crate::sys::poll::{self, Poll};
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+enum Wake {
+    Signals,
+    Owner,
+    Control,
+    Limit,
+    Runner(u32),
+}
+
+struct RunnerSlot {
+    /// None once the runner has hung up or is about to.
+    link: Option<Channel>,
+    /// The first is the one that it reports next. Any others it has claimed since, one by one.
+    /// Each comes with a point of the journal that its lines follow.
+    tasks: VecDeque<(u32, u64)>,
+}
+
+struct Keeper {
+    runners: Runners,
+    round: Round,
+    join: ToRunner,
+    batch_id: String,
+    environment: Vec<u8>,
+    slots: BTreeMap<u32, RunnerSlot>,
+    reserve: JournalReserve,
+    offers: Offers,
+    limit_bell: Option<File>,
+    timer: Option<Instant>,
+    /// When the last two tasks were reported, the later one first.
+    reported: [Option<Instant>; 2],
+    watching_owner: bool,
+    /// Runners in a row that died before they had begun anything.
+    false_starts: u32,
+}
+
+pub fn keep(
+    runners: Runners,
+    client: Channel,
+    opening: &Opening,
+    environment: Vec<u8>,
+) -> Result<()> {
+    let opened = opening::open(&runners.home, opening, &|row| {
+        runners.roster.write(KEEPER_SEAT, row)?;
+        Ok((runners.seat.keeper.clone(), row.pid))
+    });
+    let round = match opened {
+        Ok(Opened::Round(round)) => *round,
+        Ok(Opened::Already(batch_id)) => {
+            return client.send(&Report::Accepted(batch_id)).doing("reply");
+        }
+        Err(error) => return client.send(&Report::Refused(error)).doing("reply"),
+    };
+    // The batch goes on whether or not its caller is still there.
+    let _ = client.send(&Report::Accepted(opening.batch_id.clone()));
+    drop(client);
+
+    let header = &round.plan.header;
+    let mut defaults = header.options.defaults.clone();
+    defaults.lifetime = opening.lifetime.or(defaults.lifetime);
+    let mut keeper = Keeper {
+        watching_owner: defaults.ends_with_owner(),
+        join: ToRunner::Join(Box::new(BatchContext {
+            batch_id: opening.batch_id.clone(),
+            workspace: header.place.workspace.clone(),
+            defaults,
+            spool: opening.spool,
+        })),
+        batch_id: opening.batch_id.clone(),
+        runners,
+        round,
+        environment,
+        slots: BTreeMap::new(),
+        reserve: JournalReserve::default(),
+        offers: Offers::new(),
+        limit_bell: None,
+        timer: None,
+        reported: [None; 2],
+        false_starts: 0,
+    };
+
+    keeper.dispatch();
+    keeper.runners.prune_if_due();
+    while keeper.round.state.counts().unfinished() > 0 {
+        // A summary that is torn or stale sends readers to the journal.
+        let _ = keeper.round.publish();
+        keeper.runners.bells.progressed();
+        keeper.turn();
+        keeper.dispatch();
+        keeper.offer();
+    }
+    keeper.close();
+    Ok(())
+}
+
+impl Keeper {
+    /// Carries out all the effects but a start, which it returns.
+    fn step(&mut self, event: Event) -> Option<Attempt> {
+        if !matches!(event, Event::Claimed { .. } | Event::Started(_) | Event::Stored { .. }) {
+            self.withdraw_offers();
+        }
+        let effects = self.round.step(event);
+
+        if !self.round.unwritten.is_empty() {
+            self.reserve.forget();
+            // A task whose line cannot be written reads as lost once the batch is over.
+            if let Err(cause) = self.round.flush() {
+                troubles::note(format!("cannot write the journal of {}: {cause}", self.batch_id));
+            }
+            self.round.unwritten.clear();
+        }
+
+        let mut start = None;
+        for effect in effects {
+            match effect {
+                Effect::Start(attempt) => start = Some(attempt),
+                Effect::Tell { holder, task, action } => self.tell(holder, task, action),
+                Effect::SetTimer(delay) => self.timer = Some(Instant::now() + delay),
+                Effect::Record(_) => unreachable!("the round keeps its records"),
+            }
+        }
+        start
+    }
+
+    fn tell(&self, seat: u32, task: u32, action: Action) {
+        // Any task before a runner's last is over.
+        if let Some(RunnerSlot { link: Some(link), tasks }) = self.slots.get(&seat)
+            && tasks.back().is_some_and(|&(last, _)| last == task)
+        {
+            // A runner that cannot be told is dead, and its tree is about to be killed.
+            let _ = link.send(&ToRunner::Control { task, action });
+        }
+    }
+
+    fn turn(&mut self) {
+        let nap_until = (self.offers.len() > 0).then(|| Instant::now() + NAP);
+        if self.offers.are_plenty(self.round.state.concurrency()) {
+            // Reports gather meanwhile, and one wake-up serves them all.
+            self.listen(false, nap_until);
+        }
+        self.listen(true, nap_until);
+    }
+
+    fn listen(&mut self, to_runners: bool, until: Option<Instant>) {
+        let mut poll = Poll::new();
+        if self.watching_owner {
+            poll.readable(Wake::Owner, &self.runners.owner);
+        }
+        poll.readable(Wake::Control, &self.runners.control);
+        self.limit_bell.iter().for_each(|bell| poll.readable(Wake::Limit, bell));
+        for (&seat, slot) in self.slots.iter().filter(|_| to_runners) {
+            slot.link.iter().for_each(|link| poll.readable(Wake::Runner(seat), link));
+        }
+        poll.readable(Wake::Signals, &self.runners.inbox);
+
+        let sweep = self.runners.next_sweep();
+        let mut must_reap = sweep.is_some();
+        for wake in poll.wait([sweep, until, self.timer].into_iter().flatten().min()) {
+            match wake {
+                Wake::Owner => {
+                    self.watching_owner = false;
+                    self.step(Event::Stop(Termination::default()));
+                }
+                Wake::Control => {
+                    for message in self.runners.control.collect() {
+                        self.obey(message);
+                    }
+                }
+                Wake::Runner(seat) => {
+                    self.hear(seat);
+                    while self.offers.len() > 0
+                        && self.slots[&seat].link.as_ref().is_some_and(poll::is_readable)
+                    {
+                        self.hear(seat);
+                    }
+                }
+                Wake::Limit => self.limit_bell = None,
+                Wake::Signals => must_reap = true,
+            }
+        }
+
+        if must_reap {
+            for departure in self.runners.departures() {
+                self.account_for(&departure);
+            }
+        }
+        if self.timer.is_some_and(|at| at <= Instant::now()) {
+            self.timer = None;
+            self.step(Event::Timer);
+        }
+        if self.runners.inbox.told_to_quit() && !self.round.state.is_stopped() {
+            self.step(Event::Stop(Termination::default()));
+        }
+    }
+
+    fn obey(&mut self, Message { to, action, .. }: Message) {
+        let is_this_round = to.attempt == self.round.summary.round;
+        let event = match (to.task, action) {
+            _ if to.id != self.batch_id => return,
+            (None, Action::Skip) if is_this_round => Event::SkipTheRest,
+            (None, Action::Stop(how)) if is_this_round => Event::Stop(how),
+            (Some(task), Action::Stop(how)) => Event::StopTask { task, attempt: to.attempt, how },
+            _ => return,
+        };
+        self.step(event);
+    }
+
+    fn busy(&self) -> usize {
+        self.slots.values().filter(|slot| !slot.tasks.is_empty()).count()
+    }
+
+    fn running_limit(&self) -> Result<Option<u32>> {
+        running_limit::read(&self.runners.home, &self.round.plan.header.place.workspace)
+    }
+
+    fn dispatch(&mut self) {
+        while self.round.state.has_ready() {
+            let busy = self.busy();
+            if busy >= self.round.state.concurrency() || self.waits_for_limit(busy) {
+                return;
+            }
+            if let Err(error) = self.hand_out() {
+                self.step(Event::Shortage { busy, cause: error.message });
+            }
+        }
+    }
+
+    /// Only one task at a time queues for the workspace's limit, which keeps them in order.
+    fn waits_for_limit(&mut self, busy: usize) -> bool {
+        // Each busy runner's first task counts as running, unless it waits for that limit.
+        if busy > self.round.state.counts().running as usize {
+            return true;
+        }
+
+        // Nor may it take the slot of a task that fails before we have counted that failure.
+        let is_full = |keeper: &Self| {
+            keeper.round.plan.header.options.max_failures.is_some()
+                && matches!(keeper.running_limit(), Ok(Some(limit)) if busy >= limit as usize)
+        };
+        if !is_full(self) {
+            self.limit_bell = None;
+            return false;
+        }
+
+        let workspace = &self.round.plan.header.place.workspace;
+        self.limit_bell = running_limit::listen_for_change(&self.runners.home, workspace);
+        // The limit may have changed before we listened.
+        is_full(self)
+    }
+
+    fn hand_out(&mut self) -> Result<()> {
+        self.withdraw_offers();
+        let journal_from = self.reserve.take(&self.round, 0)?;
+        let limited = self.running_limit()?.is_some();
+        let idle = self.slots.iter().find(|(_, slot)| slot.tasks.is_empty() && slot.link.is_some());
+        let seat = match idle {
+            Some((&seat, _)) => seat,
+            None => self.start_runner()?,
+        };
+
+        let Some(attempt) = self.step(Event::Room { holder: seat, tasks: 1 }) else {
+            return Ok(());
+        };
+        let order = ToRunner::Task(Assignment { limited, ..self.assignment(attempt) });
+        let slot = self.slots.get_mut(&seat).expect("the seat was just found");
+        if slot.link.as_ref().is_none_or(|link| link.send(&order).is_err()) {
+            // The runner died while idle, so the task has certainly not begun.
+            slot.link = None;
+            self.false_starts += 1;
+            self.step(Event::Returned(attempt.task));
+            return Ok(());
+        }
+
+        slot.tasks.push_back((attempt.task, journal_from));
+        if !limited {
+            self.step(Event::Started(attempt.task));
+        }
+        Ok(())
+    }
+
+    fn assignment(&self, Attempt { task, number, may_retry }: Attempt) -> Assignment {
+        let line = self.round.plan.line(task);
+        Assignment { task, attempt: number, line, may_retry, limited: false }
+    }
+
+    fn start_runner(&mut self) -> Result<u32> {
+        if self.false_starts > 20 + self.round.plan.header.concurrency {
+            let cause = std::io::Error::other("each dies at once");
+            return Err(Error::system("start a runner", &cause));
+        }
+
+        let (link, far_end) = Channel::pair().doing("start a runner")?;
+        let seat = self.runners.start_runner(&far_end, true)?;
+        drop(far_end);
+
+        // If it is dead already, handing it a task will show that.
+        let _ = link.send_with(&self.join, &self.environment, self.offers.memory().as_slice());
+        self.slots.insert(seat, RunnerSlot { link: Some(link), tasks: VecDeque::new() });
+        Ok(seat)
+    }
+
+    /// Puts tasks on the ring, for as long as they finish in quick succession.
+    fn offer(&mut self) {
+        let is_quick = self.reported[1].is_some_and(|at| at.elapsed() < NAP);
+        if !(is_quick && self.round.state.may_offer() && matches!(self.running_limit(), Ok(None))) {
+            return self.withdraw_offers();
+        }
+
+        while self.offers.has_room(self.round.state.concurrency()) {
+            let Some(attempt) = self.round.state.offer_after(self.offers.newest()) else { return };
+            let Ok(journal_from) = self.reserve.take(&self.round, self.offers.len()) else {
+                return;
+            };
+            self.offers.add(&self.assignment(attempt), journal_from);
+        }
+    }
+
+    fn withdraw_offers(&mut self) {
+        self.offers.withdraw();
+        self.note_claims();
+    }
+
+    fn note_claims(&mut self) {
+        while let Some((seat, task, journal_from)) = self.offers.next_claim() {
+            if let Some(slot) = self.slots.get_mut(&seat) {
+                slot.tasks.push_back((task, journal_from));
+                self.step(Event::Claimed { holder: seat, task });
+            }
+        }
+    }
+
+    fn hear(&mut self, seat: u32) {
+        let Some(slot) = self.slots.get_mut(&seat) else { return };
+        let report = slot.link.as_ref().and_then(Channel::receive).map(|frame| frame.message);
+        if matches!(report, None | Some(Report::Refused(_) | Report::Done { retiring: true, .. })) {
+            slot.link = None;
+        }
+
+        match report {
+            Some(Report::Admitted) => self.count_first_as_running(seat),
+            Some(Report::Done { tally, again, warning, .. }) => {
+                let Some((task, _)) = slot.tasks.pop_front() else { return };
+                self.false_starts = 0;
+                self.reported = [Some(Instant::now()), self.reported[0]];
+                self.note_claims();
+                self.count_first_as_running(seat);
+                if let Some(warning) = warning.filter(|_| !again) {
+                    self.round.summary.warnings.note(task, tally, &warning);
+                }
+                self.step(Event::Stored { task, tally, again });
+            }
+            Some(Report::Refused(error)) => {
+                let Some((task, _)) = slot.tasks.pop_front() else { return };
+                self.step(Event::Returned(task));
+                self.step(Event::Shortage { busy: self.busy(), cause: error.message });
+            }
+            None => self.false_starts += u32::from(slot.tasks.is_empty()),
+            Some(_) => {}
+        }
+    }
+
+    fn count_first_as_running(&mut self, seat: u32) {
+        if let Some(&(task, _)) = self.slots.get(&seat).and_then(|slot| slot.tasks.front()) {
+            self.step(Event::Started(task));
+        }
+    }
+
+    /// Accounts for whatever a dead runner had.
+    fn account_for(&mut self, departure: &Departure) {
+        let seat = departure.seat;
+        while self.slots.get(&seat).is_some_and(|slot| slot.link.is_some()) {
+            self.hear(seat);
+        }
+        self.withdraw_offers();
+
+        let at_work_on = departure.row.as_ref().and_then(|row| row.address.task);
+        for (task, journal_from) in self.slots.remove(&seat).into_iter().flat_map(|slot| slot.tasks)
+        {
+            let event = match self.find_result(task, journal_from) {
+                Some(ended) => {
+                    self.round.summary.warnings.note_end(task, &ended);
+                    Event::Stored { task, tally: ended.tally(), again: ended.again }
+                }
+                None if at_work_on == Some(task) => {
+                    Event::Ended(task, Box::new(Ended::lost(departure.tree_clean)))
+                }
+                // A runner fills in its row before it does anything else.
+                None => {
+                    self.false_starts += 1;
+                    Event::Returned(task)
+                }
+            };
+            self.step(event);
+        }
+        self.runners.release(seat);
+    }
+
+    /// A runner can die between storing a result and reporting it.
+    fn find_result(&self, task: u32, journal_from: u64) -> Option<Ended> {
+        let wanted = (Some(task), self.round.state.attempt(task)?);
+        let mut journal = &self.round.journal;
+        journal.seek(SeekFrom::Start(journal_from)).ok()?;
+
+        let lines = BufReader::new(journal).split(b'\n').map_while(std::io::Result::ok);
+        lines.filter_map(|line| record::parse(&line)).find_map(|line| match line.event {
+            record::Event::Ended(ended) if (line.task, line.attempt) == wanted => Some(ended),
+            _ => None,
+        })
+    }
+
+    fn close(&mut self) {
+        if let Err(cause) = self.round.close() {
+            troubles::note(format!("cannot close the journal of {}: {cause}", self.batch_id));
+            // The summary alone then says that it is over.
+            self.round.summary.journal_bytes =
+                self.round.journal.metadata().map_or(0, |file| file.len());
+            let _ = self.round.publish();
+        }
+        let _ = self.runners.roster.clear(KEEPER_SEAT);
+        self.runners.bells.progressed();
+        self.runners.bells.state_changed();
+
+        // Runners that have kept a task's leftovers go on, and we answer for them.
+        self.slots.clear();
+        while !self.runners.is_empty() {
+            if self.runners.inbox.told_to_quit() {
+                self.runners.terminate_all();
+            }
+
+            let mut poll = Poll::new();
+            poll.readable((), &self.runners.inbox);
+            poll.wait(self.runners.next_sweep()).for_each(drop);
+            for departure in self.runners.departures() {
+                self.runners.release(departure.seat);
+            }
+        }
+    }
+}

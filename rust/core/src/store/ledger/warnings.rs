@@ -1,0 +1,71 @@
+//! A batch's warnings, in a size that does not depend on how many of its tasks have one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::status::Tally;
+use crate::store::record::Ended;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Warnings {
+    /// About the round itself.
+    pub of_batch: Option<String>,
+    /// Apart from the others, because a retry keeps only these.
+    succeeded: Option<Sample>,
+    others: Option<Sample>,
+}
+
+/// The earliest task in the plan stands for all, whatever order they were heard of in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Sample {
+    tasks: u32,
+    task: u32,
+    /// Empty until [`Warnings::name_tasks`].
+    name: String,
+    text: String,
+}
+
+impl Warnings {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn note_end(&mut self, task: u32, ended: &Ended) {
+        if let Some(text) = ended.warnings.first().filter(|_| !ended.again) {
+            self.note(task, ended.tally(), text);
+        }
+    }
+
+    /// For the first warning of a task's last attempt.
+    pub fn note(&mut self, task: u32, tally: Tally, text: &str) {
+        let group = if tally == Tally::Succeeded { &mut self.succeeded } else { &mut self.others };
+        let sample = group.get_or_insert(Sample { task: u32::MAX, ..Sample::default() });
+        sample.tasks += 1;
+        if task < sample.task {
+            *sample = Sample { task, name: String::new(), text: text.to_owned(), ..*sample };
+        }
+    }
+
+    pub fn name_tasks(&mut self, name: impl Fn(u32) -> String) {
+        for sample in self.succeeded.iter_mut().chain(&mut self.others) {
+            if sample.name.is_empty() {
+                sample.name = name(sample.task);
+            }
+        }
+    }
+
+    pub fn for_next_round(&self) -> Self {
+        Self { succeeded: self.succeeded.clone(), ..Self::default() }
+    }
+
+    pub fn sentences(&self) -> Vec<String> {
+        let samples = || self.succeeded.iter().chain(&self.others);
+        let tasks: u32 = samples().map(|sample| sample.tasks).sum();
+        let first = samples().min_by_key(|sample| sample.task);
+        let of_tasks = first.map(|Sample { name, text, .. }| match tasks {
+            1 => format!("task {name:?}: {text}"),
+            _ => format!("{tasks} tasks have warnings, such as {name:?}: {text}"),
+        });
+        self.of_batch.iter().cloned().chain(of_tasks).collect()
+    }
+}
