@@ -1,12 +1,9 @@
-"""Everything that runward raises."""
+"""What runward raises. `RunFailedError` holds a result, and so is in `_results`."""
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from runward._results import Completed
+from typing import ClassVar
 
 
 class Error(Exception):
@@ -60,13 +57,6 @@ class TargetUnreachableError(Error):
 
 class StorageError(Error):
     code = "storage"
-
-
-class RunFailedError(Error):
-    """From `Supervisor.run(check=True)`, for a run that did not succeed."""
-
-    code = "run_failed"
-    status: Completed
 
 
 def error_from_json(encoded: str | dict[str, str]) -> Error:

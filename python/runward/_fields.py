@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runward import _native
 from runward._errors import InvalidArgumentError, LimitExceededError
-from runward._ops import Json
 
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
@@ -41,8 +40,8 @@ def table(*fields: Field) -> dict[str, Field]:
     return {field.name: field for field in fields}
 
 
-def check_all(fields: Mapping[str, Field], given: Mapping[str, object]) -> Json:
-    """Checks each value, and leaves out those that are None."""
+def check_all(fields: Mapping[str, Field], given: Mapping[str, object]) -> Any:
+    """Checks each value, and leaves out those that are None. The result's type is the table's."""
     checked = {}
     for name, value in given.items():
         field = fields.get(name)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from runward import _fields, _native
 from runward._errors import Error, InvalidArgumentError, LimitExceededError
-from runward._ops import Json, T
+from runward._ops import T
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 Word: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Args: TypeAlias = Sequence[Word] | str | bytes
 Task: TypeAlias = Sequence[Word] | Mapping[str, object]
+#: A workspace, a target and a key.
+Placement: TypeAlias = tuple[str | None, str | None, str | None]
 
 
 _PATH_MAX = 4096
@@ -95,7 +100,7 @@ def with_program(
     return {"command" if is_line else "argv": args, **fields}
 
 
-def _require_program(spec: Json) -> Json:
+def _require_program(spec: wire.Spec) -> wire.Spec:
     if ("argv" in spec) == ("command" in spec):
         hint = "argv is a program and its arguments; command is a line for the shell."
         raise InvalidArgumentError("exactly one of argv and command is needed", hint)
@@ -104,8 +109,16 @@ def _require_program(spec: Json) -> Json:
     return spec
 
 
-def check_run(fields: Mapping[str, object]) -> Json:
-    return _require_program(_fields.check_all(_fields.RUN, fields))
+def check_run(fields: Mapping[str, object]) -> tuple[wire.Spec, Placement]:
+    checked = _fields.check_all(_fields.RUN, fields)
+    placement = take_placement(checked)
+    return _require_program(checked), placement
+
+
+def take_placement(checked: dict[str, Any]) -> Placement:
+    """Removes the fields that say where work goes, and not what it is."""
+    take = checked.pop
+    return take("workspace", None), take("target", None), take("idempotency_key", None)
 
 
 def _too_many_tasks() -> LimitExceededError:
@@ -120,14 +133,14 @@ def within_task_limit(items: Iterable[T]) -> list[T]:
     return taken
 
 
-def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[Json]:
+def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[wire.Spec]:
     """Checks each task alone. The keeper checks names and dependencies, before anything starts."""
     if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
         raise InvalidArgumentError("tasks must be a list", "Each is an argv list or a mapping.")
     if isinstance(tasks, Sequence) and len(tasks) > _native.MAX_TASKS:
         raise _too_many_tasks()
     argv = _fields.PROGRAM["argv"]
-    checked: list[Json] = []
+    checked: list[wire.Spec] = []
     for index, task in enumerate(tasks):
         if index == _native.MAX_TASKS:
             raise _too_many_tasks()
@@ -158,14 +171,13 @@ def _is_placement(name: str, value: object, placement: Mapping[str, object]) -> 
 
 def check_poll(
     given: Mapping[str, object], fields: Mapping[str, _fields.Field] = _fields.POLL
-) -> Json:
+) -> wire.Polling:
     """Checks a wait and a read in full, so that it can be done before a start or an input."""
-    checked = _fields.check_all(fields, given)
+    checked: wire.Polling = _fields.check_all(fields, given)
     if checked.get("view") == "screen" and "grep" in checked:
         raise InvalidArgumentError("grep does not apply to the screen view", "Leave one out.")
-    for name in ("until_output", "grep"):
-        if name in checked:
-            _native.check_pattern(checked[name])
+    for pattern in filter(None, (checked.get("until_output"), checked.get("grep"))):
+        _native.check_pattern(pattern)
     return checked
 
 

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from runward._errors import Error
 from runward._ops import Json
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 
 class _Time:
@@ -77,14 +80,14 @@ class _Record:
 
     @classmethod
     def _from_wire(
-        cls, wire: Json, outcomes: Mapping[str, StrEnum] = _OUTCOMES, **more: object
+        cls, reply: Mapping[str, Any], outcomes: Mapping[str, StrEnum] = _OUTCOMES, **more: object
     ) -> Self:
         # A frozen dataclass's own __init__ would cost more than all the rest of a status call.
         record = object.__new__(cls)
-        values = wire | more
-        if "state" in wire:
-            values["state"] = _STATES[wire["state"]]
-            if outcome := wire.get("outcome"):
+        values = {**reply, **more}
+        if "state" in reply:
+            values["state"] = _STATES[reply["state"]]
+            if outcome := reply.get("outcome"):
                 values["outcome"] = outcomes[outcome]
         object.__setattr__(record, "__dict__", values)
         return record
@@ -232,10 +235,21 @@ class BatchStatus(_Record):
         return self.outcome is BatchOutcome.COMPLETED
 
 
-def status_from_wire(wire: Json, target: str) -> Status | BatchStatus:
-    if "batch_id" in wire:
-        return BatchStatus._from_wire(wire, _BATCH_OUTCOMES, target=target)
-    return Status._from_wire(wire, target=target)
+def status_from_wire(status: wire.Status, target: str) -> Status | BatchStatus:
+    if "batch_id" in status:
+        return BatchStatus._from_wire(status, _BATCH_OUTCOMES, target=target)
+    return Status._from_wire(status, target=target)
+
+
+def id_of(status: wire.Status) -> str:
+    return status["batch_id"] if "batch_id" in status else status["run_id"]
+
+
+class RunFailedError(Error):
+    """From `Supervisor.run(check=True)`, for a run that did not succeed."""
+
+    code = "run_failed"
+    status: Completed
 
 
 StatusT = TypeVar("StatusT", bound=Status | BatchStatus, covariant=True)

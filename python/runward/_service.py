@@ -11,7 +11,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from runward import _fields, _requests
 from runward._errors import (
@@ -19,10 +19,9 @@ from runward._errors import (
     InvalidArgumentError,
     LimitExceededError,
     NotFoundError,
-    RunFailedError,
 )
 from runward._fields import check_all
-from runward._ops import Json, Op, blocking, together
+from runward._ops import Op, blocking, together
 from runward._results import (
     BatchStatus,
     Completed,
@@ -30,16 +29,23 @@ from runward._results import (
     Page,
     Process,
     Pruned,
+    RunFailedError,
     State,
     Status,
     StopResult,
     TargetInfo,
     TaskPage,
+    id_of,
     status_from_wire,
 )
 from runward._settings import resolve_home
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
+from runward.targets.operations import Operation, Reply, Request
 from runward.targets.registry import Registry
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 Given = Mapping[str, Any]
 S = TypeVar("S", Status, BatchStatus)
@@ -78,7 +84,7 @@ class Service:
         *,
         allowed_targets: Collection[str] | None = None,
     ) -> None:
-        self.scope: Json = {
+        self.scope: wire.Scope = {
             "workspace": _fields.WORKSPACE.check(workspace),
             "account": None,
             "strict": False,
@@ -90,18 +96,22 @@ class Service:
         """The same service for a caller that named a workspace, where other work is not found."""
         if workspace is None:
             return self
-        return self._rescoped(workspace=_fields.WORKSPACE.check(workspace), strict=True)
+        return self._rescoped(
+            {**self.scope, "workspace": _fields.WORKSPACE.check(workspace), "strict": True}
+        )
 
     def for_account(self, account: str) -> Self:
         """The same service for a caller who sees only its own work."""
-        return self._rescoped(account=account)
+        return self._rescoped({**self.scope, "account": account})
 
-    def _rescoped(self, **changes: object) -> Self:
+    def _rescoped(self, scope: wire.Scope) -> Self:
         other = copy.copy(self)
-        other.scope = self.scope | changes
+        other.scope = scope
         return other
 
-    def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
+    def dispatch(
+        self, target: Target, operation: Operation[Request, Reply], request: Request
+    ) -> Op[Reply]:
         """Every checked request passes through here, so a subclass can amend or refuse any."""
         return self.registry.call(target, operation, self.scope, request)
 
@@ -112,9 +122,11 @@ class Service:
         """The default `lifetime` of work that its caller sees to the end: owner where it can be."""
         return self._target(target).foreground_lifetime
 
-    def _on(self, ref: Ref, operation: Operation, request: Json) -> Op[tuple[Json, str]]:
+    def _on(
+        self, ref: Ref, operation: Operation[Request, Reply], request: Request
+    ) -> Op[tuple[Reply, str]]:
         """Sends a request about existing work. Returns the reply and the target's name."""
-        request = {"id": _fields.REFERENCE.check(ref.id), **request}
+        _fields.REFERENCE.check(ref.id)
         if ref.target is not None or self.registry.allows_local:
             try:
                 target = (
@@ -140,24 +152,35 @@ class Service:
         foreground: Sequence[int] = (),
         spool: bool = False,
     ) -> Op[Status]:
-        extras: Json = {"foreground": list(foreground)} if foreground else {}
-        if spool:
-            extras["spool"] = True
-        wire, target = yield from self._start(fields, run_id, extras)
-        return Status._from_wire(wire, target=target)
+        status, target = yield from self._start(fields, run_id, foreground, spool=spool)
+        return Status._from_wire(status, target=target)
 
     def launch(self, fields: Given, run_id: str | None = None) -> Op[Ref]:
         """`start` for a caller that has no use for the first status, which costs a read."""
-        wire, target = yield from self._start(fields, run_id, {"id_only": True})
-        return Ref(wire["run_id"], target)
+        status, target = yield from self._start(fields, run_id, id_only=True)
+        return Ref(id_of(status), target)
 
-    def _start(self, fields: Given, run_id: str | None, extras: Json) -> Op[tuple[Json, str]]:
-        spec = _requests.check_run(fields)
-        service = self.within(spec.pop("workspace", None))
-        target = self._target(spec.pop("target", None))
-        key = spec.pop("idempotency_key", None)
-        request = {"id": run_id or _requests.new_id("r"), "key": key, "spec": spec, **extras}
-        return (yield from service.dispatch(target, "start", request))["status"], target.name
+    def _start(
+        self,
+        fields: Given,
+        run_id: str | None,
+        foreground: Sequence[int] = (),
+        *,
+        spool: bool = False,
+        id_only: bool = False,
+    ) -> Op[tuple[wire.Status, str]]:
+        spec, (workspace, target_name, key) = _requests.check_run(fields)
+        service, target = self.within(workspace), self._target(target_name)
+        request: wire.Start = {
+            "id": run_id or _requests.new_id("r"),
+            "key": key,
+            "spec": spec,
+            "foreground": list(foreground),
+            "spool": spool,
+            "id_only": id_only,
+        }
+        reply = yield from service.dispatch(target, operations.START, request)
+        return reply["status"], target.name
 
     def run(self, fields: Given, *, check: bool) -> Op[Completed]:
         """Starts a run and sees it to its end. If the caller is interrupted, it is stopped."""
@@ -199,14 +222,13 @@ class Service:
     ) -> Op[BatchStatus]:
         """A `lifetime` given beside the fields holds for this round, and not for a retry."""
         defaults = check_all(_fields.BATCH, fields)
-        service, target = (
-            self.within(defaults.pop("workspace", None)),
-            self._target(defaults.pop("target", None)),
-        )
-        key = defaults.pop("idempotency_key", None)
-        options = {name: defaults.pop(name) for name in _fields.BATCH_OPTIONS if name in defaults}
+        workspace, target_name, key = _requests.take_placement(defaults)
+        service, target = self.within(workspace), self._target(target_name)
+        options: Any = {
+            name: defaults.pop(name) for name in _fields.BATCH_OPTIONS if name in defaults
+        }
         placement = {"workspace": service.scope["workspace"], "target": target.name}
-        request = {
+        request: wire.StartBatch = {
             "id": _requests.new_id("b"),
             "key": key,
             "options": {**options, "defaults": defaults},
@@ -214,13 +236,15 @@ class Service:
             "spool": spool,
             "lifetime": lifetime,
         }
-        reply = yield from service.dispatch(target, "start_batch", request)
+        reply = yield from service.dispatch(target, operations.START_BATCH, request)
         return expect(BatchStatus, status_from_wire(reply["status"], target.name))
 
     def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:
         checked = check_all(_fields.table(_fields.KEY, _fields.PROGRAM["lifetime"]), given)
-        request = {"key": checked.pop("idempotency_key", None), "spool": spool, **checked}
-        reply, target = yield from self._on(ref, "retry", request)
+        key = checked.pop("idempotency_key", None)
+        request: wire.Retry = {"id": ref.id, "key": key, "spool": spool}
+        request.update(checked)
+        reply, target = yield from self._on(ref, operations.RETRY, request)
         return expect(BatchStatus, status_from_wire(reply["status"], target))
 
     def status(self, ref: Ref) -> Op[Status | BatchStatus]:
@@ -234,8 +258,9 @@ class Service:
             return dataclasses.replace(expect(Status, status), woke_on=woke_on)
         return status
 
-    def _wait(self, ref: Ref, checked: Json) -> Op[tuple[Status | BatchStatus, str]]:
-        reply, target = yield from self._on(ref, "wait", {"wait_s": None, **checked})
+    def _wait(self, ref: Ref, checked: wire.Polling) -> Op[tuple[Status | BatchStatus, str]]:
+        request: wire.Wait = {"id": ref.id, "wait_s": None, **checked}
+        reply, target = yield from self._on(ref, operations.WAIT, request)
         return status_from_wire(reply["status"], target), reply["woke_on"]
 
     def wait_for_progress(
@@ -259,22 +284,23 @@ class Service:
         return statuses
 
     def stop(self, ref: Ref, given: Given) -> Op[StopResult[Any]]:
-        request = {"grace_s": _fields.DEFAULT_GRACE_S, **check_all(_fields.STOP, given)}
-        request["key"] = request.pop("idempotency_key", None)
-        reply, target = yield from self._on(ref, "stop", request)
+        checked = check_all(_fields.STOP, given)
+        key = checked.pop("idempotency_key", None)
+        request: wire.Stop = {"id": ref.id, "key": key, "grace_s": _fields.DEFAULT_GRACE_S}
+        request.update(checked)
+        reply, target = yield from self._on(ref, operations.STOP, request)
         status = status_from_wire(reply["status"], target)
         return StopResult._from_wire(reply, status=status)
 
     def read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:
-        reply, target = yield from self._on(
-            ref,
-            "read",
-            {
-                "view": "summary",
-                "max_bytes": _fields.DEFAULT_MAX_BYTES,
-                **_requests.check_poll(given, _fields.READ),
-            },
-        )
+        checked: wire.Reading = _requests.check_poll(given, _fields.READ)
+        request: wire.Read = {
+            "id": ref.id,
+            "view": "summary",
+            "max_bytes": _fields.DEFAULT_MAX_BYTES,
+            **checked,
+        }
+        reply, target = yield from self._on(ref, operations.READ, request)
         status = Status._from_wire(reply["status"], target=target)
         return Output._from_wire(reply, status=status, woke_on=woke_on, _since=given.get("cursor"))
 
@@ -282,9 +308,9 @@ class Service:
         """Waits, by default not at all, and then reads."""
         return self._poll(ref, {"wait_s": 0, **_requests.check_poll(given)})
 
-    def _poll(self, ref: Ref, checked: Json) -> Op[Output]:
+    def _poll(self, ref: Ref, checked: wire.Polling) -> Op[Output]:
         status, woke_on = yield from self._wait(ref, checked)
-        reading = {name: checked[name] for name in _fields.READ if name in checked}
+        reading = {name: checked.get(name) for name in _fields.READ}
         output = yield from self.read(Ref.of(expect(Status, status)), reading, woke_on)
         if woke_on == "timeout" and output.status.state is State.FINISHED:
             return dataclasses.replace(output, woke_on="finished")
@@ -292,7 +318,8 @@ class Service:
 
     def screen(self, ref: Ref) -> Op[tuple[str, int]]:
         """Escape codes that draw a terminal's screen, and the position in stdout that it shows."""
-        reply, _ = yield from self._on(ref, "read", {"view": "screen", "max_bytes": 1})
+        request: wire.Read = {"id": ref.id, "view": "screen", "max_bytes": 1}
+        reply, _ = yield from self._on(ref, operations.READ, request)
         return reply["redraw"], reply["position"]
 
     def send(self, ref: Ref, given: Given) -> Op[Output]:
@@ -327,7 +354,7 @@ class Service:
         With `pid` the signal goes to that one process of the tree. `size` is rows and columns.
         A `patient` sender waits for as long as the program reads nothing, as at a pipe.
         """
-        request = check_all(_fields.INPUT, given)
+        request: wire.Input = check_all(_fields.INPUT, given)
         if pid is not None:
             request["pid"] = _fields.Field("pid", "integer", "", 2, 2**31 - 1).check(pid)
         if size is not None:
@@ -341,7 +368,8 @@ class Service:
             )
         if patient:
             request["patient"] = True
-        reply, target = yield from self._on(ref, "send", request)
+        addressed: wire.Send = {"id": ref.id, **request}
+        reply, target = yield from self._on(ref, operations.SEND, addressed)
         return Ref(reply["id"], target), reply["cursor"]
 
     def read_bytes(
@@ -354,13 +382,14 @@ class Service:
         spool: bool = False,
     ) -> Op[tuple[int, bytes]]:
         """Exact bytes and their position, which is past `position` where the cap dropped some."""
-        request = {
+        request: wire.ReadBytes = {
+            "id": ref.id,
             "stream": _STREAM.check(stream),
             "position": position,
             "limit": limit,
             "spool": spool,
         }
-        reply, _ = yield from self._on(ref, "read_bytes", request)
+        reply, _ = yield from self._on(ref, operations.READ_BYTES, request)
         return reply["position"], reply["data"]
 
     def output(self, ref: Ref, stream: str, *, partial: bool) -> Op[bytes]:
@@ -392,13 +421,13 @@ class Service:
 
     def listing(self, kind: type[S], given: Given, target: str | None = None) -> Op[Page[S]]:
         """A page of the workspace's runs (`Status`) or batches on one target, newest first."""
-        checked = {"limit": 50, **check_all(_fields.LIST, given)}
+        checked = check_all(_fields.LIST, given)
         state = checked.pop("state", None)
         states = _fields.UNFINISHED if state == "unfinished" else [state] if state else []
         chosen = self._target(target)
-        reply = yield from self.dispatch(
-            chosen, "list", {"batches": kind is BatchStatus, "states": states, **checked}
-        )
+        request: wire.List = {"batches": kind is BatchStatus, "states": states, "limit": 50}
+        request.update(checked)
+        reply = yield from self.dispatch(chosen, operations.LIST, request)
         items = [expect(kind, status_from_wire(item, chosen.name)) for item in reply["items"]]
         return Page(items, reply["cursor"])
 
@@ -417,9 +446,15 @@ class Service:
         In that order, tasks that succeeded before a retry come first; a `start` of None skips them.
         With `attempted`, a target may leave out those that ended in the queue.
         """
-        tallies = [_fields.TASK_FILTER.check(tally) for tally in tallies]
-        request = {"start": start, "limit": limit, "tallies": tallies, "as_finished": as_finished}
-        reply, target = yield from self._on(ref, "tasks", request | {"attempted": attempted})
+        request: wire.Tasks = {
+            "id": ref.id,
+            "start": start,
+            "limit": limit,
+            "tallies": [_fields.TASK_FILTER.check(tally) for tally in tallies],
+            "as_finished": as_finished,
+            "attempted": attempted,
+        }
+        reply, target = yield from self._on(ref, operations.TASKS, request)
         status = expect(BatchStatus, status_from_wire(reply["status"], target))
         tasks = [Status._from_wire(task, target=target) for task in reply["tasks"]]
         return TaskPage(status, tasks, reply["next"], reply["more"])
@@ -435,18 +470,20 @@ class Service:
 
     def processes(self, ref: Ref) -> Op[list[Process]]:
         status = expect(Status, (yield from self.status(ref)))
-        reply, _ = yield from self._on(Ref.of(status), "processes", {})
+        request: wire.About = {"id": status.id}
+        reply, _ = yield from self._on(Ref.of(status), operations.PROCESSES, request)
         return [Process._from_wire(each, run_id=status.run_id) for each in reply["processes"]]
 
     def max_running(self, target: str | None = None) -> Op[int | None]:
-        limit: int | None = (yield from self.dispatch(self._target(target), "limit", {}))[
-            "max_running"
-        ]
-        return limit
+        request: wire.Limit = {}
+        reply = yield from self.dispatch(self._target(target), operations.LIMIT, request)
+        return reply["max_running"]
 
     def set_max_running(self, limit: int | None, target: str | None = None) -> Op[None]:
-        checked = None if limit is None else _fields.MAX_RUNNING.check(limit)
-        yield from self.dispatch(self._target(target), "limit", {"max_running": checked})
+        request: wire.Limit = {
+            "max_running": None if limit is None else _fields.MAX_RUNNING.check(limit)
+        }
+        yield from self.dispatch(self._target(target), operations.LIMIT, request)
 
     def targets(self) -> Op[list[TargetInfo]]:
         """Every allowed target, asked at the same time. One that does not answer says why."""
@@ -456,8 +493,9 @@ class Service:
         return [described[position] for position in sorted(described)]
 
     def _describe(self, target: Target) -> Op[TargetInfo]:
+        request: wire.Empty = {}
         try:
-            reply = yield from self.dispatch(target, "describe", {})
+            reply = yield from self.dispatch(target, operations.DESCRIBE, request)
         except Error as error:
             return TargetInfo(name=target.name, kind=target.kind, reachable=False, error=str(error))
         return TargetInfo._from_wire(reply, name=target.name, kind=target.kind, reachable=True)

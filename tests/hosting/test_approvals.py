@@ -197,6 +197,13 @@ def test_stops_and_signals_can_be_made_to_need_approval(guarded, sup):
     batch.stop()
 
 
+def test_an_approved_stop_is_for_one_signal(guarded, sup):
+    run, client = sup.start(["sleep", "50"]), guarded(STOPS_ASK)
+    owner.approve(client.refusal("run_stop", run_id=run.id, signal="SIGINT"))
+    assert owner.approval_id(client.refusal("run_stop", run_id=run.id, signal="SIGKILL"))
+    assert client.call("run_stop", run_id=run.id, signal="SIGINT")["outcome"] == "stopped"
+
+
 @pytest.mark.parametrize("key", [None, "k"])
 def test_a_signal_to_one_process_is_sent_once_it_is_approved(guarded, sup, key):
     run = sup.start(["sleep", "50"])

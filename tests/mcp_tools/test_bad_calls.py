@@ -114,7 +114,7 @@ def test_a_run_tool_given_a_batch_says_so_and_the_reverse(client, sup):
 def test_an_error_after_the_start_says_what_was_started(name, arguments):
     class CutOff(AgentService):
         def dispatch(self, target, operation, request):
-            if operation == "wait":
+            if operation.name == "wait":
                 raise runward.TargetUnreachableError("the connection broke")
             return super().dispatch(target, operation, request)
 

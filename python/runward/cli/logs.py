@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from runward import _fields, _requests
-from runward._ops import Json, Op, run_blocking
+from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Output, State, Status
-from runward._service import Ref, Service
+from runward._service import Given, Ref, Service
 from runward.cli import common, flags, streams
 from runward.cli.task_output import finished_tasks
 
@@ -81,7 +81,7 @@ class _Reader:
     def __init__(
         self,
         service: Service,
-        reading: Json,
+        reading: Given,
         stream: str | None,
         tail: int | None,
         *,

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from runward._fields import TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
-from runward._ops import Json, Op, blocking
+from runward._ops import Op, blocking
 from runward._requests import resolve_directory
-from runward._results import BatchStatus, Status, status_from_wire
+from runward._results import BatchStatus, Status, id_of, status_from_wire
 from runward._service import expect
 from runward.guard.audit import summary_of
 from runward.guard.files import Records
 from runward.guard.launch import Launch, launches_of, steering_variable
 from runward.guard.policy import Policy, Verdict, strictest
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
 from runward.targets.local import LocalTarget
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 _ALLOWED = Verdict("allow", "the default is allow")
 _UNSUCCESSFUL = [tally for tally in TALLIES if tally != "succeeded"]
@@ -29,35 +35,30 @@ _MARK_S = 14 * 86_400
 @dataclass(frozen=True)
 class Action:
     verdict: Verdict
-    #: What to carry out. A name in it has become the id that was judged.
-    request: Json
     #: All that decides what would happen, for the owner to approve.
-    exact: Json
+    exact: Mapping[str, object]
     #: What may be logged.
-    summary: Json
+    summary: Mapping[str, object]
     #: How many runs and tasks it would add to the unfinished ones.
     adds: int = 0
     #: That of the existing work, which need not be the caller's.
     workspace: str | None = None
 
 
-def id_of(status: Json) -> str:
-    work_id: str = status.get("run_id") or status["batch_id"]
-    return work_id
-
-
-def _without(fields: Json, *names: str) -> Json:
+def _without(fields: Mapping[str, object], *names: str) -> dict[str, object]:
     return {
         name: value for name, value in fields.items() if name not in names and value is not None
     }
 
 
-def _program_of(status: Json) -> Json:
-    return {name: status[name] for name in ("argv", "command", "cwd") if status.get(name)}
+def _program_of(status: wire.Status, *more: str) -> wire.Spec:
+    program = {name: status.get(name) or None for name in ("argv", "command", "cwd", *more)}
+    return cast("wire.Spec", _without(program))
 
 
-def _spelled_out(spec: Json, launch: Launch) -> Json:
-    return _without({**spec, "cwd": launch.directory or spec.get("cwd"), "program": launch.program})
+def _spelled_out(spec: wire.Spec, launch: Launch) -> wire.Spec:
+    found = {"cwd": launch.directory or spec.get("cwd"), "program": launch.program}
+    return cast("wire.Spec", _without({**spec, **found}))
 
 
 class Examiner:
@@ -68,32 +69,33 @@ class Examiner:
         self._plain = Records(home, "plain")
 
     def examine(
-        self, target: Target, operation: Operation, scope: Json, request: Json
+        self, target: Target, operation: object, scope: wire.Scope, request: object
     ) -> Op[Action]:
-        if operation in ("start", "start_batch"):
-            return (yield from self._start(target, request))
-        if operation == "limit":
-            change = {"max_running": request["max_running"]}
+        """A name in `request` becomes the id that was judged. What has no rules is denied."""
+        if operations.START.matches(request, operation):
+            return (yield from self._start(target, request, [request["spec"]]))
+        if operations.START_BATCH.matches(request, operation):
+            return (yield from self._start(target, request, request["tasks"], request["options"]))
+        if operations.LIMIT.matches(request, operation):
             verdict = Verdict(self._policy.default, f"the default is {self._policy.default}")
-            return Action(verdict, request, change, change)
-        query = {"id": request["id"], "wait_s": 0}
-        status = (yield from target.call("wait", scope, query))["status"]
-        if operation == "retry":
+            return Action(verdict, request, request)
+        status = yield from target.status(scope, cast("wire.About", request)["id"])
+        if operations.RETRY.matches(request, operation):
             action = yield from self._retry(target, scope, request, status)
-        elif operation == "send":
+        elif operations.SEND.matches(request, operation):
             action = yield from self._send(target, request, status)
-        elif operation == "stop":
+        elif operations.STOP.matches(request, operation):
             action = self._stop(request, status)
         else:
-            action = Action(Verdict("deny", f"it has no rules for {operation}"), request, {}, {})
+            action = Action(Verdict("deny", "it has no rules for this operation"), {}, {})
         return dataclasses.replace(action, workspace=status["workspace"])
 
     def _judge(
-        self, target: Target, specs: list[Json], defaults: Json, doubt: str | None = None
-    ) -> Op[tuple[Verdict, int, list[Json]]]:
+        self, target: Target, specs: list[wire.Spec], defaults: wire.Spec, doubt: str | None = None
+    ) -> Op[tuple[Verdict, int, list[wire.Spec]]]:
         """The verdict, the position of the spec that decided it, and the specs spelled out."""
 
-        def judge() -> tuple[Verdict, int, list[Json]]:
+        def judge() -> tuple[Verdict, int, list[wire.Spec]]:
             is_local = isinstance(target, LocalTarget)
             launches = launches_of(specs, defaults, is_local=is_local, doubt=doubt)
             verdict, position = self._policy.judge(launches, target.name)
@@ -101,11 +103,14 @@ class Examiner:
 
         return judge() if len(specs) <= _QUICK_TASKS else (yield from blocking(judge))
 
-    def _start(self, target: Target, request: Json) -> Op[Action]:
-        is_batch = "tasks" in request
-        specs = request["tasks"] if is_batch else [request["spec"]]
-        options = request.get("options", {})
-        defaults = options.get("defaults", {})
+    def _start(
+        self,
+        target: Target,
+        request: wire.Launch,
+        specs: list[wire.Spec],
+        options: wire.BatchOptions | None = None,
+    ) -> Op[Action]:
+        defaults: wire.Spec = options["defaults"] if options else {}
         if self._policy.allows_everything:
             # Nothing is looked up, but the log is to say where it ran.
             verdict, position, spelled = _ALLOWED, 0, specs[:1]
@@ -114,95 +119,101 @@ class Examiner:
                 spelled = [{**specs[0], "cwd": resolve_directory(specs[0].get("cwd"), base)}]
         else:
             verdict, position, spelled = yield from self._judge(target, specs, defaults)
-        decisive = spelled[position] if spelled else {}
+        decisive: wire.Spec = spelled[position] if spelled else {}
         env = [*defaults.get("env", ()), *decisive.get("env", ())]
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
-        if not is_batch:
+        if options is None:
             exact = {**decisive, "idempotency_key": request.get("key")}
-            return Action(verdict, request, _without(exact), summary, 1)
+            return Action(verdict, _without(exact), summary, 1)
         exact = {**_without(options, "defaults"), **defaults, "idempotency_key": request.get("key")}
         return Action(
             _naming_task(verdict, decisive.get("name", position)),
-            request,
             _without({**exact, "tasks": spelled}),
             {**summary, "tasks": len(specs)},
             len(specs),
         )
 
-    def mark_if_plain(self, request: Json) -> None:
+    def mark_if_plain(self, work_id: str, specs: list[wire.Spec]) -> None:
         """For a start that is about to be made."""
-        specs = [request["spec"]] if "spec" in request else request["tasks"]
-        is_judged_again = "tasks" in request or specs[0].get("stdin") in ("pipe", "pty")
-        if self._policy.allows_by_program and is_judged_again:
-            specs = [request.get("options", {}).get("defaults", {}), *specs]
-            if not any(s.get("clear_env") or steering_variable(s.get("env", ())) for s in specs):
-                self._plain.put(request["id"], {}, time.time() + _MARK_S)
+        is_judged_again = work_id.startswith("b-") or specs[0].get("stdin") in ("pipe", "pty")
+        steered = (s.get("clear_env") or steering_variable(s.get("env", ())) for s in specs)
+        if self._policy.allows_by_program and is_judged_again and not any(steered):
+            self._plain.put(work_id, {}, time.time() + _MARK_S)
 
     def _doubt_about(self, work_id: str) -> str | None:
         is_plain = self._plain.get(work_id.partition("/")[0]) is not None
         return None if is_plain else "its variables may have been overridden when it was started"
 
-    def _retry(self, target: Target, scope: Json, request: Json, status: Json) -> Op[Action]:
+    def _retry(
+        self, target: Target, scope: wire.Scope, request: wire.Retry, status: wire.Status
+    ) -> Op[Action]:
         batch = expect(BatchStatus, status_from_wire(status, target.name))
         adds = batch.total - batch.succeeded
         summary = {"id": batch.id, "command": batch.command, "cwd": batch.cwd, "tasks": adds}
         if self._policy.allows_everything:
-            return Action(_ALLOWED, request, {}, summary, adds)
-        specs: list[Json] = []
+            return Action(_ALLOWED, {}, summary, adds)
+        specs: list[wire.Spec] = []
         # Until it has finished, any task may yet be among those that a retry runs.
         tallies = _UNSUCCESSFUL if status["state"] == "finished" else []
-        query: Json = {"id": batch.id, "tallies": tallies, "as_finished": False, "limit": 5000}
-        page: Json = {"next": 0, "more": True}
-        while page["more"]:
-            page = yield from target.call("tasks", scope, {**query, "start": page["next"]})
-            specs += [{"name": task.get("name"), **_program_of(task)} for task in page["tasks"]]
+        query: wire.Tasks = {
+            "id": batch.id,
+            "tallies": tallies,
+            "as_finished": False,
+            "start": 0,
+            "limit": 5000,
+        }
+        more = True
+        while more:
+            page = yield from target.call(operations.TASKS, scope, query)
+            specs += [_program_of(task, "name") for task in page["tasks"]]
+            query["start"], more = page["next"], page["more"]
         doubt = self._doubt_about(batch.id)
         verdict, position, spelled = yield from self._judge(
-            target, specs, {"cwd": batch.cwd}, doubt
+            target, specs, _program_of(status), doubt
         )
         exact = {"id": batch.id, "round": batch.round, "lifetime": request.get("lifetime")}
         return Action(
-            _naming_task(verdict, specs[position]["name"]) if specs else verdict,
-            request,
+            _naming_task(verdict, specs[position].get("name")) if specs else verdict,
             _without({**exact, "tasks": spelled}),
             summary,
             adds,
         )
 
-    def _send(self, target: Target, request: Json, status: Json) -> Op[Action]:
-        run_id = expect(Status, status_from_wire(status, target.name)).id
+    def _send(self, target: Target, request: wire.Send, status: wire.Status) -> Op[Action]:
+        run_id = request["id"] = expect(Status, status_from_wire(status, target.name)).id
         program, sent = _program_of(status), _without(request, "id")
-        keys = sent.get("keys", ())
+        keys = request.get("keys", ())
         pressed = "".join(encode_key(key, terminal=False, application_cursor=False) for key in keys)
-        text = sent.get("text", "") + pressed
+        text = request.get("text", "") + pressed
         interrupts = any(
-            key in (text if status["stdin"] == "pty" else pressed) for key in SIGNAL_KEYS
+            key in (text if status.get("stdin") == "pty" else pressed) for key in SIGNAL_KEYS
         )
         verdicts = [self._stopping(status)] if "signal" in sent or interrupts else []
         if not sent.keys() <= {"signal", "pid"}:
-            typed = {**program, "input": text}
+            typed: wire.Spec = {**program, "input": text}
             verdict, _, _ = yield from self._judge(target, [typed], {}, self._doubt_about(run_id))
             verdicts.append(verdict)
+        logged: wire.Spec = {**program, "input": request["text"]} if "text" in request else program
         summary = {
             "id": run_id,
-            **summary_of({**program, **sent}),
+            **summary_of(logged),
             # Keys can spell a password as well as text can.
             "keys": len(keys) or None,
             **{name: sent.get(name) for name in ("eof", "signal", "pid")},
         }
         exact = {"id": run_id, **program, **sent}
-        return Action(strictest(verdicts), {**request, "id": run_id}, exact, summary)
+        return Action(strictest(verdicts), exact, summary)
 
-    def _stop(self, request: Json, status: Json) -> Action:
+    def _stop(self, request: wire.Stop, status: wire.Status) -> Action:
         work_id, program = id_of(status), _program_of(status)
-        exact = {"id": work_id, **program, "kill_after_s": request.get("kill_after_s")}
-        summary = {"id": work_id, **summary_of(program)}
-        action = Action(self._stopping(status), request, _without(exact), summary)
-        if self._policy.stop == "allow":
-            return action
-        return dataclasses.replace(action, request={**request, "id": work_id})
+        manner = {"kill_after_s": request.get("kill_after_s"), "signal": request.get("signal")}
+        exact = {"id": work_id, **program, **manner}
+        summary = {"id": work_id, **summary_of(program), "signal": request.get("signal")}
+        if self._policy.stop != "allow":
+            request["id"] = work_id
+        return Action(self._stopping(status), _without(exact), summary)
 
-    def _stopping(self, status: Json) -> Verdict:
+    def _stopping(self, status: wire.Status) -> Verdict:
         if self._policy.stop == "allow":
             return Verdict("allow", "stops need no approval")
         if status["state"] == "finished":

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,7 +27,7 @@ class Approval:
     account: str | None
     reason: str
     #: All that decides what would happen. The same account and request have the same approval.
-    request: Json
+    request: Mapping[str, object]
     created: float
     expiry_s: float
 
@@ -83,7 +83,9 @@ class Approvals:
         name = _name(approval.account, approval.request)
         self._records.put(name, vars(approval), time.time() + approval.expiry_s)
 
-    def claim(self, account: str | None, request: Json, reason: str, expiry_s: float) -> Approval:
+    def claim(
+        self, account: str | None, request: Mapping[str, object], reason: str, expiry_s: float
+    ) -> Approval:
         """The request's approval, which is filed if there is none and used up if it is a yes."""
         name = _name(account, request)
         with locked(self._lock):
@@ -136,7 +138,7 @@ class Approvals:
             self._put(dataclasses.replace(approval, state=state))
 
 
-def _name(account: str | None, request: Json) -> str:
+def _name(account: str | None, request: Mapping[str, object]) -> str:
     return f"{digest(account)}-{digest(request)}"
 
 

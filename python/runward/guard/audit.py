@@ -7,9 +7,13 @@ import json
 import os
 import shlex
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from runward._ops import Json
 from runward.guard.files import FORMAT, locked, open_private, storing, timestamp
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 FILE_BYTES = 8 << 20
 FILES = 4
@@ -23,10 +27,10 @@ def _clip(value: object) -> object:
     return value
 
 
-def summary_of(spec: Json) -> Json:
+def summary_of(spec: wire.Spec) -> dict[str, object]:
     """What may be logged of a run or a task: the names of its variables, the size of its input."""
-    fed = spec.get("input", spec.get("text"))
-    names = [entry.partition("=")[0][:128] for entry in spec.get("env", ())[:_LIST_ITEMS]]
+    fed = spec.get("input")
+    names = [entry.partition("=")[0][:128] for entry in spec.get("env", [])[:_LIST_ITEMS]]
     return {
         "command": shlex.join(spec["argv"]) if spec.get("argv") else spec.get("command"),
         "cwd": spec.get("cwd"),

@@ -6,12 +6,17 @@ import fcntl
 import os
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from runward._fields import UNFINISHED
-from runward._ops import Json, Op, Wait, deadline_after
+from runward._ops import Op, Wait, deadline_after
 from runward.guard.files import Records, digest, open_private, storing
+from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.local import LocalTarget
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 #: For an OAuth account, unless the settings say otherwise. The owner has no cap by default.
 DEFAULT_MAX_UNFINISHED = 1000
@@ -43,7 +48,9 @@ class Capacity:
             raise
         return descriptor
 
-    def unfinished(self, target: Target, scope: Json, workspace: str) -> Op[list[Json]]:
+    def unfinished(
+        self, target: Target, scope: wire.Scope, workspace: str
+    ) -> Op[list[wire.Status]]:
         """The account's unfinished work on a target, before it adds some to `workspace`."""
         if scope["account"] is None and isinstance(target, LocalTarget):
             # The owner also starts work that never passes through here.
@@ -67,13 +74,14 @@ def _try_lock(descriptor: int, path: str) -> bool:
     return True
 
 
-def _list(target: Target, scope: Json, workspaces: Iterable[str]) -> Op[list[Json]]:
-    found: list[Json] = []
+def _list(target: Target, scope: wire.Scope, workspaces: Iterable[str]) -> Op[list[wire.Status]]:
+    found: list[wire.Status] = []
     for workspace in workspaces:
+        there: wire.Scope = {**scope, "workspace": workspace}
         for batches in (False, True):
-            query: Json = {"batches": batches, "states": UNFINISHED, "limit": _PAGE}
+            query: wire.List = {"batches": batches, "states": UNFINISHED, "limit": _PAGE}
             while True:
-                page = yield from target.call("list", scope | {"workspace": workspace}, query)
+                page = yield from target.call(operations.LIST, there, query)
                 found += [item for item in page["items"] if item.get("account") == scope["account"]]
                 if not page["cursor"]:
                     break
@@ -81,5 +89,5 @@ def _list(target: Target, scope: Json, workspaces: Iterable[str]) -> Op[list[Jso
     return found
 
 
-def size_of(status: Json) -> int:
-    return int(status["queued"] + status["running"]) if "batch_id" in status else 1
+def size_of(status: wire.Status) -> int:
+    return status["queued"] + status["running"] if "batch_id" in status else 1

@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from runward._ops import Json
 from runward._requests import resolve_directory
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 #: Where the runner looks when a run has no PATH.
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -75,7 +77,7 @@ def steering_variable(env: Iterable[str]) -> str | None:
 
 
 def launches_of(
-    specs: Iterable[Json], defaults: Json, *, is_local: bool, doubt: str | None = None
+    specs: Iterable[wire.Spec], defaults: wire.Spec, *, is_local: bool, doubt: str | None = None
 ) -> list[Launch]:
     """One launch for each run or task, with a batch's `defaults` beneath it."""
     base = resolve_directory(defaults.get("cwd")) if is_local else None

@@ -6,22 +6,24 @@ import contextlib
 import copy
 import os
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Generic, NamedTuple, Self
 
 from runward._errors import DeniedError, Error, LimitExceededError, NotFoundError, StorageError
-from runward._ops import Json, Op
+from runward._ops import Op
+from runward._results import id_of
 from runward._service import Service
-from runward.guard.actions import Action, Examiner, id_of
+from runward.guard.actions import Action, Examiner
 from runward.guard.approvals import Approvals, AwaitingApprovalError
 from runward.guard.audit import AuditLog
 from runward.guard.capacity import DEFAULT_MAX_UNFINISHED, Capacity, size_of
 from runward.guard.files import Records, digest
 from runward.guard.policy import Policy
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
+from runward.targets.operations import Operation, Reply, Request
 
-#: An operation that is not listed here is taken to change something.
-_READS = frozenset(("describe", "wait", "read", "read_bytes", "list", "tasks", "processes"))
 #: The core honours a key for at least this long.
 _KEY_S = 86_400
 
@@ -54,7 +56,7 @@ class GuardedService(Service):
     guard: Guard
     caller = Caller()
     #: What the owner has approved for the present call, which may take several requests.
-    approved: list[Json]
+    approved: list[Mapping[str, object]]
 
     def for_caller(self, caller: Caller) -> Self:
         other = copy.copy(self) if caller.account is None else self.for_account(caller.account)
@@ -72,22 +74,35 @@ class GuardedService(Service):
             self.log(target=name or "local", decision="deny", reason=error.message)
             raise
 
-    def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
-        if operation in _READS or (operation == "limit" and not request):
+    def dispatch(
+        self, target: Target, operation: Operation[Request, Reply], request: Request
+    ) -> Op[Reply]:
+        if not operation.mutates or (operations.LIMIT.matches(request, operation) and not request):
             return super().dispatch(target, operation, request)
-        passage = _Passage(self, target, operation)
-        return passage.carry_out(request, partial(super().dispatch, target, operation))
+        # The examiner may put an id in place of a name, which is of no use on another target.
+        request = copy.copy(request)
+        dispatch = partial(super().dispatch, target, operation, request)
+        return _GuardedRequest(self, target, operation, request, dispatch).carry_out()
 
 
-class _Passage:
+class _GuardedRequest(Generic[Request, Reply]):
     """One request's way through the guard."""
 
-    def __init__(self, service: GuardedService, target: Target, operation: Operation) -> None:
+    def __init__(
+        self,
+        service: GuardedService,
+        target: Target,
+        operation: Operation[Request, Reply],
+        request: Request,
+        dispatch: Callable[[], Op[Reply]],
+    ) -> None:
         self._service = service
         self._guard, self._caller, self._scope = service.guard, service.caller, service.scope
         self._target, self._operation = target, operation
+        self._request, self._dispatch = request, dispatch
+        self._is_stop = operations.STOP.matches(request, operation)
         self._place = {
-            "operation": operation,
+            "operation": operation.name,
             "target": target.name,
             "workspace": service.scope["workspace"],
         }
@@ -95,7 +110,7 @@ class _Passage:
         if self._cap is None and self._caller.account is not None:
             self._cap = DEFAULT_MAX_UNFINISHED
 
-    def carry_out(self, request: Json, dispatch: partial[Op[Json]]) -> Op[Json]:
+    def carry_out(self) -> Op[Reply]:
         if self._guard.read_only or not self._caller.may_write:
             reason = (
                 "this server is read-only" if self._guard.read_only else "this token only reads"
@@ -103,7 +118,7 @@ class _Passage:
             self._log("deny", reason)
             raise DeniedError(reason, "Work can be listed, polled and awaited.")
         action = yield from self._guard.examiner.examine(
-            self._target, self._operation, self._scope, request
+            self._target, self._operation, self._scope, self._request
         )
         self._place["workspace"] = action.workspace or self._place["workspace"]
         if action.verdict.decision == "deny":
@@ -112,29 +127,29 @@ class _Passage:
             raise DeniedError(f"the policy denies this: {action.verdict.reason}", hint)
         if not action.adds or (self._cap is None and action.verdict.decision == "allow"):
             self._admit(action)
-            return (yield from self._act(action, dispatch))
+            return (yield from self._act(action))
         turn = yield from self._guard.capacity.take_turn(self._caller.account, self._target)
         try:
-            return (yield from self._add_work(action, dispatch))
+            return (yield from self._add_work(action))
         finally:
             os.close(turn)
 
-    def _add_work(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
-        key = action.request.get("key")
+    def _add_work(self, action: Action) -> Op[Reply]:
+        key = self._request.get("key")
         # The core keeps a retry's key where its batch is, so it says nothing of another batch.
-        about = action.summary["id"] if self._operation == "retry" else None
+        about = None if self._operation.makes_work else action.summary["id"]
         name = key and digest(self._caller.account, self._place, about, key)
         if name and (earlier := (yield from self._work_of_key(name))):
             # The core answers with that work or with a conflict, so nothing new can start.
             self._log("allow", "it repeats an idempotency key", action, id=earlier)
-            return (yield from dispatch(action.request))
+            return (yield from self._dispatch())
         # The cap comes first, so that an approval is not spent on a start that it refuses.
         yield from self._require_room(action)
         self._admit(action)
-        if name and self._operation != "retry":
+        if name and self._operation.makes_work:
             # Noted beforehand too, for a caller that goes away before the answer.
-            self._guard.keys.put(name, {"id": action.request["id"]}, time.time() + _KEY_S)
-        reply = yield from self._act(action, dispatch)
+            self._guard.keys.put(name, {"id": self._request["id"]}, time.time() + _KEY_S)
+        reply = yield from self._act(action)
         if name:
             with contextlib.suppress(StorageError):
                 self._guard.keys.put(name, {"id": id_of(reply["status"])}, time.time() + _KEY_S)
@@ -143,8 +158,7 @@ class _Passage:
     def _work_of_key(self, name: str) -> Op[str | None]:
         if record := self._guard.keys.get(name):
             with contextlib.suppress(NotFoundError):
-                query = {"id": record["id"], "wait_s": 0}
-                return id_of((yield from self._target.call("wait", self._scope, query))["status"])
+                return id_of((yield from self._target.status(self._scope, record["id"])))
         return None
 
     def _require_room(self, action: Action) -> Op[None]:
@@ -155,9 +169,9 @@ class _Passage:
             self._target, self._scope, workspace
         )
         # To repeat the name of an unfinished run, or retry an unfinished batch, adds nothing.
-        name = action.request.get("spec", {}).get("name")
+        name = self._request.get("spec", {}).get("name")
         is_repeat = any(
-            id_of(each) == action.request["id"]
+            id_of(each) == self._request["id"]
             or (name and (each.get("name"), each["workspace"]) == (name, workspace))
             for each in unfinished
         )
@@ -178,13 +192,13 @@ class _Passage:
                 self._log("allow", reason, action)
             except StorageError:
                 # What fills the disk may be the very run that is being stopped.
-                if self._operation != "stop":
+                if not self._is_stop:
                     raise
             return
-        exact, expiry_s = self._place | action.exact, self._guard.policy.approval_expiry_s
-        if self._operation == "stop" and self._caller.stops_everything:
-            everything = {"id": "all unfinished work", "kill_after_s": exact.get("kill_after_s")}
-            exact = self._place | everything
+        exact, expiry_s = {**self._place, **action.exact}, self._guard.policy.approval_expiry_s
+        if self._is_stop and self._caller.stops_everything:
+            manner = {name: exact.get(name) for name in ("kill_after_s", "signal")}
+            exact = {**self._place, "id": "all unfinished work", **manner}
             if exact in self._service.approved:
                 self._log("allow", "it was approved with the rest", action)
                 return
@@ -202,13 +216,15 @@ class _Passage:
         self._log("allow", "it was approved", action, approval_id=approval.id)
         self._service.approved.append(exact)
 
-    def _act(self, action: Action, dispatch: partial[Op[Json]]) -> Op[Json]:
+    def _act(self, action: Action) -> Op[Reply]:
         """The log has the request already. It gets another line only if things go otherwise."""
-        if self._operation in ("start", "start_batch"):
-            self._guard.examiner.mark_if_plain(action.request)
+        if self._operation.makes_work:
+            self._guard.examiner.mark_if_plain(
+                self._request["id"], list(self._operation.specs(self._request))
+            )
         expected = action.summary.get("id")
         try:
-            reply = yield from dispatch(action.request)
+            reply = yield from self._dispatch()
         except Error as error:
             with contextlib.suppress(StorageError):
                 self._log("failed", error.code, id=expected)
@@ -222,7 +238,7 @@ class _Passage:
         self, decision: str, reason: str, action: Action | None = None, **more: object
     ) -> None:
         summary = {**(action.summary if action else {}), **more}
-        if decision in ("deny", "ask") and self._operation in ("start", "start_batch"):
+        if decision in ("deny", "ask") and self._operation.makes_work:
             # No work will ever have this id.
             summary.pop("id", None)
         self._service.log(**self._place, decision=decision, reason=reason, **summary)

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from runward._ops import Json, Op
+from runward._ops import Op
 from runward._service import Service
 from runward.mcp.settings import load_mcp_settings
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
+from runward.targets.operations import Operation, Reply, Request
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 _ALWAYS = [
     *(f"{tool}PAGER=cat" for tool in ("", "GIT_", "MAN", "GH_", "SYSTEMD_", "AWS_", "PSQL_")),
@@ -59,19 +65,20 @@ class AgentService(Service):
         super().__init__(home, workspace, allowed_targets=allowed_targets)
         self.mcp_settings = load_mcp_settings(self.home)
 
-    def dispatch(self, target: Target, operation: Operation, request: Json) -> Op[Json]:
-        if operation == "start":
-            spec = self._with_deadline(request["spec"])
-            extra = _TERMINAL if spec.get("stdin") == "pty" else _NO_PROMPTS
-            request = request | {"spec": spec, "env_defaults": _ALWAYS + extra}
-        elif operation == "start_batch":
-            options = request["options"]
-            options = options | {"defaults": self._with_deadline(options["defaults"])}
-            request = request | {"options": options, "env_defaults": _FOR_TASKS}
-        elif operation == "retry":
-            request = request | {"env_defaults": _FOR_TASKS}
+    def dispatch(
+        self, target: Target, operation: Operation[Request, Reply], request: Request
+    ) -> Op[Reply]:
+        if operations.START.matches(request, operation):
+            self._add_deadline(request["spec"])
+            extra = _TERMINAL if request["spec"].get("stdin") == "pty" else _NO_PROMPTS
+            request["env_defaults"] = _ALWAYS + extra
+        elif operations.START_BATCH.matches(request, operation):
+            self._add_deadline(request["options"]["defaults"])
+            request["env_defaults"] = _FOR_TASKS
+        elif operations.RETRY.matches(request, operation):
+            request["env_defaults"] = _FOR_TASKS
         return super().dispatch(target, operation, request)
 
-    def _with_deadline(self, spec: Json) -> Json:
-        timeout_s = self.mcp_settings.default_timeout_s
-        return {"timeout_s": timeout_s} | spec if timeout_s else spec
+    def _add_deadline(self, spec: wire.Spec) -> None:
+        if timeout_s := self.mcp_settings.default_timeout_s:
+            spec.setdefault("timeout_s", timeout_s)

@@ -1,24 +1,15 @@
-"""The interface of a target.
-
-Every operation takes a scope and a request and gives a reply, all three plain JSON-like data
-(`bytes` values apart), so that a remote target can carry them unchanged. Requests have been
-checked by `runward._requests`. Statuses are in the core's wire form.
-
-The scope has `workspace`, `account` (None for the owner, who sees all) and `strict` (work in
-another workspace is not found). In a request, `id` names a run, a task or a batch.
-"""
+"""The interface of a target. Its requests have been checked by `runward._service`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar
 
-from runward._ops import Json, Op
+from runward._ops import Op
+from runward.targets.operations import WAIT, Operation, Reply, Request
 
-Operation: TypeAlias = Literal[
-    "describe", "start", "start_batch", "retry", "wait", "stop", "read", "read_bytes",
-    "send", "list", "tasks", "processes", "limit",
-]  # fmt: skip
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 
 class Target(ABC):
@@ -28,8 +19,14 @@ class Target(ABC):
     name: str
 
     @abstractmethod
-    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
-        """Carries out one operation. `LocalTarget` documents each one's request and reply."""
+    def call(
+        self, operation: Operation[Request, Reply], scope: wire.Scope, request: Request
+    ) -> Op[Reply]:
+        """Carries out one operation."""
+
+    def status(self, scope: wire.Scope, reference: str) -> Op[wire.Status]:
+        request: wire.Wait = {"id": reference, "wait_s": 0}
+        return (yield from self.call(WAIT, scope, request))["status"]
 
     @abstractmethod
     def close(self) -> None:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import json
 import os
 import weakref
+from collections.abc import Mapping
 from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING, Any, cast
 
 from runward import _native
 from runward._errors import InvalidArgumentError, UnsupportedError
 from runward._ops import Json, Op, blocking, ready
 from runward._requests import resolve_directory
 from runward.targets import local_input
-from runward.targets.base import Operation, Target
+from runward.targets.base import Target
 from runward.targets.local_steps import decode, drive
+from runward.targets.operations import Operation, Reply, Request
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runward-runner")
 #: Reads beyond this size are worth a thread's hand-over, to keep an event loop free.
@@ -42,8 +48,14 @@ class LocalTarget(Target):
     def _connect(self) -> None:
         self.client = _native.Client(self.home, RUNNER, self._force_fallback)
 
-    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
-        op: Op[Json] = getattr(self, f"_{operation}")(_encode_scope(*scope.items()), request)
+    def call(
+        self, operation: Operation[Request, Reply], scope: wire.Scope, request: Request
+    ) -> Op[Reply]:
+        return cast("Op[Reply]", self.call_decoded(operation.name, scope, request))
+
+    def call_decoded(self, name: str, scope: Any, request: Any) -> Op[Json]:
+        """`call`, for a message that has come from another machine."""
+        op: Op[Json] = getattr(self, f"_{name}")(_encode_scope(*scope.items()), request)
         return op
 
     def close(self) -> None:
@@ -54,23 +66,16 @@ class LocalTarget(Target):
         found: dict[str, bool] = json.loads(self.client.capabilities())
         return found | dict.fromkeys(always, True)
 
-    def _describe(self, scope: str, request: Json) -> Op[Json]:
-        """{} -> {version, capabilities}"""
+    def _describe(self, scope: str, request: wire.Empty) -> Op[wire.Description]:
         return ready({"version": _native.VERSION, "capabilities": self._capabilities()})
 
-    def _require_support(self, spec: Json, owner: str = "") -> None:
+    def _require_support(self, spec: wire.Spec, owner: str = "") -> None:
         for name in _ENFORCED:
             if spec.get(name) and not self._capabilities()[name]:
                 hint = "Leave it out, or use a target whose capabilities include it."
                 raise UnsupportedError(f"{owner}{name} cannot be enforced on this machine", hint)
 
-    def _start(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, spec, env_defaults?, foreground?, spool?, id_only?} -> {status}
-
-        Sending the same `id` again starts nothing. `env_defaults` are `NAME=value` entries that
-        replace inherited ones. `foreground` is standard input and two pipes, as descriptors.
-        With `id_only`, the status need hold nothing but `run_id`.
-        """
+    def _start(self, scope: str, request: wire.Start) -> Op[wire.StatusReply]:
         spec = request["spec"]
         self._require_support(spec)
         spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
@@ -78,15 +83,11 @@ class LocalTarget(Target):
         job = _encode({"id": request["id"], "key": key, "spool": spool, "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
         run_id = yield from drive(self.client.start(scope, job, defaults, foreground))
-        return (
-            {"status": {"run_id": run_id}} if request.get("id_only") else self._reply(scope, run_id)
-        )
+        if request.get("id_only"):
+            return {"status": cast("wire.Status", {"run_id": run_id})}
+        return self._reply(scope, run_id)
 
-    def _start_batch(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, options: {defaults, ...}, tasks, env_defaults?, spool?, lifetime?} -> {status}
-
-        With `spool`, output that outgrows its cap is also kept whole for `read_bytes`.
-        """
+    def _start_batch(self, scope: str, request: wire.StartBatch) -> Op[wire.StatusReply]:
 
         def encode() -> str:
             defaults = request["options"]["defaults"]
@@ -119,29 +120,24 @@ class LocalTarget(Target):
         start = self.client.start_batch(scope, plan, _env_block(request))
         return self._reply(scope, (yield from drive(start)))
 
-    def _retry(self, scope: str, request: Json) -> Op[Json]:
-        """{id, key, lifetime?, env_defaults?, spool?} -> {status}"""
+    def _retry(self, scope: str, request: wire.Retry) -> Op[wire.StatusReply]:
         order = _encode(_pick(request, "id", "key", "lifetime", "spool"))
         retry = self.client.retry(scope, order, _env_block(request))
         return self._reply(scope, (yield from drive(retry)))
 
-    def _reply(self, scope: str, work_id: str) -> Json:
+    def _reply(self, scope: str, work_id: str) -> wire.StatusReply:
         return {"status": json.loads(self.client.status(scope, work_id))}
 
-    def _wait(self, scope: str, request: Json) -> Op[Json]:
-        """{id, wait_s, conditions...} -> {status, woke_on}. See the core's `WaitRequest`."""
+    def _wait(self, scope: str, request: wire.Wait) -> Op[wire.WaitReply]:
         return _decode(drive(self.client.wait(scope, _encode(request))))
 
-    def _stop(self, scope: str, request: Json) -> Op[Json]:
-        """{id, grace_s, kill_after_s?, signal?, key?} -> {status, acknowledged, was_running}"""
+    def _stop(self, scope: str, request: wire.Stop) -> Op[wire.StopReply]:
         return _decode(drive(self.client.stop(scope, _encode(request))))
 
-    def _send(self, scope: str, request: Json) -> Op[Json]:
-        """{id, text?, keys?, eof?, signal?, pid?, size?, patient?} -> {id, cursor before it}"""
+    def _send(self, scope: str, request: wire.Send) -> Op[wire.SendReply]:
         return local_input.send(self.client, scope, request)
 
-    def _read(self, scope: str, request: Json) -> Op[Json]:
-        """{id, view, max_bytes, cursor?, grep?} -> {status, stdout, stderr, cursor, ...}"""
+    def _read(self, scope: str, request: wire.Read) -> Op[wire.ReadReply]:
         if request["view"] == "screen":
             return (yield from local_input.read_screen(self.client, scope, request))
         query = {
@@ -149,16 +145,11 @@ class LocalTarget(Target):
             "paged": request["view"] == "page",
         }
         read = partial(self.client.read_text, scope, request["id"], _encode(query))
-        is_quick = "grep" not in query and query["max_bytes"] <= _QUICK_READ_BYTES
-        reply: Json = json.loads(read() if is_quick else (yield from blocking(read)))
+        is_quick = "grep" not in query and request["max_bytes"] <= _QUICK_READ_BYTES
+        reply: wire.ReadReply = decode(read() if is_quick else (yield from blocking(read)))
         return reply
 
-    def _read_bytes(self, scope: str, request: Json) -> Op[Json]:
-        """{id, stream, position, limit, spool?} -> {position, data}
-
-        The reply's position is the first stored one at or after that asked for. With no data,
-        it is the end. With `spool`, the uncapped copy is read if there is one, once.
-        """
+    def _read_bytes(self, scope: str, request: wire.ReadBytes) -> Op[wire.BytesReply]:
         position, limit = request["position"], request["limit"]
         arguments = (scope, request["id"], request["stream"] == "stderr", position, limit)
         data = self.client.read_spool(*arguments) if request.get("spool") else None
@@ -167,36 +158,32 @@ class LocalTarget(Target):
             position, data = read() if limit <= _QUICK_READ_BYTES else (yield from blocking(read))
         return {"position": position, "data": data}
 
-    def _list(self, scope: str, request: Json) -> Op[Json]:
-        """{batches, states, limit, cursor?} -> {items, cursor}, newest first"""
+    def _list(self, scope: str, request: wire.List) -> Op[wire.ListReply]:
         return _decode(blocking(partial(self.client.list, scope, _encode(request))))
 
-    def _tasks(self, scope: str, request: Json) -> Op[Json]:
-        """{id, tallies, as_finished, attempted?, start?, limit} -> {status, tasks, next, more}"""
+    def _tasks(self, scope: str, request: wire.Tasks) -> Op[wire.TasksReply]:
         return _decode(blocking(partial(self.client.tasks, scope, request["id"], _encode(request))))
 
-    def _processes(self, scope: str, request: Json) -> Op[Json]:
-        """{id} -> {processes}"""
+    def _processes(self, scope: str, request: wire.About) -> Op[wire.ProcessesReply]:
         found = yield from blocking(partial(self.client.processes, scope, request["id"]))
         return {"processes": json.loads(found)}
 
-    def _limit(self, scope: str, request: Json) -> Op[Json]:
-        """{max_running?} -> {max_running}. Without the key it only reads; None lifts the limit."""
+    def _limit(self, scope: str, request: wire.Limit) -> Op[wire.Limit]:
         if "max_running" in request:
             self.client.set_max_running(scope, request["max_running"])
         return ready({"max_running": self.client.max_running(scope)})
 
 
-def _pick(request: Json, *names: str) -> Json:
+def _pick(request: Mapping[str, object], *names: str) -> dict[str, object]:
     return {name: request[name] for name in names if request.get(name) is not None}
 
 
-def _env_block(request: Json) -> bytes:
+def _env_block(request: wire.Launch) -> bytes:
     entries = request.get("env_defaults")
     return os.fsencode("\0".join(entries) + "\0") if entries else b""
 
 
-def _decode(op: Op[str]) -> Op[Json]:
+def _decode(op: Op[str]) -> Op[Any]:
     return decode((yield from op))
 
 

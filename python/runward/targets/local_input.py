@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+from typing import TYPE_CHECKING, Any
 
 from runward import _native
 from runward._errors import LimitExceededError, UnsupportedError
 from runward._keys import EOF_KEY, SIGNAL_KEYS, encode_key
-from runward._ops import Json, Op, Wait, deadline_after, has_passed
+from runward._ops import Op, Wait, deadline_after, has_passed
 from runward.targets.local_steps import decode, until
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 #: How long a program may read nothing of a full backlog before the sender is told.
 _STALL_S = 5.0
@@ -17,7 +21,7 @@ _PIECE_BYTES = 1 << 16
 _SCREEN_LAG_S = 0.25
 
 
-def send(client: _native.Client, scope: str, request: Json) -> Op[Json]:
+def send(client: _native.Client, scope: str, request: wire.Send) -> Op[wire.SendReply]:
     status = json.loads(client.status(scope, request["id"]))
     run_id = status.get("run_id", request["id"])
     cursor = client.end_cursor(scope, run_id)
@@ -72,12 +76,12 @@ def _feed(
             yield Wait((), deadline_after(0.005))
 
 
-def read_screen(client: _native.Client, scope: str, request: Json) -> Op[Json]:
+def read_screen(client: _native.Client, scope: str, request: wire.Read) -> Op[wire.ReadReply]:
     """The screen in `stdout`, showing at least all that had been printed at the call."""
     status = json.loads(client.status(scope, request["id"]))
     run_id = status.get("run_id", request["id"])
 
-    def look() -> Json:
+    def look() -> Any:
         return decode(client.screen(scope, run_id))
 
     def has_caught_up() -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable
+from typing import Any
 
 from runward import _native
-from runward._ops import Json, Op, Wait, blocking, deadline_after
+from runward._ops import Op, Wait, blocking, deadline_after
 
 _decode_prefix = json.JSONDecoder().raw_decode
 
@@ -41,7 +42,6 @@ def until(
             yield Wait(need[0], deadline_after(need[1]))
 
 
-def decode(text: str) -> Json:
+def decode(text: str) -> Any:
     """Quicker than `json.loads`, for what the core wrote, which has no padding."""
-    reply: Json = _decode_prefix(text)[0]
-    return reply
+    return _decode_prefix(text)[0]

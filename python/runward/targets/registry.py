@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from runward import _native
 from runward._errors import (
@@ -18,11 +19,17 @@ from runward._errors import (
     TargetUnreachableError,
     UnsupportedError,
 )
-from runward._ops import Json, Op, together
+from runward._ops import Op, together
+from runward._results import id_of
 from runward._settings import Section, load_settings
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
 from runward.targets.local import LocalTarget
+from runward.targets.operations import Operation, Reply, Request
 from runward.targets.pointers import Pointer, Pointers
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 #: Each is in the module named for its kind. It is made from its name, its table of the settings
 #: (which includes `kind`) and the state directory, and connects only when it is called.
@@ -84,35 +91,44 @@ class Registry:
             target = self._made.setdefault(identity, make(name, section, self.home))
         return target
 
-    def call(self, target: Target, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+    def call(
+        self,
+        target: Target,
+        operation: Operation[Request, Reply],
+        scope: wire.Scope,
+        request: Request,
+    ) -> Op[Reply]:
         """Calls a target, and records where work went that is started on another machine."""
-        if target is self.local or operation not in ("start", "start_batch"):
+        if target is self.local or not operation.makes_work:
             return target.call(operation, scope, request)
         return self._start_elsewhere(target, operation, scope, request)
 
     def _start_elsewhere(
-        self, target: Target, operation: Operation, scope: Json, request: Json
-    ) -> Op[Json]:
+        self,
+        target: Target,
+        operation: Operation[Request, Reply],
+        scope: wire.Scope,
+        request: Request,
+    ) -> Op[Reply]:
         # Before sending: the work may start although no reply comes.
         self._pointers.record(request["id"], target.name, scope["account"])
         reply = yield from target.call(operation, scope, request)
-        status = reply["status"]
-        if (work_id := status.get("run_id") or status["batch_id"]) != request["id"]:
+        if (work_id := id_of(reply["status"])) != request["id"]:
             self._remember(scope, work_id, target)
-        if name := request.get("spec", {}).get("name"):
+        if operations.START.matches(request, operation) and (name := request["spec"].get("name")):
             self._remember(scope, name, target)
         return reply
 
-    def _remember(self, scope: Json, reference: str, target: Target) -> None:
+    def _remember(self, scope: wire.Scope, reference: str, target: Target) -> None:
         # The call has succeeded, and must not be reported as failed for want of a shortcut.
         with contextlib.suppress(StorageError):
             self._pointers.record(_key(scope, reference), target.name, scope["account"])
 
-    def _pointer(self, scope: Json, reference: str) -> Pointer | None:
+    def _pointer(self, scope: wire.Scope, reference: str) -> Pointer | None:
         pointer = self._pointers.find(_key(scope, reference))
         return pointer if pointer and scope["account"] in (None, pointer.account) else None
 
-    def likeliest(self, scope: Json, reference: str) -> Target:
+    def likeliest(self, scope: wire.Scope, reference: str) -> Target:
         """Whom to ask first: this machine, unless a name was last started on another."""
         if _ID.match(reference) or not (pointer := self._pointer(scope, reference)):
             return self.local
@@ -122,7 +138,7 @@ class Registry:
             return self.local
         return self.local if here["created_us"] > pointer.recorded_us else self.get(pointer.target)
 
-    def locate(self, scope: Json, work_id: str) -> Op[Target | None]:
+    def locate(self, scope: wire.Scope, work_id: str) -> Op[Target | None]:
         """The target of work that this machine's store does not have.
 
         None means that no allowed target has it. If one that might cannot be asked, that is
@@ -177,19 +193,18 @@ def _identity(section: Section) -> tuple[str, str]:
     return section.keys[-1], repr(section.values)
 
 
-def _key(scope: Json, reference: str) -> str:
+def _key(scope: wire.Scope, reference: str) -> str:
     """An id is found from anywhere, a task through its batch, and a name where it was given."""
     if known := _ID.match(reference):
         return known[1]
     return json.dumps([scope["workspace"], scope["account"], reference])
 
 
-def _ask(target: Target, scope: Json, reference: str) -> Op[int | Error | None]:
+def _ask(target: Target, scope: wire.Scope, reference: str) -> Op[int | Error | None]:
     """When the work was made, None if the target does not have it, or why it could not say."""
     try:
-        reply = yield from target.call("wait", scope, {"id": reference, "wait_s": 0})
+        return (yield from target.status(scope, reference))["created_us"]
     except (NotFoundError, UnsupportedError):
         return None
     except Error as error:
         return error
-    return int(reply["status"]["created_us"])

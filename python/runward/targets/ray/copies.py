@@ -11,14 +11,18 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runward._errors import NotFoundError, StorageError
-from runward._ops import Json, Op, blocking, has_passed
+from runward._ops import Op, blocking, has_passed
 from runward.targets.local import LocalTarget
 from runward.targets.ray import store
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
 
 Piece = tuple[str, int, int]
 
@@ -35,9 +39,11 @@ class Copies:
         self._home = home
         self.reader = LocalTarget(str(home))
 
-    def status(self, scope: Json, reference: str) -> Json | None:
+    def status(self, scope: Mapping[str, object], reference: str) -> wire.Status | None:
         try:
-            status: Json = json.loads(self.reader.client.status(json.dumps(scope), reference))
+            status: wire.Status = json.loads(
+                self.reader.client.status(json.dumps(scope), reference)
+            )
         except NotFoundError:
             return None
         return status
@@ -55,7 +61,7 @@ class Copies:
         """Ends a batch whose cluster has been replaced. What was unfinished then reads lost."""
         directory = store.BatchDirectory(self._home, batch_id)
         status = self.status({"workspace": "default"}, batch_id)
-        if status and status["state"] != "finished":
+        if status and "batch_id" in status and status["state"] != "finished":
             closed = store.batch_line(status["round"], "closed", {"at_us": store.now_us()})
             with store.storing("the batch's end"):
                 store.write(directory.path / _ABANDONED, b"")

@@ -25,7 +25,6 @@ from runward._errors import (
     UnsupportedError,
 )
 from runward._ops import Json, deadline_after, has_passed
-from runward.targets.base import Operation
 from runward.targets.local import LocalTarget
 from runward.targets.ray import actors, plan, store
 from runward.targets.ray.coordinator import HEAD_STORE, remote_coordinator
@@ -88,7 +87,7 @@ class Desk(actors.Actor):
         self._nodes: dict[str, actors.Remote] = {}
 
     async def answer(
-        self, operation: Operation, scope: Json, request: Json, have: int, age_s: float
+        self, operation: str, scope: Json, request: Json, have: int, age_s: float
     ) -> Json:
         """`have` is the length of the journal of which the client has a whole, finished copy.
         `age_s` is how long ago the call was made.
@@ -137,10 +136,10 @@ class Desk(actors.Actor):
         with store.storing("the batch"):
             return [store.read_range(path / name, offset, size) for name, offset, size in pieces]
 
-    async def _ask_store(self, operation: Operation, scope: Json, request: Json) -> Json:
+    async def _ask_store(self, operation: str, scope: Json, request: Json) -> Json:
         """It never waits, since nothing here would wake it."""
         at_once = {"wait_s": 0} if operation == "wait" else {}
-        return await run_async(self._local.call(operation, scope, request | at_once))
+        return await run_async(self._local.call_decoded(operation, scope, request | at_once))
 
     def _status(self, scope: Json, work_id: str) -> Json:
         status: Json = json.loads(self._local.client.status(json.dumps(scope), work_id))
@@ -277,9 +276,7 @@ class Desk(actors.Actor):
             else:
                 await _within(deadline, round.call("until_moved", task, now["attempt"], True))
 
-    async def _follow_task(
-        self, round: Round, operation: Operation, scope: Json, request: Json
-    ) -> Json:
+    async def _follow_task(self, round: Round, operation: str, scope: Json, request: Json) -> Json:
         """Answers from the node while the task runs there, and from the store before and after."""
         deadline = deadline_after(request["wait_s"] if operation == "wait" else 0)
         is_overdue = False
@@ -309,7 +306,7 @@ class Desk(actors.Actor):
         self,
         round: Round,
         status: Json,
-        operation: Operation,
+        operation: str,
         request: Json,
         deadline: float | None,
     ) -> Json | None:

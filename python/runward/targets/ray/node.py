@@ -17,7 +17,6 @@ from collections import OrderedDict
 from runward._async_driver import run_async
 from runward._errors import Error, NotFoundError, StorageError
 from runward._ops import Json, Op
-from runward.targets.base import Operation
 from runward.targets.local import LocalTarget
 from runward.targets.local_steps import until
 from runward.targets.ray import actors, store
@@ -81,7 +80,7 @@ class Node(actors.Actor):
         for position, kill_after_s in inquiry.stops:
             work_id = chunk_id if position is None else f"{chunk_id}/{position}"
             stop = {"id": work_id, "grace_s": 0, "kill_after_s": kill_after_s}
-            await run_async(self._local.call("stop", _SCOPE, stop))
+            await run_async(self._local.call_decoded("stop", _SCOPE, stop))
         return await run_async(self._news(log, inquiry))
 
     async def _start(self, log: ChunkLog, order: Order) -> str | None:
@@ -94,7 +93,7 @@ class Node(actors.Actor):
         request = {**order.request, "id": log.directory.id, "tasks": tasks}
         request["options"]["defaults"]["lifetime"] = "owner"
         try:
-            await run_async(self._local.call("start_batch", _SCOPE, request))
+            await run_async(self._local.call_decoded("start_batch", _SCOPE, request))
         except Error as error:
             if not log.directory.journal.exists():
                 return error.message
@@ -105,7 +104,9 @@ class Node(actors.Actor):
         wait = {"id": chunk_id, "wait_s": 0 if inquiry.drain else _GATHER_S}
         drain_at = 0 if inquiry.drain else log.began + _DRAIN_AFTER_S
         # While tasks are queued every slot is in use, and the coordinator has nothing to decide.
-        while (status := (yield from self._local.call("wait", _SCOPE, wait))["status"])["queued"]:
+        while (status := (yield from self._local.call_decoded("wait", _SCOPE, wait))["status"])[
+            "queued"
+        ]:
             if (now := time.monotonic()) >= drain_at:
                 client.drain(_SCOPE_TEXT, chunk_id)
             # Look again when the queue should be empty, and not at every task.
@@ -144,10 +145,10 @@ class Node(actors.Actor):
         except FileNotFoundError:
             return b""
 
-    async def ask(self, operation: Operation, request: Json) -> Json | None:
+    async def ask(self, operation: str, request: Json) -> Json | None:
         """Carries out a call about a task of a chunk. None means that the chunk is gone."""
         try:
-            return await run_async(self._local.call(operation, _SCOPE, request))
+            return await run_async(self._local.call_decoded(operation, _SCOPE, request))
         except (NotFoundError, StorageError):
             if request["id"].partition("/")[0] in self._spent:
                 return None

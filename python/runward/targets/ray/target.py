@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runward._errors import (
     Error,
@@ -20,24 +19,22 @@ from runward._errors import (
 )
 from runward._ops import Json, Op, deadline_after, has_passed
 from runward._settings import Section
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
+from runward.targets.operations import Operation, Reply, Request
 from runward.targets.ray.copies import Copies
 from runward.targets.ray.link import Call, DriverDied, Link, Settings
 
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
 _BATCH_OR_TASK = re.compile(r"(b-[0-9a-f]{12})(?:/|\Z)")
-_CHANGES = ("start_batch", "retry", "stop")
 #: A call goes on fetching output for this long, or for what is left of its wait.
 _FETCH_S = 2.0
 _DRIVERS = 3
 #: After a failure, finished copies are read for so long with no new try at the cluster.
 _OUTAGE_S = 15.0
 _TASKS_ACCEPTED_PER_S = 10_000
-_DOUBTS = {
-    "start_batch": "It may have started as {}: look that up before starting it again.",
-    "retry": "{} may have been reopened.",
-    "stop": "The stop may not have reached {}: send it again.",
-    "send": "The input may have reached {}: read its output before sending it again.",
-}
 
 
 class RayTarget(Target):
@@ -50,48 +47,58 @@ class RayTarget(Target):
         self._copies = Copies(Path(home, "ray", name))
         self._outage_ends = -math.inf
 
-    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
+    def call(
+        self, operation: Operation[Request, Reply], scope: wire.Scope, request: Request
+    ) -> Op[Reply]:
         _refuse_what_it_cannot_do(operation, request)
-        if operation == "limit":
+        reply: Reply = yield from self._route(operation, scope, request)
+        # The store's format wants a keeper's pid, and a coordinator has none that a caller can use.
+        for status in (reply.get("status", {}), *reply.get("items", ())):
+            status.pop("keeper_pid", None)
+        return reply
+
+    def _route(self, operation: Operation[Any, Any], scope: wire.Scope, request: Any) -> Op[Any]:
+        if operation is operations.LIMIT:
             return {"max_running": None}
-        if operation == "list":
+        if operation is operations.LIST:
             return (yield from self._list(scope, request))
-        if operation in ("describe", "start_batch"):
-            reply: Json = (yield from self._ask(operation, scope, request))["reply"]
-        elif known := _BATCH_OR_TASK.match(request["id"]):
-            reply = yield from self._about(known[1], operation, scope, request)
-        else:
-            # It cannot be here, and the core has the words for that.
-            reply = yield from self._copies.reader.call(operation, scope, request)
-        return _without_keeper(reply)
+        if operation is operations.DESCRIBE or operation.makes_work:
+            return (yield from self._ask(operation, scope, request))["reply"]
+        if known := _BATCH_OR_TASK.match(request["id"]):
+            return (yield from self._about(known[1], operation, scope, request))
+        # It cannot be here, and the core has the words for that.
+        return (yield from self._copies.reader.call(operation, scope, request))
 
     def close(self) -> None:
         self._link.close()
 
-    def _list(self, scope: Json, request: Json) -> Op[Json]:
+    def _list(self, scope: wire.Scope, request: wire.List) -> Op[wire.ListReply]:
         if not request["batches"]:
             return {"items": [], "cursor": None}
         try:
-            reply: Json = (yield from self._ask("list", scope, request))["reply"]
+            reply: wire.ListReply = (yield from self._ask(operations.LIST, scope, request))["reply"]
         except TargetUnreachableError:
-            reply = yield from self._copies.reader.call("list", scope, request)
+            reply = yield from self._copies.reader.call(operations.LIST, scope, request)
             # Of an unfinished batch, a copy does not tell the present state.
             if {item["state"] for item in reply["items"]} != {"finished"}:
                 raise
-        return _without_keeper(reply)
+        return reply
 
-    def _about(self, batch_id: str, operation: Operation, scope: Json, request: Json) -> Op[Json]:
-        copy = self._copies.status(scope, request["id"]) or {}
-        is_finished = copy.get("state") == "finished"
+    def _about(
+        self, batch_id: str, operation: Operation[Any, Any], scope: wire.Scope, request: Any
+    ) -> Op[Any]:
+        copy = self._copies.status(scope, request["id"])
+        is_finished = copy is not None and copy["state"] == "finished"
         have = self._copies.whole_length(batch_id) if is_finished else 0
         # Anything but a success can be reopened by a retry, from another machine too.
-        is_final = have and (copy.get("success") or copy.get("outcome") == "completed")
-        will_do = is_finished and operation not in _CHANGES
-        if request.get("spool") and operation == "read_bytes" and _has_dropped(copy):
+        is_final = have and copy and (copy.get("success") or copy.get("outcome") == "completed")
+        # Input to a finished task is refused, which a copy can do as well as the cluster.
+        will_do = is_finished and (not operation.mutates or operation is operations.SEND)
+        if request.get("spool") and operation is operations.READ_BYTES and _has_dropped(copy):
             # What the cap dropped is kept on the cluster only, until it has been printed.
             is_final = have = 0
-        if operation == "retry":
-            if is_final and "batch_id" in copy:
+        if operation is operations.RETRY:
+            if is_final and copy and "batch_id" in copy:
                 return {"status": copy}
             # A key of our own makes it safe to send the request again.
             request = {**request, "key": request.get("key") or os.urandom(16).hex()}
@@ -107,27 +114,28 @@ class RayTarget(Target):
             return dict(answer["reply"])
         if answer.get("copy") == "only" and copy:
             self._copies.abandon(batch_id)
-            if operation == "retry":
+            if operation is operations.RETRY:
                 hint = (
                     "Its cluster was restarted, or has pruned it. Start the tasks as a new batch."
                 )
                 raise NotFoundError(f"{self.name} no longer has {batch_id}", hint)
         return (yield from self._copies.reader.call(operation, scope, request))
 
-    def _ask(self, operation: Operation, scope: Json, request: Json, have: int = 0) -> Op[Json]:
+    def _ask(
+        self, operation: Operation[Request, Any], scope: wire.Scope, request: Request, have: int = 0
+    ) -> Op[Json]:
         """The desk's answer, once any results that it speaks of have been copied."""
-        takes_s = request.get("wait_s", request.get("grace_s", 0))
-        doubt = _DOUBTS.get(operation, "").format(request.get("id"))
-        arguments = (operation, scope, request, have)
+        arguments, takes_s = (operation.name, scope, request, have), request.get(operation.timer, 0)
+        doubt = operation.doubt_about(request)
         call = Call("answer", arguments, time.monotonic(), takes_s, doubt=doubt)
-        if operation == "send":
+        if operation.resend == "never":
             call = call._replace(manner="once", takes_s=None)
-        elif operation in _CHANGES:
+        elif operation.mutates:
             takes_s = call.takes_s or len(request.get("tasks", ())) / _TASKS_ACCEPTED_PER_S
             call = call._replace(manner="change", takes_s=takes_s)
         wait_ends = deadline_after(request.get("wait_s", 0))
         try:
-            answer: Json = yield from self._send(call, is_large=operation == "start_batch")
+            answer: Json = yield from self._send(call, is_large=operation.is_large)
         except TargetUnreachableError:
             self._outage_ends = time.monotonic() + _OUTAGE_S
             raise
@@ -164,28 +172,23 @@ class RayTarget(Target):
         raise self._settings.unreachable(problem, call.doubt if was_sent else "")
 
 
-def _refuse_what_it_cannot_do(operation: Operation, request: Json) -> None:
-    if operation == "start":
+def _refuse_what_it_cannot_do(operation: Operation[Request, Any], request: Request) -> None:
+    if operation is operations.START:
         hint = "Start it as a batch of one task, or use an SSH target."
         raise UnsupportedError("a Ray target runs batches, and no single runs", hint)
-    if operation == "limit" and request.get("max_running") is not None:
+    if not operation.on_ray:
+        raise UnsupportedError(f"a Ray target has no {operation.name}", "Use an SSH target.")
+    if operations.LIMIT.matches(request, operation) and request.get("max_running") is not None:
         hint = "Give each batch a concurrency, which is a total across the nodes."
         raise UnsupportedError("a Ray target has no running limit", hint)
-    specs = (request, request.get("options", {}).get("defaults", {}))
-    for spec in itertools.chain(specs, request.get("tasks", ())):
-        if spec.get("lifetime") == "owner":
-            raise UnsupportedError(
-                "lifetime=owner is not available on Ray, where a batch outlives its client",
-                "Leave it out, and bound the tasks with timeout_s.",
-            )
+    if operation.asks_for_owner(request):
+        raise UnsupportedError(
+            "lifetime=owner is not available on Ray, where a batch outlives its client",
+            "Leave it out, and bound the tasks with timeout_s.",
+        )
 
 
-def _has_dropped(status: Json) -> bool:
-    return bool(status.get("stdout_dropped_bytes") or status.get("stderr_dropped_bytes"))
-
-
-def _without_keeper(reply: Json) -> Json:
-    """The store's format wants a keeper's pid, and a coordinator has none that a caller can use."""
-    for status in (reply.get("status", {}), *reply.get("items", ())):
-        status.pop("keeper_pid", None)
-    return reply
+def _has_dropped(status: wire.Status | None) -> bool:
+    if status is None or "batch_id" in status:
+        return False
+    return bool(status["stdout_dropped_bytes"] or status["stderr_dropped_bytes"])

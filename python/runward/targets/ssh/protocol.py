@@ -3,8 +3,7 @@
 A frame is a header, a JSON object and a run of raw bytes. The objects:
 
     to the server    {home, beat_s}                           first, and only then
-                     {call, operation, scope, request}        with `again` if it was sent before,
-                                                              and `key` for a request with none
+                     a `Call`
                      {cancel}                                 the number of a call
     to the client    {call, reply, at_us} or {call, error}    in any order
                      {}                                       a sign of life
@@ -22,13 +21,14 @@ import re
 import struct
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NotRequired, TypedDict
 
 from runward import _native
 from runward._errors import LimitExceededError
 from runward._ops import Json
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 256 << 20
 #: How much a login script may print before the greeting.
 MAX_NOISE_BYTES = 1 << 20
@@ -45,6 +45,17 @@ _MARK = b"\xffRW\0"
 _encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class Call(TypedDict):
+    call: int
+    operation: str
+    scope: Mapping[str, Any]
+    request: Mapping[str, Any]
+    #: It was sent before.
+    again: NotRequired[bool]
+    #: For a request that needs one to be sent again, and has none.
+    key: NotRequired[str]
+
+
 class ProtocolError(Exception):
     """The stream cannot be read any further."""
 
@@ -57,7 +68,7 @@ class VersionError(ProtocolError):
         )
 
 
-def encode(message: Json) -> bytes:
+def encode(message: Mapping[str, Any]) -> bytes:
     """One frame. Values of its `reply` that are `bytes` travel raw."""
     reply = message.get("reply", {})
     raw = {name: value for name, value in reply.items() if isinstance(value, bytes)}

@@ -10,21 +10,18 @@ import contextlib
 import os
 import time
 import traceback
-from typing import get_args
+from typing import Any, cast
 
 from runward import _fields, _native
 from runward._async_driver import run_async
 from runward._errors import Error, NotFoundError, StorageError, UnsupportedError
 from runward._ops import Json
 from runward._settings import resolve_home
-from runward.targets.base import Operation
+from runward.targets import operations
 from runward.targets.local import LocalTarget
+from runward.targets.operations import OPERATIONS
 from runward.targets.ssh import protocol
-from runward.targets.ssh.target import STARTS, specs_in
 
-_OPERATIONS = get_args(Operation)
-#: These are carried through even if their caller has gone, and never left half done.
-_CHANGES = (*STARTS, "retry", "stop", "send", "limit")
 _LINGER_S = 10.0
 _SAME_VERSION = "Install the same version of runward on both hosts."
 
@@ -115,23 +112,24 @@ class Server:
                 if task := self._queries.get(number):
                     task.cancel()
             case {"call": int(), "operation": str(), "request": dict()} if self._local:
-                self._begin(self._local, message)
+                self._begin(self._local, cast(protocol.Call, message))
             case _:
                 raise protocol.ProtocolError("a message is of no known kind")
 
-    def _begin(self, local: LocalTarget, call: Json) -> None:
+    def _begin(self, local: LocalTarget, call: protocol.Call) -> None:
         number, work_id = call["call"], str(call["request"].get("id"))
         # The stop that follows an interrupted start must not overtake it, and find nothing.
         task = self._loop.create_task(self._answer(local, call, self._starting.get(work_id)))
-        calls = self._changes if call["operation"] in _CHANGES else self._queries
+        operation = OPERATIONS.get(call["operation"])
+        calls = self._changes if operation and operation.mutates else self._queries
         calls[number] = task
         task.add_done_callback(lambda _: calls.pop(number, None))
-        if call["operation"] in STARTS:
+        if operation and operation.makes_work:
             self._starting[work_id] = task
             task.add_done_callback(lambda _: self._starting.pop(work_id, None))
 
     async def _answer(
-        self, local: LocalTarget, call: Json, after: asyncio.Task[None] | None
+        self, local: LocalTarget, call: protocol.Call, after: asyncio.Task[None] | None
     ) -> None:
         if after is not None:
             await asyncio.wait([after])
@@ -147,35 +145,37 @@ class Server:
         self._send(frame)
 
 
-def _refuse_the_unknown(operation: str, request: Json) -> None:
+def _refuse_the_unknown(name: str, request: Any) -> None:
     """A later release may ask for more, such as a new limit, which must not be passed over."""
-    unknown = {operation}.difference(_OPERATIONS)
-    unknown |= request.get("options", {}).keys() - _fields.BATCH_OPTIONS.keys() - {"defaults"}
-    unknown |= set().union(*specs_in(request)) - _fields.TASK.keys()
+    unknown = {name}
+    if operation := OPERATIONS.get(name):
+        unknown = request.get("options", {}).keys() - _fields.BATCH_OPTIONS.keys() - {"defaults"}
+        unknown |= set().union(*operation.specs(request)) - _fields.TASK.keys()
     if unknown:
         message = f"runward {_native.VERSION} does not know {min(unknown)!r:.80}"
         raise UnsupportedError(message, _SAME_VERSION)
 
 
-async def _carry_out(local: LocalTarget, call: Json) -> Json:
-    operation, scope, request = call["operation"], call["scope"], call["request"]
-    _refuse_the_unknown(operation, request)
-    if operation in STARTS and "again" in call:
+async def _carry_out(local: LocalTarget, call: protocol.Call) -> Any:
+    _refuse_the_unknown(call["operation"], call["request"])
+    operation, request = OPERATIONS[call["operation"]], call["request"]
+    scope: Any = call["scope"]
+    if operation.makes_work and "again" in call:
         # The id alone keeps it from starting twice, but its name may have passed to another run.
         with contextlib.suppress(NotFoundError):
-            return await run_async(local.call("wait", scope, {"id": request["id"], "wait_s": 0}))
-    if operation == "retry":
+            return {"status": await run_async(local.status(scope, request["id"]))}
+    if operations.RETRY.matches(request, operation):
         # The batch may have been begun on this host, with an owner. That must not become us.
         request["lifetime"] = "detached"
     keyed = {**request, "key": call["key"]} if "key" in call else request
     try:
         reply = await run_async(local.call(operation, scope, keyed))
     except StorageError:
-        if operation != "stop" or keyed is request:
+        if operation is not operations.STOP or keyed is request:
             raise
         # A key needs room on the disk, and the run that filled it must still be stoppable.
         reply = await run_async(local.call(operation, scope, request))
-    if operation == "describe":
+    if operation is operations.DESCRIBE:
         reply["capabilities"]["lifetime_owner"] = False
     return reply
 

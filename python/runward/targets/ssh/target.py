@@ -6,36 +6,34 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from runward._errors import TargetUnreachableError, UnsupportedError, error_from_json
 from runward._ops import Json, Op, blocking, wait_for_future
 from runward._settings import Section
-from runward.targets.base import Operation, Target
+from runward.targets import operations
+from runward.targets.base import Target
+from runward.targets.operations import Operation, Reply, Request
 from runward.targets.ssh import protocol
 from runward.targets.ssh.client import Settings
 from runward.targets.ssh.link import LOCK, Link, LinkBroken, cannot_run_ssh
 
-STARTS = ("start", "start_batch")
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
 #: A call is given up after so many links have broken under it in quick succession.
 _ATTEMPTS = 3
 _call_numbers = itertools.count(1)
 
 
-def specs_in(request: Json) -> Iterator[Json]:
-    """Every mapping of run fields: a run's, or a batch's defaults and tasks."""
-    yield request.get("spec", {})
-    yield request.get("options", {}).get("defaults", {})
-    yield from request.get("tasks", ())
-
-
-def _encode(call: Json) -> bytes:
+def _encode(operation: Operation[Any, Any], call: protocol.Call) -> bytes:
     request = call["request"]
-    if request.get("foreground"):
+    if operations.START.matches(request, operation) and request.get("foreground"):
         hint = "Give input as data, and read the output from the run."
         raise UnsupportedError("open files cannot be handed to a run on another host", hint)
-    if any(each.get("lifetime") == "owner" for each in (request, *specs_in(request))):
+    if operation.asks_for_owner(request):
         raise UnsupportedError(
             "lifetime=owner is not available over SSH, where a dropped link must stop nothing",
             "Leave it out, and bound the work with timeout_s.",
@@ -51,30 +49,39 @@ class SshTarget(Target):
         self.name = name
         self._settings = Settings.read(name, section)
 
-    def call(self, operation: Operation, scope: Json, request: Json) -> Op[Json]:
-        call: Json = {"operation": operation, "scope": scope, "request": request}
-        if operation in ("stop", "retry") and not request.get("key"):
+    def call(
+        self, operation: Operation[Request, Reply], scope: wire.Scope, request: Request
+    ) -> Op[Reply]:
+        call: protocol.Call = {
+            "call": 0,
+            "operation": operation.name,
+            "scope": scope,
+            "request": request,
+        }
+        if operation.resend == "by_key" and not request.get("key"):
             # So that a second sending cannot act on a later round, or a later run of the name.
             call["key"] = os.urandom(16).hex()
         began = time.monotonic()
-        answer = yield from self._send_until_answered(call, began)
+        answer = yield from self._send_until_answered(operation, call, began)
         if "reply" not in answer:
             error = answer["error"]
             raise error_from_json({**error, "message": f"on {self.name}: {error['message']}"})
-        reply: Json = answer["reply"]
-        if operation == "stop" and "again" in call:
+        reply = answer["reply"]
+        if operation is operations.STOP and "again" in call:
             # The first sending may be what ended it. The two hosts' clocks need not agree.
             began_us = answer["at_us"] - (time.monotonic() - began) * 1e6
             reply["was_running"] |= (reply["status"].get("ended_us") or 0) >= began_us
-        return reply
+        typed: Reply = reply
+        return typed
 
-    def _send_until_answered(self, call: Json, began: float) -> Op[Json]:
-        operation, request = call["operation"], call["request"]
-        breaks = 0
+    def _send_until_answered(
+        self, operation: Operation[Any, Any], call: protocol.Call, began: float
+    ) -> Op[Json]:
+        request, breaks = call["request"], 0
         while True:
             call["call"] = number = next(_call_numbers)
-            encode = partial(_encode, call)
-            frame = (yield from blocking(encode)) if operation == "start_batch" else encode()
+            encode = partial(_encode, operation, call)
+            frame = (yield from blocking(encode)) if operation.is_large else encode()
             sent = time.monotonic()
             try:
                 return (yield from self._exchange(number, frame))
@@ -83,17 +90,13 @@ class SshTarget(Target):
                     call["again"] = True
                     # A wait may last for days, and see many links come and go.
                     lasted = time.monotonic() - sent > self._settings.connect_timeout_s
-                    breaks = 1 if lasted and operation == "wait" else breaks + 1
-                # Input is the one thing that the other host cannot know for a repeat.
-                if not broken.was_connected or operation == "send" or breaks == _ATTEMPTS:
-                    hint = f"{_consequence(call)} {broken.cause.hint}".lstrip()
+                    breaks = 1 if lasted and operation is operations.WAIT else breaks + 1
+                if not broken.was_connected or operation.resend == "never" or breaks == _ATTEMPTS:
+                    hint = f"{_consequence(operation, call)} {broken.cause.hint}".lstrip()
                     raise TargetUnreachableError(broken.cause.message, hint) from None
-            spent_s = time.monotonic() - began
-            call["request"] = request | {
-                name: max(request[name] - spent_s, 0)
-                for name in ("wait_s", "grace_s")
-                if request.get(name)
-            }
+            if allowed_s := request.get(operation.timer):
+                left_s = max(allowed_s - (time.monotonic() - began), 0)
+                call["request"] = {**request, operation.timer: left_s}
 
     def _exchange(self, number: int, frame: bytes) -> Op[Json]:
         link = None
@@ -121,24 +124,12 @@ class SshTarget(Target):
             self._link.retire()
 
 
-def _consequence(call: Json) -> str:
+def _consequence(operation: Operation[Any, Any], call: protocol.Call) -> str:
     """What a caller must know about the work, when its call has had no answer."""
-    operation, work = call["operation"], call["request"].get("id", "")
-    if "again" not in call and operation in STARTS:
+    if "again" in call and (doubt := operation.doubt_about(call["request"])):
+        return doubt
+    if operation.makes_work:
         return "Nothing was started."
-    if "again" in call:
-        if operation in STARTS:
-            remedy = (
-                "repeat the call with its key"
-                if call["request"].get("key")
-                else "look that up before starting it again"
-            )
-            return f"It may have started, or may yet start, as {work}: {remedy}."
-        if operation == "retry":
-            return f"{work} may have been reopened."
-        if operation == "stop":
-            return f"The stop may not have reached {work}: send it again."
-        if operation == "send":
-            return f"The input may have reached {work}: read its output before sending it again."
+    work = call["request"].get("id", "")
     # `Supervisor.run` has no other way to tell its caller the id.
     return f"{work} is not affected." if work.startswith(("r-", "b-")) else ""

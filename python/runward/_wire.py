@@ -1,0 +1,242 @@
+"""The shapes of requests and replies: plain data, which a remote target carries unchanged.
+
+Only type checkers import this, since making so many classes would slow every start. A run's
+fields and a status pass through whole, so of those it lists just the keys that Python looks at.
+"""
+
+from collections.abc import Sequence
+from typing import NotRequired, TypeAlias, TypedDict, final
+
+
+class Scope(TypedDict):
+    workspace: str
+    #: None for the owner, who sees all.
+    account: str | None
+    #: Work in another workspace is not found.
+    strict: bool
+
+
+class Spec(TypedDict, total=False):
+    """The checked fields of a run, of a task, or of a batch's defaults."""
+
+    argv: list[str]
+    command: str
+    cwd: str
+    #: `NAME=value` entries.
+    env: list[str]
+    clear_env: bool
+    name: str
+    timeout_s: float
+    lifetime: str
+    stdin: str
+    input: str
+
+
+class BatchOptions(TypedDict):
+    defaults: Spec
+
+
+class _Status(TypedDict):
+    workspace: str
+    account: NotRequired[str | None]
+    state: str
+    outcome: NotRequired[str | None]
+    created_us: int
+    ended_us: NotRequired[int | None]
+
+
+@final
+class RunStatus(_Status):
+    run_id: str
+    name: NotRequired[str]
+    argv: NotRequired[list[str]]
+    command: NotRequired[str]
+    cwd: NotRequired[str]
+    pid: NotRequired[int]
+    stdin: str
+    success: bool
+    attempt: int
+    stdout_bytes: int
+    stderr_bytes: int
+    stdout_dropped_bytes: int
+    stderr_dropped_bytes: int
+
+
+@final
+class BatchStatus(_Status):
+    batch_id: str
+    command: str
+    cwd: str | None
+    round: int
+    total: int
+    queued: int
+    running: int
+    keeper_pid: NotRequired[int | None]
+
+
+Status: TypeAlias = RunStatus | BatchStatus
+
+
+class Empty(TypedDict):
+    pass
+
+
+class Description(TypedDict):
+    version: str
+    capabilities: dict[str, bool]
+
+
+class About(TypedDict):
+    #: A run's id or name, a batch's id, or BATCH_ID/TASK. For a start, the id that it is to have.
+    id: str
+
+
+class StatusReply(TypedDict):
+    status: Status
+
+
+class Launch(About, total=False):
+    key: str | None
+    #: `NAME=value` entries that replace inherited ones.
+    env_defaults: list[str]
+    #: Output that outgrows its cap is also kept whole, for one reading.
+    spool: bool
+
+
+class Start(Launch):
+    spec: Spec
+    #: Standard input and two pipes, as descriptors.
+    foreground: NotRequired[list[int]]
+    #: The reply's status need hold nothing but `run_id`.
+    id_only: NotRequired[bool]
+
+
+class Retry(Launch, total=False):
+    #: For this round alone.
+    lifetime: str | None
+
+
+class StartBatch(Retry):
+    options: BatchOptions
+    tasks: list[Spec]
+
+
+class Reading(TypedDict, total=False):
+    cursor: str
+    view: str
+    grep: str
+    max_bytes: int
+
+
+class Polling(Reading, total=False):
+    #: None for as long as it takes.
+    wait_s: float | None
+    until_output: str
+    until_port: int
+    until_quiet_s: float
+    #: Until more bytes than this are printed, or tasks finished. Quiet counts only after that.
+    beyond: int
+
+
+class Wait(About, Polling):
+    pass
+
+
+class WaitReply(StatusReply):
+    woke_on: str
+
+
+class Stop(About):
+    grace_s: float
+    kill_after_s: NotRequired[float | None]
+    signal: NotRequired[str]
+    key: NotRequired[str | None]
+
+
+class StopReply(StatusReply):
+    acknowledged: bool
+    was_running: bool
+
+
+class Read(About, Reading):
+    pass
+
+
+class ReadReply(TypedDict):
+    status: RunStatus
+    stdout: str
+    stderr: str
+    cursor: str
+    omitted_bytes: int
+    screen_cursor: NotRequired[list[int]]
+    #: For a person who attaches: draw this, then follow the output from `position`.
+    redraw: NotRequired[str]
+    position: NotRequired[int]
+
+
+class ReadBytes(About):
+    stream: str
+    position: int
+    limit: int
+    spool: NotRequired[bool]
+
+
+class BytesReply(TypedDict):
+    #: The first stored one at or after that asked for. With no data, it is the end.
+    position: int
+    data: bytes
+
+
+class Input(TypedDict, total=False):
+    text: str
+    keys: list[str]
+    eof: bool
+    signal: str
+    pid: int
+    size: list[int]
+    patient: bool
+
+
+class Send(About, Input):
+    pass
+
+
+class SendReply(About):
+    #: From just before the input.
+    cursor: str
+
+
+class List(TypedDict):
+    batches: bool
+    #: Empty for all.
+    states: Sequence[str]
+    limit: int
+    cursor: NotRequired[str | None]
+
+
+class ListReply(TypedDict):
+    items: list[Status]
+    cursor: str | None
+
+
+class Tasks(About):
+    tallies: Sequence[str]
+    as_finished: bool
+    attempted: NotRequired[bool]
+    start: int | None
+    limit: int
+
+
+class TasksReply(StatusReply):
+    tasks: list[RunStatus]
+    next: int
+    more: bool
+
+
+class ProcessesReply(TypedDict):
+    processes: list[dict[str, object]]
+
+
+class Limit(TypedDict, total=False):
+    #: A request without it only reads. None lifts the limit.
+    max_running: int | None

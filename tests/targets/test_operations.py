@@ -1,0 +1,103 @@
+"""The table of operations is true of the core, and an entry that says nothing is treated safely."""
+
+import types
+import typing
+
+import pytest
+
+import runward
+from runward import _fields, _wire
+from runward._ops import run_blocking
+from runward._service import Ref, Service
+from runward.guard.policy import Policy
+from runward.guard.service import Caller, Guard, GuardedService
+from runward.targets import operations
+from runward.targets.operations import OPERATIONS, Operation
+
+SHAPES = {
+    getattr(operations, name): typing.get_args(hint)
+    for name, hint in typing.get_type_hints(operations, vars(operations) | {"wire": _wire}).items()
+    if typing.get_origin(hint) is Operation
+}
+
+
+def fits(value, shape):
+    """A mapping may have keys beyond those of its shape, which Python passes on unread."""
+    origin, parts = typing.get_origin(shape), typing.get_args(shape)
+    if typing.is_typeddict(shape):
+        hints = typing.get_type_hints(shape)
+        present = hints.keys() & value.keys()
+        return shape.__required_keys__ <= present and all(fits(value[k], hints[k]) for k in present)
+    if origin in (types.UnionType, typing.Union):
+        return any(fits(value, part) for part in parts)
+    if origin is not None:
+        return isinstance(value, origin) and all(fits(item, parts[0]) for item in value)
+    return isinstance(value, int | float if shape is float else shape)
+
+
+def test_every_operation_has_its_types():
+    assert SHAPES.keys() == set(OPERATIONS.values())
+
+
+def test_a_spec_has_only_keys_that_are_fields():
+    assert _wire.Spec.__annotations__.keys() <= _fields.TASK.keys()
+
+
+def test_real_requests_and_replies_fit_their_types():
+    seen = set()
+
+    class Checking(Service):
+        def dispatch(self, target, operation, request):
+            asked, answered = SHAPES[operation]
+            assert fits(request, asked), request
+            assert request.keys() <= asked.__annotations__.keys()
+            reply = yield from super().dispatch(target, operation, request)
+            assert fits(reply, answered), reply
+            seen.add(operation.name)
+            return reply
+
+    def use_everything(service):
+        run = Ref.of((yield from service.start({"argv": ["cat"], "stdin": "pty", "timeout_s": 30})))
+        yield from service.send(run, {"text": "hi", "keys": ["enter"], "until_output": "hi"})
+        yield from service.screen(run)
+        yield from service.processes(run)
+        yield from service.stop(run, {"kill_after_s": 0, "idempotency_key": "k"})
+        yield from service.output(run, "stdout", partial=True)
+        yield from service.listing(runward.Status, {"state": "finished"})
+        batch = Ref.of((yield from service.start_batch([["false"]], {"env": {"A": "1"}})))
+        yield from service.wait(batch, {})
+        yield from service.retry(batch, {})
+        yield from service.wait(batch, {})
+        yield from service.tasks(batch)
+        yield from service.set_max_running(2)
+        yield from service.targets()
+
+    service = Checking()
+    run_blocking(use_everything(service))
+    service.close()
+    assert seen >= {"start", "start_batch", "retry", "stop", "send", "read", "read_bytes", "list"}
+
+
+@pytest.fixture
+def new_operation():
+    yield Operation("polish")
+    del OPERATIONS["polish"]
+
+
+def test_the_guard_denies_an_operation_that_it_has_no_rules_for(sup, home, new_operation):
+    service = GuardedService()
+    service.guard = Guard(str(home), Policy())
+    request = {"id": sup.run(["true"]).id}
+    call = service.for_caller(Caller()).dispatch(service.registry.local, new_operation, request)
+    with pytest.raises(runward.DeniedError, match="no rules"):
+        run_blocking(call)
+    service.close()
+
+
+def test_ray_refuses_an_operation_that_is_not_marked_for_it(home, new_operation):
+    home.mkdir()
+    (home / "config.toml").write_text('[targets.far]\nkind = "ray"\naddress = "127.0.0.1:1"\n')
+    service = Service()
+    with pytest.raises(runward.UnsupportedError, match="has no polish"):
+        run_blocking(service.dispatch(service.registry.get("far"), new_operation, {"id": "b"}))
+    service.close()
