@@ -4,8 +4,11 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 SEED ?= 1
+JOBS ?= 2
+SWEEP := PYTHONPATH=tests $(BIN)/python -m sweep
 
-.PHONY: demo build test lint format wheel test-wheel conformance soak bench surface check-macos
+.PHONY: demo build test lint format wheel test-wheel conformance sweep sweep-sample \
+	sweep-planted replay fuzz bench surface check-macos
 
 demo: build
 	$(BIN)/python examples/main_job.py
@@ -60,10 +63,21 @@ conformance: build $(VENV)/.group-test
 	cd tests/conformance && npm ci --ignore-scripts --no-audit --no-fund
 	$(BIN)/pytest tests/conformance
 
-soak: build $(VENV)/.group-test
-	PYTHONPATH=tests $(BIN)/python -m soak.campaign --seed $(SEED)
+sweep: build
+	$(SWEEP) --jobs $(JOBS) --seed $(SEED) --pairs 600 --report target/sweep.tsv
+
+sweep-sample: build
+	$(SWEEP) --jobs $(JOBS) --seed $(SEED) --sample 1000 --pairs 100 --report target/sweep.tsv
+
+sweep-planted: build
+	$(SWEEP).planted
+
+replay: build
+	$(SWEEP) --replay '$(CASE)'
+
+fuzz: build $(VENV)/.group-test
 	PROPTEST_CASES=5000 cargo test --locked --quiet --package runward-core fuzz
-	HYPOTHESIS_PROFILE=soak $(BIN)/pytest --timeout 900 tests/targets/ssh/test_protocol.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest --timeout 900 tests/targets/ssh/test_protocol.py
 
 bench: build $(VENV)/.group-test $(VENV)/.group-bench
 	$(BIN)/pytest benches --benchmark-quiet --figures docs/performance.json

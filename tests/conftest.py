@@ -8,7 +8,7 @@ import runward
 from support import processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
-settings.register_profile("soak", settings.get_profile("seeded"), max_examples=5000)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 processes.adopt_orphans()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -36,9 +37,24 @@ def test_a_run_outlives_its_caller(each_sup):
     assert run.output().split() == [b"%d" % line for line in range(1, 26)]
 
 
-def test_a_deadline_fires_with_no_client_alive(each_sup):
-    run = start_in_a_doomed_caller(each_sup, "sleep 30", timeout_s=0.5)
-    assert run.wait(20).outcome == "timeout"
+def test_a_deadline_fires_with_no_client_alive(mode):
+    others = processes.descendants()
+    code = "run = sup.start(['sleep', '30'], timeout_s=float(sys.argv[1]))\n"
+    code += "print(run.id); os.kill(os.getpid(), signal.SIGKILL)"
+    # On a slow machine a short deadline may pass before the caller has died, which proves nothing.
+    for timeout_s in ("0.5", "2", "8"):
+        with python(code, timeout_s) as caller:
+            run_id = caller.stdout.readline().strip()
+        alone_from = time.time()
+        # The program, its runner and its keeper all end before this process opens a client.
+        eventually(lambda: not processes.descendants(spared=others), 25)
+
+        with runward.Supervisor() as sup:
+            status = sup.get(run_id).status()
+        assert (status.outcome, status.signal) == ("timeout", "SIGTERM")
+        if status.deadline_at.timestamp() > alone_from:
+            return
+    pytest.fail("the caller never died before the deadline")
 
 
 def test_an_owned_run_ends_with_its_owner_even_if_a_fork_of_it_lives(each_sup, tmp_path):

@@ -197,9 +197,9 @@ def enter_pid_namespace():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--runs", type=int, default=100_000)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--time-limit-s", type=float, default=1800)
+    parser.add_argument("--runs", type=int, default=3000)
+    parser.add_argument("--faults", type=int, default=60)
+    parser.add_argument("--time-limit-s", type=float, default=150)
     parser.add_argument("--plant", action="store_true", help="do harm on purpose")
     options = parser.parse_args()
     if os.getpid() != 1:

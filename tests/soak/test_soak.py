@@ -11,12 +11,12 @@ pytestmark = pytest.mark.timeout(240)
 
 def campaign(*options):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    argv = [sys.executable, "-m", "soak.campaign", "--time-limit-s=150", *options]
+    argv = [sys.executable, "-m", "soak.campaign", *options]
     return subprocess.run(argv, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def test_a_short_campaign_loses_nothing():
-    done = campaign("--runs=3000", "--faults=60")
+    done = campaign()
     assert done.returncode == 0, done.stdout
     assert "found nothing wrong" in done.stdout
 

@@ -1,6 +1,6 @@
 //! Every parser of stored or received bytes, fed damaged copies of real input.
 //!
-//! `PROPTEST_CASES` sets how long this runs; `make soak` raises it.
+//! `PROPTEST_CASES` sets how long this runs; `make fuzz` raises it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
