@@ -131,6 +131,14 @@ fn control_sequence(parameters: &[u8], action: u8) -> Option<Token<'static>> {
     })
 }
 
+/// Whether these bytes have a code that reaches a row other than the cursor's.
+pub fn changes_row(bytes: &[u8]) -> bool {
+    let reaches =
+        |token| matches!(token, Token::Vertical(_) | Token::Place { .. } | Token::Restore);
+    memchr::memchr_iter(ESC, bytes)
+        .any(|at| escape_code(&bytes[at..], true).is_some_and(|(_, token)| reaches(token)))
+}
+
 /// How many bytes at the start are the remains of a character that began earlier.
 pub fn continuation_len(bytes: &[u8]) -> usize {
     bytes.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count()

@@ -7,6 +7,8 @@ use super::traced::Traced;
 /// How far back a redraw can reach, and so how large a frame can be. Being a distance in the
 /// stream, it does not depend on where a reader resumes, and it bounds the look-ahead.
 pub const REACH: u64 = 256 << 10;
+/// Enough for a program that only ever draws over its last line.
+pub const LINE_REACH: u64 = 16 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Renderer {

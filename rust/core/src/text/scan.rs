@@ -2,7 +2,7 @@
 
 use regex::bytes::Regex;
 
-use super::render::Renderer;
+use super::render::{LINE_REACH, Renderer};
 use super::traced::floor_boundary;
 use super::views::Source;
 use crate::Result;
@@ -61,6 +61,6 @@ impl Scanner {
 impl Window {
     fn at(position: u64) -> Self {
         // All that is within reach is searched again at each write, so the reach is short.
-        Self { renderer: Renderer::new(position, position, WINDOW_BYTES as u64), search_from: 0 }
+        Self { renderer: Renderer::new(position, position, LINE_REACH), search_from: 0 }
     }
 }

@@ -237,6 +237,18 @@ fn a_redraw_of_any_height_leaves_the_warning_and_the_last_frame() {
 }
 
 #[test]
+fn a_redraw_is_noticed_after_a_long_plain_start() {
+    let plain = "a plain line\n".repeat(40_000);
+    let bytes = format!("{plain}{}\x1b[3000A{}", frame(3000, 0, ""), frame(3000, 1, ""));
+    let stored = Log::of(bytes.as_bytes(), 1 << 16, 1 << 22);
+    let source = Source { stored: &stored, live: false };
+    for budget in [50_000, 1 << 20] {
+        let (text, _) = drain(&mut 0, budget, |from| page(&source, from, budget, true));
+        assert!(text == plain.clone() + &frame(3000, 1, ""));
+    }
+}
+
+#[test]
 fn a_screen_drawn_again_from_its_top_is_its_last_frame() {
     for (first, back) in [("", "\x1b[H\x1b[2J"), ("", "\x1b[H"), ("\x1b7", "\x1b8")] {
         let frames: String = (0..9).map(|step| format!("{back}{}", frame(3, step, ""))).collect();

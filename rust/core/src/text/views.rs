@@ -1,14 +1,14 @@
 //! The `page` and `summary` views of one stream.
 
-use super::codes::{LONGEST_CODE, continuation_len};
-use super::render::{REACH, Rendered, Renderer};
+use std::ops::Range;
+
+use super::codes::{LONGEST_CODE, changes_row, continuation_len};
+use super::render::{LINE_REACH, REACH, Rendered, Renderer};
 use super::traced::{Traced, floor_boundary};
 use crate::Result;
 use crate::store::output::Stored;
 
-const BLOCK_BYTES: usize = 96 << 10;
-/// How much before a cursor is read, so that a line is judged whole and after those before it.
-const CONTEXT_BYTES: u64 = 16 << 10;
+const SEARCH_BYTES: usize = 64 << 10;
 /// About the most that either end of a summary reads, however little text that turns out to hold.
 const SUMMARY_SCAN_BYTES: u64 = 2 << 20;
 /// Room for the line that marks a cut.
@@ -51,17 +51,50 @@ impl Source<'_> {
         from: u64,
         enough: impl Fn(&Traced, u64) -> bool,
     ) -> Result<(Rendered, u64, bool)> {
+        // Looking far ahead for a code costs much less than rendering that far, and most logs
+        // have none.
+        let context = self.context_for(from)?;
+        let searched = from.saturating_add(REACH + LINE_REACH);
+        if !self.changes_row(context..searched)? {
+            let plain = self.render_with(LINE_REACH, context, from, &enough)?;
+            if !self.changes_row(searched..plain.0.traced.end.saturating_add(REACH))? {
+                return Ok(plain);
+            }
+        }
+        self.render_with(REACH, context, from, &enough)
+    }
+
+    fn changes_row(&self, Range { start: mut next, end }: Range<u64>) -> Result<bool> {
         let mut bytes = Vec::new();
-        let mut position = self.stored.read(self.context_for(from)?, BLOCK_BYTES, &mut bytes)?;
+        while next < end.min(self.stored.end()) {
+            // Blocks overlap, since a code may lie across the end of one.
+            next = self.stored.read(next, SEARCH_BYTES + 32, &mut bytes)?;
+            if changes_row(&bytes) {
+                return Ok(true);
+            }
+            next += bytes.len().min(SEARCH_BYTES) as u64;
+        }
+        Ok(false)
+    }
+
+    fn render_with(
+        &self,
+        reach: u64,
+        context: u64,
+        from: u64,
+        enough: impl Fn(&Traced, u64) -> bool,
+    ) -> Result<(Rendered, u64, bool)> {
+        let (mut bytes, block_bytes) = (Vec::new(), reach as usize / 2);
+        let mut position = self.stored.read(context, block_bytes, &mut bytes)?;
         let start = if position > from { position + continuation_len(&bytes) as u64 } else { from };
         let mut renderer =
-            Renderer::new(if position > from { start } else { position }, start, REACH);
+            Renderer::new(if position > from { start } else { position }, start, reach);
         loop {
             renderer.feed(
                 &bytes[(renderer.position - position) as usize..],
-                self.is_last(position, &bytes, BLOCK_BYTES),
+                self.is_last(position, &bytes, block_bytes),
             );
-            if bytes.len() < BLOCK_BYTES {
+            if bytes.len() < block_bytes {
                 let at_end = position + bytes.len() as u64 >= self.stored.end();
                 return Ok((renderer.finish(), start, at_end));
             }
@@ -71,15 +104,16 @@ impl Source<'_> {
                 let traced = renderer.settled;
                 return Ok((Rendered { steady_len: traced.text.len(), traced }, start, false));
             }
-            if self.stored.read(position, BLOCK_BYTES, &mut bytes)? != position {
+            if self.stored.read(position, block_bytes, &mut bytes)? != position {
                 return Ok((renderer.finish(), start, false));
             }
         }
     }
 
-    /// A position shortly before `from`, with no gap between them.
+    /// A position shortly before `from`, with no gap between them. Reading begins there, so that
+    /// a line is judged whole and after those before it.
     fn context_for(&self, from: u64) -> Result<u64> {
-        let earlier = from.saturating_sub(CONTEXT_BYTES);
+        let earlier = from.saturating_sub(LINE_REACH);
         if from >= self.stored.last_stretch() {
             return Ok(if from > self.stored.end() {
                 from
