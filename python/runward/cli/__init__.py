@@ -31,6 +31,7 @@ _MODULES = {
     "limit": "limit",
     "targets": "targets",
     "prune": "prune",
+    "forget": "forget",
     "doctor": "doctor",
     "approve": "approve",
     "audit": "audit",

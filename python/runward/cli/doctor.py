@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import platform
 import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, NoReturn
+from typing import Literal, NoReturn
 
 import click
 
@@ -20,23 +21,18 @@ from runward._results import Outcome, TargetInfo
 from runward._service import Ref, Service
 from runward._settings import load_settings, resolve_home
 from runward.cli import common, wording
+from runward.cli.conditions import Finding, judge
 from runward.cli.targets import ask_targets, capabilities, target_option
 
 _LITTLE_ROOM_BYTES = 256 << 20
 _TRIAL_S = 20
 
 
-class Finding(NamedTuple):
-    check: str
-    level: Literal["ok", "warning", "problem"]
-    detail: str
-
-
 @click.command()
 @target_option
 @common.json_option
 def doctor(target: str | None, as_json: bool) -> NoReturn:
-    """Check this installation, its settings and its targets.
+    """Check this installation, its host, its stored work and its targets.
 
     It starts and stops a real process tree, and leaves no record of it. The exit code is 1 if
     there is a problem.
@@ -51,6 +47,7 @@ def doctor(target: str | None, as_json: bool) -> NoReturn:
     checks: dict[str, Callable[[str], Iterator[Finding]]] = {
         "state": _check_state,
         "settings": _check_settings,
+        "host": _check_host,
         "supervision": _check_supervision,
         "targets": check_targets,
     }
@@ -105,6 +102,13 @@ def _check_settings(home: str) -> Iterator[Finding]:
     load_mcp_settings(home)
     absent = "" if os.path.exists(settings.path) else " is absent, and none is needed"
     yield Finding("settings", "ok", settings.path + absent)
+
+
+def _check_host(home: str) -> Iterator[Finding]:
+    if not os.path.isdir(home):
+        return
+    with contextlib.closing(Service(home)) as service:
+        yield from judge(json.loads(service.registry.local.client.diagnose()))
 
 
 def _check_supervision(home: str) -> Iterator[Finding]:

@@ -255,6 +255,14 @@ impl Client {
         detached(py, || Ok(to_json(&self.0.prune(&parse(policy)?)?)))
     }
 
+    fn diagnose(&self, py: Python) -> PyResult<String> {
+        detached(py, || Ok(to_json(&self.0.diagnose()?)))
+    }
+
+    fn forget_machine(&self, py: Python, id_or_name: &str) -> PyResult<usize> {
+        detached(py, || self.0.forget_machine(id_or_name))
+    }
+
     fn close(&self, py: Python) {
         py.detach(|| self.0.close());
     }
@@ -268,6 +276,11 @@ fn check_pattern(py: Python, pattern: &str) -> PyResult<()> {
 #[pyfunction]
 fn after_fork() {
     client::after_fork();
+}
+
+#[pyfunction]
+fn retain_executable(path: PathBuf) {
+    client::retain_executable(&path);
 }
 
 #[pyfunction]
@@ -289,6 +302,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Operation>()?;
     module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;
+    module.add_function(wrap_pyfunction!(retain_executable, module)?)?;
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;
     module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;

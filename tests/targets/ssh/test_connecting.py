@@ -165,6 +165,21 @@ def test_a_jump_host_applies(sup, sshd, target):
     assert sshd.logins() == 2
 
 
+def test_a_jump_host_never_opens_a_dialog(sup, sshd, target, tmp_path, monkeypatch):
+    dialog = tmp_path / "dialog"
+    dialog.write_text(f"#!/bin/sh\ntouch {tmp_path}/opened\nexit 1\n")
+    dialog.chmod(0o755)
+    monkeypatch.setenv("SSH_ASKPASS", str(dialog))
+    monkeypatch.setenv("DISPLAY", ":99")
+    # The first value counts, so this jump host may ask, and has a key to ask about.
+    asks = "Host 127.0.0.1\nBatchMode no\nHostKeyAlias unknown\n"
+    sshd.client_config.write_text(asks + sshd.client_config.read_text())
+    with Relay(sshd.port) as jump:
+        sshd.configure_client(f"ProxyJump {jump.host}")
+        assert "host key is not trusted" in refusal(sup)
+    assert not (tmp_path / "opened").exists()
+
+
 def test_a_shared_connection_is_used_and_left_open(sup, sshd, target):
     with sshd.control_master() as shared:
         sshd.configure_client(shared[1].removeprefix("-o"))

@@ -38,7 +38,9 @@ impl Client {
                 Err(conflict(&attempt, "has finished", "Read its output, or start it again."))
             }
             (None, None) => Err(conflict(&attempt, "is still queued", "Wait until it is running.")),
-            (None, Some(_)) => check_reachable(&attempt.seat, &attempt.address).map(|()| attempt),
+            (None, Some(_)) => {
+                check_reachable(&self.home, &attempt.seat, &attempt.address).map(|()| attempt)
+            }
         }
     }
 
@@ -167,7 +169,7 @@ impl Client {
         if attempt.ended.is_some() {
             return Ok(());
         }
-        check_reachable(&attempt.seat, &attempt.address)?;
+        check_reachable(&self.home, &attempt.seat, &attempt.address)?;
 
         let roster = Roster::open(&self.home, &attempt.seat.keeper)?;
         let row = roster.map(|roster| roster.row(attempt.seat.number)).transpose()?.flatten();

@@ -4,6 +4,7 @@
 //! them in whatever way suits it. The host gets no handler, no thread and no child from us,
 //! unless it is pid 1: see `executable::reap_in_background`.
 
+mod diagnosis;
 mod input;
 mod list;
 mod observe;

@@ -11,6 +11,8 @@ use crate::ids::Scope;
 use crate::status::{State, Status};
 use crate::store::address::{Address, KEEPER_SEAT, Seat};
 use crate::store::control::{self, Action, Fifo};
+use crate::store::home::Home;
+use crate::store::machines;
 use crate::store::roster::{self, Origin};
 use crate::sys::poll;
 use crate::{Error, Result};
@@ -133,20 +135,24 @@ impl Client {
 
     /// Returns whether the message is in the FIFO.
     pub(super) fn tell(&self, seat: &Seat, address: &Address, action: Action) -> Result<bool> {
-        check_reachable(seat, address)?;
+        check_reachable(&self.home, seat, address)?;
         let fifo = Fifo::Control.connect(&self.home, seat);
         Ok(fifo.and_then(|fifo| control::post(&fifo, address, action)).is_ok())
     }
 }
 
-pub(super) fn check_reachable(seat: &Seat, address: &Address) -> Result<()> {
+pub(super) fn check_reachable(home: &Home, seat: &Seat, address: &Address) -> Result<()> {
     if roster::origin(&seat.keeper) != Origin::OtherMachine {
+        return Ok(());
+    }
+    // Some containers have a boot id of their own. A FIFO with a reader shows the same kernel.
+    if crate::sys::fifo::open_writer(&Fifo::Control.path(home, seat)).is_ok() {
         return Ok(());
     }
     Err(Error::new(
         Code::TargetUnreachable,
         format!("{} runs on another machine that shares this state directory", address.id),
-        "Make this call on that machine.",
+        format!("Make this call there. {}", machines::how_to_forget(&seat.keeper)),
     ))
 }
 
