@@ -193,3 +193,14 @@ def resolve_directory(cwd: str | None, base: str | None = None) -> str:
     except FileNotFoundError:
         hint = "Change to another, or pass an absolute cwd."
         raise InvalidArgumentError("the current directory no longer exists", hint) from None
+
+
+def base_directory(defaults: wire.Spec, specs: Sequence[wire.Spec]) -> str:
+    """What the `cwd` of each of `specs` is resolved from. It may be gone if none has need of it."""
+    try:
+        return resolve_directory(defaults.get("cwd"))
+    except InvalidArgumentError:
+        own = (os.path.expanduser(spec.get("cwd", "")) for spec in specs)
+        if "cwd" in defaults or not all(map(os.path.isabs, own)):
+            raise
+        return "/"

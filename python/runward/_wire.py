@@ -26,6 +26,8 @@ class Spec(TypedDict, total=False):
     env: list[str]
     clear_env: bool
     name: str
+    leftovers: str
+    leftovers_timeout_s: float
     timeout_s: float
     lifetime: str
     stdin: str

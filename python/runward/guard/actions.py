@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 from runward._fields import TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
 from runward._ops import Op, blocking
-from runward._requests import resolve_directory
+from runward._requests import base_directory, resolve_directory
 from runward._results import BatchStatus, Status, id_of, status_from_wire
 from runward._service import expect
 from runward.guard.audit import summary_of
@@ -115,7 +115,7 @@ class Examiner:
             # Nothing is looked up, but the log is to say where it ran.
             verdict, position, spelled = _ALLOWED, 0, specs[:1]
             if specs and isinstance(target, LocalTarget):
-                base = resolve_directory(defaults.get("cwd"))
+                base = base_directory(defaults, specs)
                 spelled = [{**specs[0], "cwd": resolve_directory(specs[0].get("cwd"), base)}]
         else:
             verdict, position, spelled = yield from self._judge(target, specs, defaults)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
-from runward._requests import resolve_directory
+from runward._requests import base_directory, resolve_directory
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -77,10 +77,10 @@ def steering_variable(env: Iterable[str]) -> str | None:
 
 
 def launches_of(
-    specs: Iterable[wire.Spec], defaults: wire.Spec, *, is_local: bool, doubt: str | None = None
+    specs: Sequence[wire.Spec], defaults: wire.Spec, *, is_local: bool, doubt: str | None = None
 ) -> list[Launch]:
     """One launch for each run or task, with a batch's `defaults` beneath it."""
-    base = resolve_directory(defaults.get("cwd")) if is_local else None
+    base = base_directory(defaults, specs) if is_local else None
     resolve, find = cache(partial(resolve_directory, base=base)), cache(find_program)
     inherited_path = os.environ.get("PATH")
     launches = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from runward._ops import Op
@@ -73,12 +73,15 @@ class AgentService(Service):
             extra = _TERMINAL if request["spec"].get("stdin") == "pty" else _NO_PROMPTS
             request["env_defaults"] = _ALWAYS + extra
         elif operations.START_BATCH.matches(request, operation):
-            self._add_deadline(request["options"]["defaults"])
+            self._add_deadline(request["options"]["defaults"], request["tasks"])
             request["env_defaults"] = _FOR_TASKS
         elif operations.RETRY.matches(request, operation):
             request["env_defaults"] = _FOR_TASKS
         return super().dispatch(target, operation, request)
 
-    def _add_deadline(self, spec: wire.Spec) -> None:
+    def _add_deadline(self, spec: wire.Spec, tasks: Sequence[wire.Spec] = ()) -> None:
         if timeout_s := self.mcp_settings.default_timeout_s:
             spec.setdefault("timeout_s", timeout_s)
+            # Kept leftovers become a run, for which no caller can give a deadline.
+            if any(each.get("leftovers") == "keep" for each in (spec, *tasks)):
+                spec["leftovers_timeout_s"] = timeout_s

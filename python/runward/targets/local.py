@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from runward import _native
 from runward._errors import InvalidArgumentError, UnsupportedError
 from runward._ops import Json, Op, blocking, ready
-from runward._requests import resolve_directory
+from runward._requests import base_directory, resolve_directory
 from runward.targets import local_input
 from runward.targets.base import Target
 from runward.targets.local_steps import decode, drive
@@ -92,7 +92,7 @@ class LocalTarget(Target):
         def encode() -> str:
             defaults = request["options"]["defaults"]
             self._require_support(defaults)
-            base = resolve_directory(defaults.get("cwd"))
+            base = base_directory(defaults, request["tasks"])
             resolve = cache(partial(resolve_directory, base=base))
             tasks = list(request["tasks"])
             is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
