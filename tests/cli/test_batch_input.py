@@ -1,0 +1,32 @@
+"""What `runward batch` says of its input before it runs anything."""
+
+import resource
+import subprocess
+
+import pytest
+
+
+@pytest.mark.parametrize("mark", ["::::", ":::+", "::::+"])
+def test_lists_that_only_gnu_parallel_has_are_refused(cli, mark):
+    for words in (["--", "echo", ":::", "a"], ["-c", "echo"]):
+        done = cli("batch", *words, mark, "b", code=125)
+        assert f"{mark} is not supported" in done.stderr
+        assert done.stdout == ""
+
+
+def test_a_place_in_an_option_is_said_to_be_left_as_text(cli):
+    done = cli("batch", "-e", "GPU={}", "-c", "echo $GPU", ":::", "a")
+    assert done.stdout == "{} a\n"
+    assert "{} is left as text: it stands for no value in -e GPU" in done.stderr
+
+
+@pytest.mark.parametrize("words", [["--", "echo"], []])
+def test_more_input_than_the_limit_is_refused_without_reading_it_all(cli, words):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (1_700_000_000,) * 2)
+
+    with subprocess.Popen(["seq", "50000000"], stdout=subprocess.PIPE) as feeder:
+        options = {"stdin": feeder.stdout, "preexec_fn": limit_memory}
+        done = cli("batch", "--dry-run", *words, code=125, **options)
+        assert feeder.poll() is None
+    assert "a batch has at most 1,000,000 tasks" in done.stderr
