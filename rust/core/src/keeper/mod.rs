@@ -7,6 +7,7 @@ pub(crate) mod batch;
 mod runners;
 mod runs;
 
+pub use self::batch::opening::check_tasks;
 use crate::error::{Code, Context};
 use crate::protocol::{KeeperArgs, Report, ToKeeper, VERSION};
 use crate::store::home::Home;

@@ -12,6 +12,7 @@ use super::offers::{NAP, Offers};
 use super::opening::{self, Opened};
 use super::reserve::JournalReserve;
 use super::round::Round;
+use super::spools::UnreadSpools;
 use super::state::{Attempt, Effect, Event};
 use crate::error::Context;
 use crate::keeper::runners::{Departure, Runners};
@@ -83,8 +84,9 @@ pub fn keep(
     let header = &round.plan.header;
     let mut defaults = header.options.defaults.clone();
     defaults.lifetime = opening.lifetime.or(defaults.lifetime);
+    let ends_with_owner = defaults.ends_with_owner();
     let mut keeper = Keeper {
-        watching_owner: defaults.ends_with_owner(),
+        watching_owner: ends_with_owner,
         join: ToRunner::Join(Box::new(BatchContext {
             batch_id: opening.batch_id.clone(),
             workspace: header.place.workspace.clone(),
@@ -114,7 +116,10 @@ pub fn keep(
         keeper.dispatch();
         keeper.offer();
     }
-    keeper.close();
+
+    let output = keeper.runners.home.batch(&opening.batch_id).output();
+    let spools = opening.spool.then(|| UnreadSpools::list(&output, !ends_with_owner));
+    keeper.close(spools.unwrap_or_default());
     Ok(())
 }
 
@@ -433,7 +438,7 @@ impl Keeper {
         })
     }
 
-    fn close(&mut self) {
+    fn close(&mut self, mut spools: UnreadSpools) {
         if let Err(cause) = self.round.close() {
             troubles::note(format!("cannot close the journal of {}: {cause}", self.batch_id));
             // The summary alone then says that it is over.
@@ -447,14 +452,25 @@ impl Keeper {
 
         // Runners that have kept a task's leftovers go on, and we answer for them.
         self.slots.clear();
-        while !self.runners.is_empty() {
+        loop {
+            let owner_is_gone = poll::is_readable(&self.runners.owner);
+            spools.look(owner_is_gone, Instant::now());
             if self.runners.inbox.told_to_quit() {
                 self.runners.terminate_all();
+                spools = UnreadSpools::default();
+            }
+
+            let next_look = spools.next_look();
+            if self.runners.is_empty() && next_look.is_none() {
+                return;
             }
 
             let mut poll = Poll::new();
             poll.readable((), &self.runners.inbox);
-            poll.wait(self.runners.next_sweep()).for_each(drop);
+            if next_look.is_some() && !owner_is_gone {
+                poll.readable((), &self.runners.owner);
+            }
+            poll.wait(self.runners.next_sweep().into_iter().chain(next_look).min()).for_each(drop);
             for departure in self.runners.departures() {
                 self.runners.release(departure.seat);
             }

@@ -6,6 +6,7 @@ pub(crate) mod opening;
 mod reserve;
 pub(crate) mod round;
 mod scheduler;
+mod spools;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;

@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
 
+use serde_json::value::RawValue;
+
 use super::round::Round;
 use super::scheduler::Scheduler;
 use crate::error::{Code, Context};
+use crate::ids::Place;
 use crate::protocol::Opening;
+use crate::spec::{self, BatchOptions};
 use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
 use crate::store::home::Home;
 use crate::store::ledger::{Ledger, Summary};
-use crate::store::plan::{self, Plan};
+use crate::store::plan::{self, Header, Plan};
 use crate::store::record::{self, Event, Line};
 use crate::store::roster::{Activity, Row};
 use crate::store::{index, run};
@@ -42,9 +46,19 @@ pub fn open(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opene
     opened
 }
 
-fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> Result<Opened> {
-    let Opening { batch_id, place, key, .. } = opening;
-    let directory = home.batch(batch_id);
+/// Refuses what a start would of `tasks`, a JSON array. Its plan is written to `scratch`.
+pub fn check_tasks(tasks: &str, scratch: &Path) -> Result<()> {
+    let tasks: Vec<&RawValue> = serde_json::from_str(tasks)
+        .map_err(|cause| Error::invalid(cause.to_string(), "Give a list of tasks."))?;
+    spec::check_tasks(&tasks)?;
+
+    let place = Place { workspace: String::new(), account: None };
+    plan::write(scratch, &Header::describe(place, BatchOptions::default(), &tasks), &tasks)?;
+    load_checked(scratch).map(drop)
+}
+
+/// A plan whose names and dependencies are in order, and its edges.
+fn load_checked(draft: &Path) -> Result<(Plan, Vec<(u32, u32)>)> {
     let plan = Plan::load(draft)?;
     let edges = plan.edges(draft)?;
     if let Some(task) = Scheduler::find_cycle(plan.header.total, &edges) {
@@ -54,6 +68,13 @@ fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> 
             "Remove one `depends_on` of the cycle.",
         ));
     }
+    Ok((plan, edges))
+}
+
+fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> Result<Opened> {
+    let Opening { batch_id, place, key, .. } = opening;
+    let directory = home.batch(batch_id);
+    let (plan, edges) = load_checked(draft)?;
     let request = &plan.header.request;
     let key = key
         .as_ref()
