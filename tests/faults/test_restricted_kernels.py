@@ -3,10 +3,13 @@
 import errno
 import json
 
+import mcp
 import pytest
+from mcp.client.stdio import stdio_client
 
-from support import eventually, hosts, processes
+from support import RUNWARD, eventually, hosts, processes
 from support.hosts import NETWORK_SANDBOX, WITHOUT_PIDFDS, command
+from support.mcp_client import connect
 from support.trees import await_sleepers, survivors
 
 TREES = {
@@ -84,7 +87,18 @@ asyncio.run(main())
     assert "denies sendto, setsockopt, shutdown" in command(NETWORK_SANDBOX, "doctor")
 
 
-@pytest.mark.parametrize("words", [("run", "true"), ("batch", "--", "echo", ":::", "a"), ("doctor",)])
+def test_an_mcp_server_works_in_that_sandbox(home):
+    program, *words = [*NETWORK_SANDBOX, RUNWARD, "mcp"]
+    server = mcp.StdioServerParameters(command=program, args=words, env={"RUNWARD_HOME": str(home)})
+    with connect(stdio_client(server)) as client:
+        assert client.call("run_start", argv=["echo", "run"], wait_s=30)["stdout"] == "run\n"
+        tasks = [{"argv": ["true"]}] * 3
+        assert client.call("batch_start", tasks=tasks, wait_s=30)["succeeded"] == 3
+
+
+@pytest.mark.parametrize(
+    "words", [("run", "true"), ("batch", "--", "echo", ":::", "a"), ("doctor",)]
+)
 def test_a_sandbox_that_denies_passing_descriptors_is_named_as_the_cause(words):
     strictest = hosts.failing(errno.EPERM, ["sendmsg", "recvmsg", "setsockopt"])
     said = command(strictest, *words, code=1 if words == ("doctor",) else 125)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
-from runward._ops import Json
 from runward.cli import wording
 
 _MOST_NAMED = 10
@@ -20,8 +19,31 @@ class Finding(NamedTuple):
     detail: str
 
 
-def judge(diagnosis: Json) -> Iterator[Finding]:
-    """`diagnosis` is the core's, from `client/diagnosis.rs`."""
+class _Trouble(TypedDict):
+    at_us: int
+    role: str
+    pid: int
+    message: str
+
+
+class Diagnosis(TypedDict):
+    """The core's, which `client/diagnosis.rs` explains."""
+
+    machine: str
+    is_local_filesystem: bool
+    other_machines: dict[str, int]
+    whole_tree: bool
+    has_pidfds: bool
+    hang_ups: str
+    denied_socket_calls: list[str]
+    in_other_containers: list[str]
+    from_deleted_installations: list[str]
+    zombies: int
+    damage: list[str]
+    troubles: list[_Trouble]
+
+
+def judge(diagnosis: Diagnosis) -> Iterator[Finding]:
     for part in (_machines, _containers, _kernel, _sandbox, _installation, _damage, _troubles):
         yield from part(diagnosis)
 
@@ -31,7 +53,7 @@ def _some(ids: Sequence[str]) -> str:
     return ", ".join(ids[:_MOST_NAMED]) + more
 
 
-def _machines(diagnosis: Json) -> Iterator[Finding]:
+def _machines(diagnosis: Diagnosis) -> Iterator[Finding]:
     name = os.environ.get("RUNWARD_MACHINE")
     this = diagnosis["machine"] + (f" ({name})" if name else "")
     is_local = diagnosis["is_local_filesystem"]
@@ -50,7 +72,7 @@ def _machines(diagnosis: Json) -> Iterator[Finding]:
         yield Finding("machine", "warning", detail)
 
 
-def _containers(diagnosis: Json) -> Iterator[Finding]:
+def _containers(diagnosis: Diagnosis) -> Iterator[Finding]:
     if os.getpid() == 1:
         detail = "this is pid 1: runward reaps its own keepers, and all work ends with this process"
         yield Finding("container", "warning", detail)
@@ -68,7 +90,7 @@ def _containers(diagnosis: Json) -> Iterator[Finding]:
         yield Finding("container", "warning", detail)
 
 
-def _kernel(diagnosis: Json) -> Iterator[Finding]:
+def _kernel(diagnosis: Diagnosis) -> Iterator[Finding]:
     if diagnosis["whole_tree"] and not diagnosis["has_pidfds"]:
         detail = (
             "there are no pidfds: a stop still ends the whole tree, but a process outside the "
@@ -80,16 +102,18 @@ def _kernel(diagnosis: Json) -> Iterator[Finding]:
         yield Finding("kernel", "warning", f"a FIFO {fault} here, so waits use a timer")
 
 
-def _sandbox(diagnosis: Json) -> Iterator[Finding]:
+def _sandbox(diagnosis: Diagnosis) -> Iterator[Finding]:
     if denied := diagnosis["denied_socket_calls"]:
         detail = f"a sandbox denies {', '.join(denied)}"
         if {"socketpair", "sendmsg"}.isdisjoint(denied):
-            yield Finding("sandbox", "warning", f"{detail}: local work runs, but SSH and Ray may not")
+            yield Finding(
+                "sandbox", "warning", f"{detail}: local work runs, but SSH and Ray may not"
+            )
         else:
             yield Finding("sandbox", "problem", f"{detail}: nothing can be started inside it")
 
 
-def _installation(diagnosis: Json) -> Iterator[Finding]:
+def _installation(diagnosis: Diagnosis) -> Iterator[Finding]:
     if ids := diagnosis["from_deleted_installations"]:
         detail = (
             f"the installation that started {_some(ids)} has been deleted or replaced: "
@@ -98,7 +122,7 @@ def _installation(diagnosis: Json) -> Iterator[Finding]:
         yield Finding("version", "warning", detail)
 
 
-def _damage(diagnosis: Json) -> Iterator[Finding]:
+def _damage(diagnosis: Diagnosis) -> Iterator[Finding]:
     damage = diagnosis["damage"]
     for sentence in damage[:_MOST_NAMED]:
         yield Finding("damage", "problem", sentence)
@@ -110,7 +134,7 @@ def _damage(diagnosis: Json) -> Iterator[Finding]:
         yield Finding("damage", "problem", detail)
 
 
-def _troubles(diagnosis: Json) -> Iterator[Finding]:
+def _troubles(diagnosis: Diagnosis) -> Iterator[Finding]:
     for trouble in diagnosis["troubles"][-_MOST_NAMED:]:
         age_s = time.time() - trouble["at_us"] / 1e6
         if age_s < _RECENT_S:

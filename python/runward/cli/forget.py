@@ -21,4 +21,6 @@ def forget(machine: str, as_json: bool) -> None:
     if as_json:
         common.print_json({"machine": machine, "lost": lost})
     else:
-        print(f"Forgot {common.visible(machine)}. Runs and batches that are lost with it: {lost:,}.")
+        print(
+            f"Forgot {common.visible(machine)}. Runs and batches that are lost with it: {lost:,}."
+        )

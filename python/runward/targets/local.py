@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from runward import _wire as wire
 
 RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runward-runner")
+# At once, since `uvx` and `pipx` may delete the file before the first call.
+_native.retain_executable(RUNNER)
 #: Reads beyond this size are worth a thread's hand-over, to keep an event loop free.
 _QUICK_READ_BYTES = 256 << 10
 _ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
