@@ -112,7 +112,8 @@ def test_kept_leftovers_are_a_run_like_any_other(each_sup, mode, tmp_path):
     (tmp_path / "go").touch()
     assert kept.poll(until_output="second", wait_s=20).stdout == "second\n"
 
-    tree = await_sleepers(kept, 1)
+    eventually(lambda: any(process.command == "sleep 30" for process in kept.processes()))
+    tree = [process.pid for process in kept.processes()]
     status = kept.stop().status
     assert (status.outcome, status.tree_clean, survivors(tree)) == ("stopped", mode == "pidfd", [])
     assert each_sup.get(done.id).output() == b"first\n"
