@@ -10,7 +10,6 @@ from typing import Any
 from runward._decoding import encoding_of
 from runward._errors import Error, InvalidArgumentError, StorageError
 from runward._fields import Field, unknown_argument
-from runward._ops import Json
 
 _SECTIONS = ("targets", "http", "policy", "mcp")
 
@@ -25,7 +24,12 @@ class Section:
     """A table of the settings. A mistake in it is reported with its file and line."""
 
     def __init__(
-        self, path: str, lines: list[str], keys: tuple[str, ...], values: Json, line: int = 0
+        self,
+        path: str,
+        lines: list[str],
+        keys: tuple[str, ...],
+        values: Mapping[str, Any],
+        line: int = 0,
     ) -> None:
         self.path = path
         self.keys = keys

@@ -39,8 +39,8 @@ def attach(run_id: str, detach_key: str, workspace: str | None, target: str | No
         run = run_blocking(streams.await_start(service, run))
         if run.stdin == "pty" and terminal.is_ours():
             common.note(f"attached to {run.id}; {detach_key} leaves it running")
-            with terminal.lend() as loan:
-                ended = run_blocking(_share_screen(service, run, loan, leave))
+            with terminal.raw_mode() as raw:
+                ended = run_blocking(_share_screen(service, run, raw, leave))
             common.write(1, b"\n" * (ended is None))
         else:
             common.note(f"attached to {run.id}; ctrl-c leaves it running")
@@ -60,16 +60,16 @@ def _unwind(number: int, frame: FrameType | None) -> None:
 
 
 def _share_screen(
-    service: Service, run: Status, loan: terminal.Loan, leave: bytes
+    service: Service, run: Status, raw: terminal.RawTerminal, leave: bytes
 ) -> Op[Status | None]:
     ref = Ref.of(run)
     yield from terminal.fit(service, ref)
     redraw, position = yield from service.screen(ref)
-    loan.show(redraw.encode())
-    output = streams.follow(service, run, {"stdout": loan.show}, {"stdout": position})
+    raw.show(redraw.encode())
+    output = streams.follow(service, run, {"stdout": raw.show}, {"stdout": position})
     return (
         yield from _until_either(
-            output, _type(service, ref, leave), loan.pass_on_resizes(service, ref)
+            output, _type(service, ref, leave), raw.pass_on_resizes(service, ref)
         )
     )
 

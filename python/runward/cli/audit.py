@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 
 import click
 
-from runward._ops import Json
 from runward._settings import resolve_home
 from runward.cli import common
 from runward.guard.audit import AuditLog
@@ -30,7 +30,7 @@ def audit(
     ID narrows it to one run, batch or approval.
     """
 
-    def is_wanted(entry: Json) -> bool:
+    def is_wanted(entry: Mapping[str, object]) -> bool:
         about = str(entry.get("id"))
         return (
             work_id in (None, about, about.partition("/")[0], entry.get("approval_id"))
@@ -46,7 +46,7 @@ def audit(
         common.print_table(headers, [_row(entry) for entry in entries])
 
 
-def _row(entry: Json) -> list[str]:
+def _row(entry: Mapping[str, object]) -> list[str]:
     detail = [entry.get("command")]
     if entry.get("decision") != "allow":
         detail.append(entry.get("reason") and f"({entry['reason']})")

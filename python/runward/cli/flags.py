@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from runward import _fields
-from runward._ops import Json
+from runward._ops import T
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -31,8 +31,8 @@ _KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N", "signal": 
 _NUMBER_AND_UNIT = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)")
 
 
-def _quantity(name: str, units: Mapping[str, float], examples: str) -> Json:
-    """The settings of a flag that takes a number, which may be followed by a unit."""
+def _quantity(name: str, units: Mapping[str, float], examples: str) -> Callable[[str], float]:
+    """Reads a number, which may be followed by a unit."""
 
     def convert(value: str) -> float:
         parts = _NUMBER_AND_UNIT.fullmatch(value.lower())
@@ -40,7 +40,7 @@ def _quantity(name: str, units: Mapping[str, float], examples: str) -> Json:
             raise click.BadParameter(f"{value!r} is not a {name} such as {examples}.")
         return float(parts[1]) * units[parts[2]]
 
-    return {"type": convert, "metavar": name.upper()}
+    return convert
 
 
 _TIME = _quantity(
@@ -71,14 +71,14 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def as_typed(fields: Json) -> Json:
+def as_typed(fields: Mapping[str, object]) -> dict[str, object]:
     """Fields from a JSON file, which may be written as their flags are, as in "10m"."""
     taken = dict(fields)
     for name, value in fields.items():
         if isinstance(value, str) and name.endswith(("_s", "_bytes")):
             # What is no quantity is left for the field's own check to refuse.
             with contextlib.suppress(click.BadParameter):
-                taken[name] = (_TIME if name.endswith("_s") else _SIZE)["type"](value)
+                taken[name] = (_TIME if name.endswith("_s") else _SIZE)(value)
         elif name == "depends_on" and isinstance(value, str | int):
             taken[name] = [value]
         elif name == "env" and isinstance(value, dict):
@@ -87,7 +87,9 @@ def as_typed(fields: Json) -> Json:
     return taken
 
 
-def _read_env(ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]) -> Json | None:
+def _read_env(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> dict[str, str] | None:
     env = {}
     for entry in entries:
         name, equals, value = entry.partition("=")
@@ -100,13 +102,15 @@ def _read_env(ctx: click.Context, param: click.Parameter, entries: tuple[str, ..
 def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
     flag = "--" + field.name.replace("_", "-")
     names = [field.name, *filter(None, [_SHORT.get(field.name)]), flag]
-    settings: Json = {"metavar": _METAVARS.get(field.name) or _KIND_METAVARS.get(field.kind)}
+    settings: dict[str, Any] = {
+        "metavar": _METAVARS.get(field.name) or _KIND_METAVARS.get(field.kind)
+    }
     if field.name.endswith("_s"):
         # `--timeout 10m` reads better than `--timeout-s 10m`.
         names.append(flag.removesuffix("-s"))
-        settings = _TIME
+        settings = {"type": _TIME, "metavar": "TIME"}
     elif field.name.endswith("_bytes"):
-        settings = _SIZE
+        settings = {"type": _SIZE, "metavar": "SIZE"}
     elif field.kind == "boolean":
         settings = {"is_flag": True, "callback": lambda ctx, param, value: value or None}
     elif field.kind == "env":
@@ -135,11 +139,11 @@ def options(fields: Mapping[str, _fields.Field], **helps: str) -> Callable[[Comm
     return decorate
 
 
-def given(values: Mapping[str, Any]) -> Json:
+def given(values: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def take(values: Json, fields: Mapping[str, _fields.Field]) -> Json:
+def take(values: dict[str, Any], fields: Mapping[str, _fields.Field]) -> dict[str, Any]:
     """Removes the values of some fields, and returns those that were given."""
     return given({name: values.pop(name, None) for name in fields})
 

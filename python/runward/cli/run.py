@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import click
 
 from runward import _fields, _requests
-from runward._ops import Json, Op, run_blocking
+from runward._ops import Op, run_blocking
 from runward._results import Outcome, State, Status
-from runward._service import Ref, Service
+from runward._service import Given, Ref, Service
 from runward.cli import common, endings, flags, streams, terminal
 from runward.cli.leash import Leash
 from runward.cli.logs import LARGEST_PAGE
@@ -23,7 +23,7 @@ _program = click.argument("argv", metavar="[--] PROGRAM [ARGUMENT]...", nargs=-1
 _COMMAND_HELP = "A line for bash -c, in place of PROGRAM."
 
 
-def _request(argv: tuple[str, ...], values: Json) -> Json:
+def _request(argv: tuple[str, ...], values: Given) -> dict[str, object]:
     if bool(argv) == (values["command"] is not None):
         raise click.UsageError("Give either a program with its arguments, or -c 'a shell line'.")
     return flags.given({**values, "argv": argv or None})
@@ -89,14 +89,18 @@ def run(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
 
 
 def _see_through(
-    service: Service, fields: Json, leash: Leash, resources: contextlib.ExitStack, quiet: bool
+    service: Service,
+    fields: dict[str, object],
+    leash: Leash,
+    resources: contextlib.ExitStack,
+    quiet: bool,
 ) -> Op[Status]:
     is_local = fields.get("target", "local") == "local"
     wants_input = fields.keys().isdisjoint(("stdin", "input")) and _has_input()
     if wants_input and not is_local:
         fields["stdin"] = "pipe"
-    lends_terminal = fields.get("stdin") == "pty" and terminal.is_ours() and not quiet
-    if lends_terminal and (cells := terminal.size()):
+    shares_terminal = fields.get("stdin") == "pty" and terminal.is_ours() and not quiet
+    if shares_terminal and (cells := terminal.size()):
         fields = dict(zip(("rows", "cols"), cells, strict=True)) | fields
 
     run_id = _requests.new_id("r")
@@ -112,10 +116,10 @@ def _see_through(
 
     ref, helpers = Ref.of(status), []
     sinks = {stream: _discard if quiet else streams.own(stream) for stream in streams.DESCRIPTORS}
-    if lends_terminal and status.state is not State.FINISHED:
-        loan = resources.enter_context(terminal.lend())
-        sinks["stdout"] = loan.show
-        helpers.append(loan.pass_on_resizes(service, ref))
+    if shares_terminal and status.state is not State.FINISHED:
+        raw = resources.enter_context(terminal.raw_mode())
+        sinks["stdout"] = raw.show
+        helpers.append(raw.pass_on_resizes(service, ref))
     # With a name or a key, this may be a run that another command started and is feeding.
     is_new = status.id == run_id
     if is_new and status.stdin != "closed":

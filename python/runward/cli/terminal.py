@@ -1,4 +1,4 @@
-"""Lending our terminal to a run that has one of its own."""
+"""Our terminal as the keyboard and screen of a run that has one of its own."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def size() -> tuple[int, int] | None:
     return None
 
 
-class Loan:
+class RawTerminal:
     def __init__(self, resizes: int) -> None:
         self._resizes = resizes
         self.is_on_alternate_screen = False
@@ -61,20 +61,20 @@ def fit(service: Service, ref: Ref) -> Op[None]:
 
 
 @contextlib.contextmanager
-def lend() -> Iterator[Loan]:
+def raw_mode() -> Iterator[RawTerminal]:
     """Every key goes to the run meanwhile. Afterwards the terminal is fit for a shell again."""
     settings = termios.tcgetattr(0)
     resizes, bell = os.pipe()
     earlier = signal.signal(signal.SIGWINCH, lambda number, frame: os.write(bell, b"\0"))
-    loan = Loan(resizes)
+    raw = RawTerminal(resizes)
     try:
         tty.setraw(0, termios.TCSADRAIN)
-        yield loan
+        yield raw
     finally:
         # A terminal that has been closed needs nothing.
         with contextlib.suppress(OSError, termios.error):
             termios.tcsetattr(0, termios.TCSANOW, settings)
-            common.write(1, _LEAVE_ALTERNATE_SCREEN * loan.is_on_alternate_screen + _RESET)
+            common.write(1, _LEAVE_ALTERNATE_SCREEN * raw.is_on_alternate_screen + _RESET)
         signal.signal(signal.SIGWINCH, earlier)
         os.close(resizes)
         os.close(bell)

@@ -9,8 +9,9 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from runward._files import open_private, storing
 from runward._ops import Json
-from runward.guard.files import FORMAT, locked, open_private, storing, timestamp
+from runward.guard.files import FORMAT, locked, timestamp
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -61,18 +62,14 @@ class AuditLog:
 
     def _append(self, line: bytes) -> bool:
         """False if the newest file has no room for it."""
-        descriptor = open_private(self.paths[0], os.O_RDWR | os.O_APPEND)
-        try:
-            if size := os.lseek(descriptor, 0, os.SEEK_END):
+        with open(self.paths[0], "a+b", opener=open_private) as file:
+            if size := file.tell():
                 # A line that a crash or a full disk cut short must not spoil this one.
-                line = line if os.pread(descriptor, 1, size - 1) == b"\n" else b"\n" + line
+                line = line if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n" + line
                 if size + len(line) > self._file_bytes:
                     return False
-            while line:
-                line = line[os.write(descriptor, line) :]
-            return True
-        finally:
-            os.close(descriptor)
+            file.write(line)
+        return True
 
     def read(self) -> Iterator[Json]:
         """From the oldest entry to the newest. Damaged lines are passed over."""

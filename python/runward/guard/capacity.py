@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from runward._fields import UNFINISHED
+from runward._files import open_private, storing
 from runward._ops import Op, Wait, deadline_after
-from runward.guard.files import Records, digest, open_private, storing
+from runward.guard.files import Records, digest
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.local import LocalTarget

@@ -1,4 +1,4 @@
-"""Small private files in the state directory, shared by every server and command that uses it."""
+"""Locks and records in the state directory, shared by every server and command that uses it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
-from runward._errors import StorageError
+from runward._files import open_private, publish, storing
 from runward._ops import Json
 
 #: Stored in every record. One of another format is taken to be absent.
@@ -30,32 +30,6 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 @contextlib.contextmanager
-def storing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        hint = "Check the permissions and free space of RUNWARD_HOME."
-        raise StorageError(f"cannot use {path}: {error.strerror}", hint) from error
-
-
-def _make_directory(path: str) -> None:
-    # os.makedirs would leave the parents open to other users.
-    if not os.path.isdir(parent := os.path.dirname(path)):
-        _make_directory(parent)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-
-
-def open_private(path: str, flags: int) -> int:
-    """Opens a file, creating it and its directories for the owner alone."""
-    try:
-        return os.open(path, flags | os.O_CREAT, 0o600)
-    except FileNotFoundError:
-        _make_directory(os.path.dirname(path))
-        return os.open(path, flags | os.O_CREAT, 0o600)
-
-
-@contextlib.contextmanager
 def locked(path: str) -> Iterator[None]:
     """Excludes other threads and processes. It blocks, so it is for a few file operations only."""
     with storing(path):
@@ -66,22 +40,6 @@ def locked(path: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def publish(path: str, content: str, modified: float | None = None) -> None:
-    """Replaces a file in one step, so that a reader never sees a part of it."""
-    draft = f"{path}.{os.urandom(4).hex()}.new"
-    with storing(path):
-        try:
-            with open(draft, "x", opener=open_private) as file:
-                file.write(content)
-            if modified is not None:
-                os.utime(draft, (modified, modified))
-            os.replace(draft, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-            raise
 
 
 class Records:
@@ -108,11 +66,11 @@ class Records:
                 return record
         return None
 
-    def put(self, name: str, record: Json, expires: float) -> None:
+    def put(self, name: str, record: Mapping[str, object], expires: float) -> None:
         if self._writes % _SWEEP_EVERY == 0:
             self.sweep()
         self._writes += 1
-        publish(self._path(name), json.dumps({"format": FORMAT, **record}), expires)
+        publish(self._path(name), json.dumps({"format": FORMAT, **record}).encode(), expires)
 
     def remove(self, name: str) -> None:
         with storing(self._path(name)), contextlib.suppress(FileNotFoundError):

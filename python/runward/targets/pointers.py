@@ -15,7 +15,7 @@ import time
 import zlib
 from typing import NamedTuple
 
-from runward._errors import StorageError
+from runward._files import open_private, storing
 
 FILES = 256
 #: About 250 pointers, so that the newest 60,000 or so are kept, in at most 8 MiB.
@@ -30,7 +30,6 @@ class Pointer(NamedTuple):
 
 class Pointers:
     def __init__(self, home: str) -> None:
-        self._home = home
         self._directory = os.path.join(home, "pointers")
 
     def _path(self, key: str) -> str:
@@ -40,28 +39,11 @@ class Pointers:
         # The line break comes first, so that a line torn by a crash spoils no other.
         line = "\n" + json.dumps([key, target, account, time.time_ns() // 1000])
         path = self._path(key)
-        try:
-            descriptor = self._open(path)
-            try:
-                content = line.encode()
-                while content:
-                    content = content[os.write(descriptor, content) :]
-                if os.fstat(descriptor).st_size >= FILE_BYTES:
-                    _retire(path, descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            hint = "Make room or mend its permissions, or set RUNWARD_HOME to another directory."
-            raise StorageError(f"cannot write {path}: {error.strerror}", hint) from error
-
-    def _open(self, path: str) -> int:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        try:
-            return os.open(path, flags, 0o600)
-        except FileNotFoundError:
-            for directory in (self._home, self._directory):
-                os.makedirs(directory, 0o700, exist_ok=True)
-            return os.open(path, flags, 0o600)
+        with storing(path), open(path, "ab", opener=open_private) as file:
+            file.write(line.encode())
+            file.flush()
+            if file.tell() >= FILE_BYTES:
+                _retire(path, file.fileno())
 
     def find(self, key: str) -> Pointer | None:
         """The newest pointer under `key`."""

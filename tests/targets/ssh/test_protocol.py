@@ -154,7 +154,8 @@ def test_what_a_later_release_asks_for_is_refused_and_not_passed_over(home, sup)
 
 def test_a_call_that_makes_no_sense_fails_alone(home):
     with served(home) as call:
-        assert "KeyError" in call("wait", {})["error"]["message"]
+        assert "missing field `id`" in call("wait", {})["error"]["message"]
+        assert "KeyError" in call("read", {})["error"]["message"]
         assert call("describe", {})["reply"]["version"] == runward.__version__
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from runward import _requests
 from runward._errors import Error, InvalidArgumentError
-from runward._ops import Json
 from runward.cli import flags
 from runward.cli.plans.source import Source
 from runward.cli.plans.template import KEEP_BRACES
@@ -52,7 +51,7 @@ def read_tasks(source: Source, placement: Mapping[str, object]) -> Iterator[_req
         yield task
 
 
-def _commands(source: Source) -> Iterator[Json]:
+def _commands(source: Source) -> Iterator[dict[str, object]]:
     command, first = "", 0
     for number, line in itertools.chain(source.lines, [(0, "")]):
         if command or line.lstrip()[:1] not in ("", "#"):
@@ -75,7 +74,7 @@ def json_rows(source: Source, names: Sequence[str]) -> Iterator[list[str]]:
         yield [flags.as_text(row[name]) for name in names]
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(mapping := dict(pairs)) < len(pairs):
         repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f"{repeated!r} is given twice")

@@ -19,7 +19,8 @@ import httpx2
 import jwt
 
 from runward._errors import InvalidArgumentError, StorageError
-from runward.guard.files import locked, publish, storing
+from runward._files import publish, storing
+from runward.guard.files import locked
 from runward.mcp.http.settings import HttpSettings, is_loopback
 
 #: No HMAC: its key would be the issuer's public one, which anybody can read.
@@ -83,7 +84,7 @@ def stored_token(home: str) -> tuple[str, str]:
     path = os.path.join(home, "token")
     with locked(os.path.join(home, "guard", "token.lock")), storing(path):
         if not os.path.lexists(path):
-            publish(path, secrets.token_urlsafe(32) + "\n")
+            publish(path, f"{secrets.token_urlsafe(32)}\n".encode())
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             if os.fstat(file.fileno()).st_mode & 0o077:
                 hint = "Remove it to have a new one made, or run chmod 600 on it."

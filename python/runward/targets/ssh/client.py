@@ -40,7 +40,7 @@ _OPTIONS = (
 #: A jump host gets an `ssh` of its own, to which no option of ours is passed on. So its questions
 #: go to a program that answers none, and not to a dialog or to the terminal.
 _NO_PROMPTS = {"SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
-_KEPT_COMPLAINT_BYTES = 4096
+_KEPT_STDERR_BYTES = 4096
 _TERM_PATIENCE_S = 0.25
 #: After it has hung up, for its last words and its exit code.
 _EXIT_PATIENCE_S = 1.0
@@ -110,7 +110,7 @@ class Settings(NamedTuple):
 
 
 class Client:
-    """A running `ssh`. `stream` is its input and output, and `complaints` its standard error."""
+    """A running `ssh`. `stream` is its input and output, and `stderr` its standard error."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -121,10 +121,10 @@ class Client:
             self.stream, stream = socket.socketpair()
             on_failure.enter_context(self.stream)
             theirs.enter_context(stream)
-            self.complaints, complaints = socket.socketpair()
-            on_failure.enter_context(self.complaints)
-            theirs.enter_context(complaints)
-            for end in (stream, complaints):
+            self.stderr, stderr = socket.socketpair()
+            on_failure.enter_context(self.stderr)
+            theirs.enter_context(stderr)
+            for end in (stream, stderr):
                 end.setblocking(True)
             spawn = partial(
                 os.posix_spawnp,
@@ -133,7 +133,7 @@ class Client:
                 os.environ | _NO_PROMPTS,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, end.fileno(), standard)
-                    for standard, end in enumerate((stream, stream, complaints))
+                    for standard, end in enumerate((stream, stream, stderr))
                 ],
                 setsigmask=(),
                 setsigdef=(signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGCHLD),
@@ -146,15 +146,15 @@ class Client:
                 self._pid = spawn(setpgroup=0)
             on_failure.pop_all()
         self.stream.setblocking(False)
-        self.complaints.setblocking(False)
+        self.stderr.setblocking(False)
 
-    def hear_complaints(self) -> bool:
+    def read_stderr(self) -> bool:
         """Keeps the end of what it has said. False once it can say no more."""
         try:
-            piece = self.complaints.recv(1 << 18)
+            piece = self.stderr.recv(1 << 18)
         except BlockingIOError:
             return True
-        self._said = (self._said + piece)[-_KEPT_COMPLAINT_BYTES:]
+        self._said = (self._said + piece)[-_KEPT_STDERR_BYTES:]
         return bool(piece)
 
     def _reap(self, options: int) -> bool:
@@ -187,11 +187,11 @@ class Client:
 
     def close(self) -> None:
         self.stream.close()
-        self.complaints.close()
+        self.stderr.close()
 
     def _quote(self, noise: bytes = b"") -> str:
         """Its last few lines in brackets, made safe for a terminal, or nothing."""
-        self.hear_complaints()
+        self.read_stderr()
         lines = (noise + b"\n" + self._said).decode(errors="replace").splitlines()
         last = " ".join([line.strip() for line in lines if line.strip()][-3:])[-500:].rstrip(".")
         safe = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in last)

@@ -34,8 +34,8 @@ class LinkBroken(Exception):
         self.was_connected = was_connected
 
 
-class _Bell:
-    """Wakes a thread. Its last reference closes it, so that ringing it needs no lock."""
+class _Waker:
+    """Wakes a thread. Its last reference closes it, so that using it needs no lock."""
 
     def __init__(self) -> None:
         self._ends = os.pipe()
@@ -47,7 +47,7 @@ class _Bell:
     def fileno(self) -> int:
         return self._ends[0]
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._ends[1], b"\0")
 
@@ -67,10 +67,10 @@ class Link:
         self._is_connected = False
         self._takes_calls = True
         self._give_up_at = deadline_after(settings.connect_timeout_s)
-        bell = _Bell()
-        self._bell: _Bell | None = bell
+        waker = _Waker()
+        self._waker: _Waker | None = waker
         self._thread = threading.Thread(
-            target=self._run, args=(bell.fileno(),), name="runward-ssh", daemon=True
+            target=self._run, args=(waker.fileno(),), name="runward-ssh", daemon=True
         )
         with LOCK:
             _links.add(self)
@@ -114,10 +114,10 @@ class Link:
             self._thread.join(_CLOSING_S)
 
     def _wake(self) -> None:
-        if bell := self._bell:
-            bell.ring()
+        if waker := self._waker:
+            waker.wake()
 
-    def _run(self, bell: int) -> None:
+    def _run(self, waker: int) -> None:
         # Signals are the host's business, and a broken pipe must be no more than an error.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         settings = self._settings
@@ -125,7 +125,7 @@ class Link:
         try:
             with LOCK:
                 self._client = client = Client(settings)
-            self._exchange(client, bell)
+            self._exchange(client, waker)
         except TargetUnreachableError as error:
             cause = error
         except (EOFError, ConnectionError):
@@ -147,11 +147,11 @@ class Link:
         finally:
             self._end(cause)
 
-    def _exchange(self, client: Client, bell: int) -> None:
+    def _exchange(self, client: Client, waker: int) -> None:
         """Returns when it has retired. Any other end is an exception."""
-        stream, complaints = client.stream.fileno(), client.complaints.fileno()
+        stream, stderr = client.stream.fileno(), client.stderr.fileno()
         poller = select.poll()
-        for descriptor in (bell, complaints):
+        for descriptor in (waker, stderr):
             poller.register(descriptor, select.POLLIN)
         while self._takes_calls or self._calls:
             self._outbox.flush(stream)
@@ -161,11 +161,11 @@ class Link:
             is_overdue = has_passed(give_up_at)
             left_ms = give_up_at and math.ceil(max(give_up_at - time.monotonic(), 0) * 1000)
             events = dict(poller.poll(left_ms))
-            if bell in events:
-                os.read(bell, 4096)
+            if waker in events:
+                os.read(waker, 4096)
                 self._withdraw_abandoned()
-            if complaints in events and not client.hear_complaints():
-                poller.unregister(complaints)
+            if stderr in events and not client.read_stderr():
+                poller.unregister(stderr)
             if events.get(stream, 0) & ~select.POLLOUT:
                 self._receive(client.stream.recv(protocol.READ_BYTES))
             if is_overdue and self._give_up_at == give_up_at:
@@ -225,7 +225,7 @@ class Link:
             future.set_exception(LinkBroken(cause, was_connected=self._is_connected))
 
     def _release(self) -> list[Future[Json]]:
-        self._takes_calls, self._bell = False, None
+        self._takes_calls, self._waker = False, None
         if self._client is not None:
             self._client.close()
         _links.discard(self)

@@ -1,0 +1,51 @@
+"""Writing files that are the owner's alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from runward._errors import StorageError
+
+
+@contextlib.contextmanager
+def storing(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "Make room or mend its permissions, or set RUNWARD_HOME to another directory."
+        raise StorageError(f"cannot use {os.fspath(path)}: {error.strerror}", hint) from error
+
+
+def make_directory(path: str | os.PathLike[str]) -> None:
+    # os.makedirs would leave the parents open to other users.
+    if not os.path.isdir(parent := os.path.dirname(path)):
+        make_directory(parent)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+
+
+def open_private(path: str | os.PathLike[str], flags: int) -> int:
+    """Opens a file, creating it and its directories. It serves as an `opener` for `open`."""
+    try:
+        return os.open(path, flags | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        make_directory(os.path.dirname(path))
+        return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def publish(path: str | os.PathLike[str], content: bytes, modified: float | None = None) -> None:
+    """Replaces a file in one step, so that a reader never sees a part of it."""
+    draft = f"{os.fspath(path)}.{os.urandom(4).hex()}.new"
+    with storing(path):
+        try:
+            with open(draft, "xb", opener=open_private) as file:
+                file.write(content)
+            if modified is not None:
+                os.utime(draft, (modified, modified))
+            os.replace(draft, path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
