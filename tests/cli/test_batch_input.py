@@ -30,3 +30,8 @@ def test_more_input_than_the_limit_is_refused_without_reading_it_all(cli, words)
         done = cli("batch", "--dry-run", *words, code=125, **options)
         assert feeder.poll() is None
     assert "a batch has at most 1,000,000 tasks" in done.stderr
+
+
+def test_a_file_without_tasks_is_pointed_out(cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("name,url\n")
+    assert "rows.csv holds no tasks" in cli("batch", "rows.csv", "--", "echo", "{url}").stderr

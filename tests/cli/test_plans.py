@@ -303,6 +303,11 @@ def test_each_row_that_is_skipped_or_doubtful_is_named(plan, notes):
     ]
 
 
+def test_a_second_table_with_other_titles_is_pointed_out(plan, notes):
+    assert len(plan(f"{TABLE},\nhost,port\nh,80\n", *GET)) == 4
+    assert notes() == ["line 5: this is set apart, as another table would be, and is a task"]
+
+
 def test_quotes_in_a_tsv_may_be_part_of_the_text(plan):
     rows = [['"Weird Al" Y', "1"], ['"open', "2"], ["plain", "3"], ['"b" c', '12"'], ['"end', "5"]]
     text = "name\turl\n" + "".join(f"{name}\t{url}\n" for name, url in rows)

@@ -123,6 +123,8 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
     showing = _Showing(*(values.pop(name) for name in _Showing._fields if name in values))
     placement = {"workspace": "default", "target": "local"} | fields
     plan = make_plan(Recipe(file=files[0] if files else None, **values), placement)
+    if files and not plan.tasks:
+        common.note(f"{files[0]} holds no tasks")
     if dry_run:
         _requests.check_tasks(plan.tasks, placement)
         _print_plan(plan.tasks, showing.as_json)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import os
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
+from runward import _native
 from runward._ops import Op
 from runward.targets.operations import WAIT, Operation, Reply, Request
 
@@ -27,6 +30,13 @@ class Target(ABC):
     def status(self, scope: wire.Scope, reference: str) -> Op[wire.Status]:
         request: wire.Wait = {"id": reference, "wait_s": 0}
         return (yield from self.call(WAIT, scope, request))["status"]
+
+    def check_batch(self, request: wire.StartBatch) -> None:
+        """Refuses what a start would, as far as this machine can tell, and starts nothing."""
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as scratch:
+            _native.check_tasks(json.dumps(request["tasks"]), os.path.join(scratch, "plan"))
 
     @abstractmethod
     def close(self) -> None:

@@ -274,6 +274,11 @@ fn check_pattern(py: Python, pattern: &str) -> PyResult<()> {
 }
 
 #[pyfunction]
+fn check_tasks(py: Python, tasks: &str, scratch: std::path::PathBuf) -> PyResult<()> {
+    detached(py, || runward_core::keeper::check_tasks(tasks, &scratch))
+}
+
+#[pyfunction]
 fn after_fork() {
     client::after_fork();
 }
@@ -301,6 +306,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(text::pattern_matches, module)?)?;
     module.add_class::<Operation>()?;
     module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
+    module.add_function(wrap_pyfunction!(check_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(retain_executable, module)?)?;
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;

@@ -13,10 +13,8 @@ from runward.cli import wording
 from runward.cli.plans.source import Lines, Source
 from runward.cli.plans.template import KEEP_BRACES
 
-#: The delimiter of a single column, since no line holds it.
-_NONE = "\0"
-#: How many rows of titles and notes may stand above the header.
-_TITLE_ROWS = 20
+_NONE = "\0"  # The delimiter of a single column, since no line holds it.
+_TITLE_ROWS = 20  # How many rows of titles and notes may stand above the header.
 _NOT_DATA = re.compile(r"(?P<totals>(?:(?:grand |sub)?totals?|sum)\W*)|#.*|\[[a-z][\w -]*\]", re.I)
 
 
@@ -145,7 +143,11 @@ class Table:
                 source.doubt(number, "this is above the header", "skipped", _TITLE_ROWS + 1)
         rows = self._rows(lines, delimiter, strict=True, skipinitialspace=is_padded)
         header = next(rows).cells if has_header else None
+        last = first.line + "".join(first.cells).count("\n")
         for _, line, cells in rows:
+            if line > last + 1:
+                source.doubt(line, "this is set apart, as another table would be", "a task", 10)
+            last = line + "".join(cells).count("\n")
             if cells == header and least > 1:
                 source.doubt(line, "this repeats the header", "skipped", 10)
                 continue

@@ -40,10 +40,7 @@ _PLACE_LIKE = _braces(rf"(?<![\])]\{{)(?:{_USUAL_NAME}|{_FOREIGN_NAME})")
 
 
 def names_in(words: Sequence[str], *, unusual: bool = False) -> list[str]:
-    """What stands in braces and may be a place for a value, in order, each once.
-
-    An `unusual` name, such as `Size [MB]`, is one only if a table has that column.
-    """
+    """What may be places for values, each once. `unusual` adds titles such as `Size [MB]`."""
     braces = _ANY_BRACES if unusual else _USUAL_BRACES
     found = (match["name"] for word in words for match in braces.finditer(word))
     return [name for name in dict.fromkeys(found) if name not in (None, _NUMBER)]
