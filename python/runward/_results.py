@@ -273,6 +273,8 @@ class Output(_Record):
     stderr: str
     cursor: str
     omitted_bytes: int
+    #: Text in frames that were drawn over, which `grep` still finds.
+    redrawn_bytes: int | None = None
     #: Another page is there to be read.
     more: bool = False
     #: With `grep`, how many lines matched in what was searched.
@@ -282,6 +284,9 @@ class Output(_Record):
     screen_cursor: list[int] | None = None
     #: The cursor that it was read from.
     _since: str | None = field(default=None, repr=False, compare=False)
+    #: What the wait or the input added: warnings, and a part of `omitted_bytes`.
+    _hints: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    _unread_bytes: int = field(default=0, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

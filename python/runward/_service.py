@@ -11,9 +11,11 @@ import dataclasses
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from runward import _fields, _requests
+from runward import _fields, _hints, _native, _requests
+from runward._answers import Exchange, Woken
 from runward._errors import (
     Error,
     InvalidArgumentError,
@@ -51,8 +53,6 @@ Given = Mapping[str, Any]
 S = TypeVar("S", Status, BatchStatus)
 
 _CHUNK_BYTES = 4 << 20
-#: With no wait given, input waits for an answer and then for a pause in it.
-_ANSWER_WAIT_S, _ANSWER_PAUSE_S = 2.0, 0.25
 _STREAM = _fields.Field("stream", "choice", "", choices=("stdout", "stderr"))
 
 
@@ -91,6 +91,7 @@ class Service:
         }
         self.home = resolve_home(home)
         self.registry = Registry(self.home, allowed_targets)
+        self._last_reads = _hints.LastReads()
 
     def within(self, workspace: str | None) -> Self:
         """The same service for a caller that named a workspace, where other work is not found."""
@@ -253,10 +254,17 @@ class Service:
     def wait(self, ref: Ref, given: Given) -> Op[Status | BatchStatus]:
         """`given` holds `WAITS` and `cursor`. A `wait_s` of None waits for as long as it takes."""
         request = check_all(_fields.POLL, given)
-        status, woke_on = yield from self._wait(ref, request)
-        if any(name.startswith("until_") for name in request):
-            return dataclasses.replace(expect(Status, status), woke_on=woke_on)
-        return status
+        if not any(name.startswith("until_") for name in request):
+            return (yield from self._wait(ref, request))[0]
+        status, woke_on, hints = yield from self._wait_for_run(ref, request)
+        return dataclasses.replace(_hints.with_warnings(status, hints), woke_on=woke_on)
+
+    def _wait_for_run(self, ref: Ref, checked: wire.Polling) -> Op[Woken]:
+        found, woke_on = yield from self._wait(ref, checked)
+        status = expect(Status, found)
+        if woke_on == "timeout" and "until_output" in checked and checked.get("wait_s"):
+            return Woken(status, woke_on, _hints.about_buffering(status, checked.get("cursor")))
+        return Woken(status, woke_on)
 
     def _wait(self, ref: Ref, checked: wire.Polling) -> Op[tuple[Status | BatchStatus, str]]:
         request: wire.Wait = {"id": ref.id, "wait_s": None, **checked}
@@ -293,6 +301,18 @@ class Service:
         return StopResult._from_wire(reply, status=status)
 
     def read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:
+        output = yield from self._read(ref, given, woke_on)
+        if output.matches is None:
+            self._last_reads.note(self.scope["account"], output)
+        return _hints.annotated(output, _hints.about_cursor(output.status, output._since))
+
+    def read_again(self, earlier: Output, given: Given) -> Op[Output]:
+        """Reads from the same cursor, and keeps what the wait or the input had to say."""
+        ref, reading = Ref.of(earlier.status), {**given, "cursor": earlier._since}
+        output = yield from self.read(ref, reading, earlier.woke_on)
+        return _hints.annotated(output, earlier._hints, earlier._unread_bytes)
+
+    def _read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:
         checked: wire.Reading = _requests.check_poll(given, _fields.READ)
         request: wire.Read = {
             "id": ref.id,
@@ -306,15 +326,18 @@ class Service:
 
     def poll(self, ref: Ref, given: Given) -> Op[Output]:
         """Waits, by default not at all, and then reads."""
-        return self._poll(ref, {"wait_s": 0, **_requests.check_poll(given)})
+        checked: wire.Polling = {"wait_s": 0, **_requests.check_poll(given)}
+        if "cursor" in checked:
+            # A bad one is refused before the wait.
+            _native.Cursor.parse(checked["cursor"])
+        return (yield from self._read_after((yield from self._wait_for_run(ref, checked)), checked))
 
-    def _poll(self, ref: Ref, checked: wire.Polling) -> Op[Output]:
-        status, woke_on = yield from self._wait(ref, checked)
+    def _read_after(self, woken: Woken, checked: wire.Polling) -> Op[Output]:
         reading = {name: checked.get(name) for name in _fields.READ}
-        output = yield from self.read(Ref.of(expect(Status, status)), reading, woke_on)
-        if woke_on == "timeout" and output.status.state is State.FINISHED:
+        output = yield from self.read(Ref.of(woken.status), reading, woken.woke_on)
+        if woken.woke_on == "timeout" and output.status.state is State.FINISHED:
             return dataclasses.replace(output, woke_on="finished")
-        return output
+        return _hints.annotated(output, woken.warnings)
 
     def screen(self, ref: Ref) -> Op[tuple[str, int]]:
         """Escape codes that draw a terminal's screen, and the position in stdout that it shows."""
@@ -328,17 +351,21 @@ class Service:
         polling = _requests.check_poll(
             {name: given[name] for name in given if name not in _fields.INPUT}
         )
-        ref, cursor = yield from self.deliver(
-            ref, {name: given.get(name) for name in _fields.INPUT}
+        sent: wire.Input = check_all(
+            _fields.INPUT, {name: given.get(name) for name in _fields.INPUT}
         )
-        if polling.keys().isdisjoint(_fields.WAITS):
-            printed = sum(map(int, cursor.split(".")[1:]))
-            polling |= {
-                "wait_s": _ANSWER_WAIT_S,
-                "until_quiet_s": _ANSWER_PAUSE_S,
-                "beyond": printed,
-            }
-        return (yield from self._poll(ref, {**polling, "cursor": cursor}))
+        ref, cursor = yield from self.deliver(ref, sent)
+        last_read = self._last_reads.get(self.scope["account"], ref.id)
+
+        exchange = Exchange(
+            partial(self._wait_for_run, ref), partial(self._read, ref), cursor, sent
+        )
+        has_waits = not polling.keys().isdisjoint(_fields.WAITS)
+        woken = (
+            yield from exchange.await_conditions(polling) if has_waits else exchange.await_pause()
+        )
+        output = yield from self._read_after(woken, {**polling, "cursor": cursor})
+        return output if polling.get("view") == "screen" else _hints.with_unread(output, last_read)
 
     def deliver(
         self,

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from runward import _fields, _requests
+from runward._native import Cursor
 from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Output, State, Status
 from runward._service import Given, Ref, Service
@@ -101,8 +102,10 @@ class _Reader:
             for stream in streams.DESCRIPTORS:
                 begin[stream] = yield from _last_lines(self._service, run, stream, self._tail)
         if not self._is_exact:
-            cursor = begin and f"{run.attempt}.{begin['stdout']}.{begin['stderr']}"
-            yield from self._show_text(run, cursor or self._reading.get("cursor"), follow, label)
+            cursor = self._reading.get("cursor")
+            if begin:
+                cursor = str(Cursor(run.id, run.attempt, (begin["stdout"], begin["stderr"])))
+            yield from self._show_text(run, cursor, follow, label)
         elif follow:
             yield from streams.follow(self._service, run, self._sinks, begin)
         else:
@@ -125,10 +128,8 @@ class _Reader:
             cursor = output.cursor
             if not follow:
                 # A program that floods would otherwise keep us reading for ever.
-                _, *positions = map(int, cursor.split("."))
-                has_caught_up = (
-                    positions[0] >= run.stdout_bytes and positions[1] >= run.stderr_bytes
-                )
+                stdout, stderr = Cursor.parse(cursor).positions
+                has_caught_up = stdout >= run.stdout_bytes and stderr >= run.stderr_bytes
                 if is_single or has_caught_up or (not output.more and "grep" in query):
                     return
                 if not output.more:
@@ -140,6 +141,8 @@ class _Reader:
                 yield from streams.await_more(self._service, output.status)
 
     def _print(self, output: Output, view: str, label: str) -> None:
+        for hint in output._hints:
+            common.note(hint)
         if view == "page" and output.omitted_bytes:
             streams.report_gap(output.status, "output", output.omitted_bytes)
         for stream, sink in self._sinks.items():

@@ -66,6 +66,7 @@ def send(
             if text and not text.endswith("\n") and os.isatty(descriptor):
                 text += "\n"
             common.write(descriptor, text.encode())
+        endings.warn(output.status)
     if has_condition and output.woke_on == "timeout":
         common.note("the input was sent, and the wait ran out")
         raise SystemExit(endings.OUT_OF_TIME)

@@ -123,10 +123,10 @@ def _read_less(
     service: Service, output: Output, reading: Mapping[str, object], room: int
 ) -> Op[Output]:
     """Reads the same stretch until its text fits. Cutting the text would falsify the cursor."""
-    again = {name: reading.get(name) for name in ("view", "grep")} | {"cursor": output._since}
+    again = {name: reading.get(name) for name in ("view", "grep")}
     while (size := size_of(text := output.stdout + output.stderr)) > room:
         again["max_bytes"] = max(len(text.encode()) * room // size * 19 // 20, 1)
-        output = yield from service.read(Ref.of(output.status), again, output.woke_on)
+        output = yield from service.read_again(output, again)
     return output
 
 
@@ -136,7 +136,8 @@ def excerpts(service: Service, status: Status, room: int) -> Op[dict[str, object
         return {}
     output = yield from service.read(Ref.of(status), {"max_bytes": room})
     output = yield from _read_less(service, output, {}, room)
-    shown = {name: getattr(output, name) for name in ("stdout", "stderr", "omitted_bytes")}
+    names = ("stdout", "stderr", "omitted_bytes", "redrawn_bytes")
+    shown = {name: getattr(output, name) for name in names}
     return {name: value for name, value in shown.items() if value}
 
 

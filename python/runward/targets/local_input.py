@@ -96,7 +96,7 @@ def read_screen(client: _native.Client, scope: str, request: wire.Read) -> Op[wi
         "status": status,
         "stdout": text,
         "stderr": "",
-        "cursor": f"{status['attempt']}.{screen['position']}.0",
+        "cursor": str(_native.Cursor(run_id, status["attempt"], (screen["position"], 0))),
         "omitted_bytes": len(whole) - len(text.encode()),
         "screen_cursor": screen["cursor"],
         # For a person who attaches: draw this, then follow the output from `position`.

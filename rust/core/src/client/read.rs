@@ -50,7 +50,7 @@ fn positions_in(attempt: &Attempt, cursor: Option<&str>) -> Result<[u64; 2]> {
 }
 
 fn format_cursor(attempt: &Attempt, positions: [u64; 2]) -> String {
-    Cursor::new(None, attempt.address.attempt, positions).to_string()
+    Cursor::new(Some(&attempt.public_id()), attempt.address.attempt, positions).to_string()
 }
 
 /// The state of one `until_output` wait.
