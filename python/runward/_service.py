@@ -222,6 +222,19 @@ class Service:
         lifetime: str | None = None,
     ) -> Op[BatchStatus]:
         """A `lifetime` given beside the fields holds for this round, and not for a retry."""
+        service, target, request = yield from self._batch_request(tasks, fields, spool, lifetime)
+        reply = yield from service.dispatch(target, operations.START_BATCH, request)
+        return expect(BatchStatus, status_from_wire(reply["status"], target.name))
+
+    def check_batch(self, tasks: Iterable[_requests.Task], fields: Given) -> Op[None]:
+        """Refuses what a start in the foreground would, and starts nothing."""
+        lifetime = fields.get("lifetime") or self.foreground_lifetime(fields.get("target"))
+        _, target, request = yield from self._batch_request(tasks, fields, False, lifetime)
+        yield from blocking(lambda: target.check_batch(request))
+
+    def _batch_request(
+        self, tasks: Iterable[_requests.Task], fields: Given, spool: bool, lifetime: str | None
+    ) -> Op[tuple[Service, Target, wire.StartBatch]]:
         defaults = check_all(_fields.BATCH, fields)
         workspace, target_name, key = _requests.take_placement(defaults)
         service, target = self.within(workspace), self._target(target_name)
@@ -237,8 +250,7 @@ class Service:
             "spool": spool,
             "lifetime": lifetime,
         }
-        reply = yield from service.dispatch(target, operations.START_BATCH, request)
-        return expect(BatchStatus, status_from_wire(reply["status"], target.name))
+        return service, target, request
 
     def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:
         checked = check_all(_fields.table(_fields.KEY, _fields.PROGRAM["lifetime"]), given)

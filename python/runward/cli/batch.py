@@ -125,11 +125,13 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
     plan = make_plan(Recipe(file=files[0] if files else None, **values), placement)
     if files and not plan.tasks:
         common.note(f"{files[0]} holds no tasks")
-    if dry_run:
-        _requests.check_tasks(plan.tasks, placement)
-        _print_plan(plan.tasks, showing.as_json)
-        raise SystemExit(0)
     with common.open_service() as service:
+        if dry_run:
+            if detach:
+                _settle_detached(fields)
+            run_blocking(service.check_batch(plan.tasks, fields))
+            _print_plan(plan.tasks, showing.as_json)
+            raise SystemExit(0)
 
         def begin(settled: Json, leash: Leash | None) -> Op[BatchStatus]:
             tasks = leash.until_signalled(plan.tasks) if leash else plan.tasks
@@ -194,6 +196,11 @@ def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:
         sys.stdout.buffer.write(common.exact_bytes(f"{shown}\n"))
 
 
+def _settle_detached(fields: Json) -> None:
+    if fields.setdefault("lifetime", "detached") != "detached":
+        raise click.UsageError("With --detach, a batch must outlive this command.")
+
+
 def _conduct(
     service: Service,
     begin: Callable[[Json, Leash | None], Op[BatchStatus]],
@@ -204,8 +211,7 @@ def _conduct(
 ) -> NoReturn:
     """Begins a batch, or another round of the one that stood as `before`, and sees to it."""
     if detach:
-        if fields.setdefault("lifetime", "detached") != "detached":
-            raise click.UsageError("With --detach, a batch must outlive this command.")
+        _settle_detached(fields)
         status = run_blocking(begin(fields, None))
         print(json.dumps(status.to_json()) if showing.as_json else status.id)
         raise SystemExit(0)

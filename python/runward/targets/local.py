@@ -89,36 +89,37 @@ class LocalTarget(Target):
             return {"status": cast("wire.Status", {"run_id": run_id})}
         return self._reply(scope, run_id)
 
+    def _encode_batch(self, request: wire.StartBatch) -> str:
+        defaults = request["options"]["defaults"]
+        self._require_support(defaults)
+        base = base_directory(defaults, request["tasks"])
+        resolve = cache(partial(resolve_directory, base=base))
+        tasks = list(request["tasks"])
+        is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
+        for index, task in enumerate(tasks):
+            if len(task) > 1:
+                label = f"task {task.get('name', index)!r}: "
+                self._require_support(task, label)
+                if is_owned and task.get("lifetime") == "detached":
+                    message = f"{label}it cannot be detached in a batch that ends with its owner"
+                    raise InvalidArgumentError(message, "Make the batch's lifetime detached.")
+                if "cwd" in task:
+                    tasks[index] = {**task, "cwd": resolve(task["cwd"])}
+        options = {**request["options"], "defaults": {**defaults, "cwd": base}}
+        return _encode(
+            {
+                **_pick(request, "id", "key", "spool", "lifetime"),
+                "options": options,
+                "tasks": tasks,
+            }
+        )
+
+    def check_batch(self, request: wire.StartBatch) -> None:
+        self._encode_batch(request)
+        super().check_batch(request)
+
     def _start_batch(self, scope: str, request: wire.StartBatch) -> Op[wire.StatusReply]:
-
-        def encode() -> str:
-            defaults = request["options"]["defaults"]
-            self._require_support(defaults)
-            base = base_directory(defaults, request["tasks"])
-            resolve = cache(partial(resolve_directory, base=base))
-            tasks = list(request["tasks"])
-            is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
-            for index, task in enumerate(tasks):
-                if len(task) > 1:
-                    label = f"task {task.get('name', index)!r}: "
-                    self._require_support(task, label)
-                    if is_owned and task.get("lifetime") == "detached":
-                        message = (
-                            f"{label}it cannot be detached in a batch that ends with its owner"
-                        )
-                        raise InvalidArgumentError(message, "Make the batch's lifetime detached.")
-                    if "cwd" in task:
-                        tasks[index] = {**task, "cwd": resolve(task["cwd"])}
-            options = {**request["options"], "defaults": {**defaults, "cwd": base}}
-            return _encode(
-                {
-                    **_pick(request, "id", "key", "spool", "lifetime"),
-                    "options": options,
-                    "tasks": tasks,
-                }
-            )
-
-        plan = yield from blocking(encode)
+        plan = yield from blocking(partial(self._encode_batch, request))
         start = self.client.start_batch(scope, plan, _env_block(request))
         return self._reply(scope, (yield from drive(start)))
 
