@@ -16,7 +16,8 @@ TREES = {
     "own session": ("setsid sleep 30 & sleep 30", 2),
     "orphan": ("(setsid sleep 30 &); sleep 30", 2),
     "deaf chain": (
-        'trap "" TERM; setsid sh -c \'setsid sh -c "setsid sleep 30 & sleep 30" & sleep 30\' & wait',
+        "trap '' TERM; "
+        """setsid sh -c 'setsid sh -c "setsid sleep 30 & sleep 30" & sleep 30' & wait""",
         3,
     ),
 }
