@@ -7,7 +7,7 @@ from runward._errors import Error, InvalidArgumentError
 from runward._ops import Op
 from runward._results import BatchStatus, Status, StopResult
 from runward._service import Ref, expect
-from runward.mcp.replies import output_reply
+from runward.mcp.replies import output_reply, stop_reply
 from runward.mcp.tool import Call
 
 #: For input that is sent with an `until_` condition and no `wait_s`.
@@ -75,6 +75,10 @@ def stop_run(call: Call, name: str) -> Op[StopResult[Status | BatchStatus]]:
     status = yield from find_run(call, name)
     # A name stays a name, so that a repeat with the same key is the same request.
     return (yield from stop(call, Ref(call.ref(name).id, status.target)))
+
+
+def stop_and_report(call: Call, name: str, *id_names: str) -> Op[dict[str, object]]:
+    return stop_reply((yield from stop_run(call, name)), *id_names)
 
 
 def stop(call: Call, ref: Ref) -> Op[StopResult[Status | BatchStatus]]:

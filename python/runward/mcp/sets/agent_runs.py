@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from runward import _fields
 from runward._fields import table
-from runward._ops import Op
 from runward.mcp import arguments, listing, replies, runs
-from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, Tool
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Tool
 
 _RUN = table(arguments.run_reference("run"))
-
-
-def _cancel(call: Call) -> Op[dict[str, object]]:
-    return replies.stop_reply((yield from runs.stop_run(call, "run")), "run")
-
 
 TOOLS = [
     Tool(
@@ -54,6 +48,6 @@ TOOLS = [
         required=("workspace", "run", "idempotency_key"),
         output=replies.stopped_schema("run"),
         annotations=STOPS,
-        handler=_cancel,
+        handler=lambda call: runs.stop_and_report(call, "run", "run"),
     ),
 ]

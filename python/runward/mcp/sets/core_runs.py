@@ -69,10 +69,6 @@ def _wait(call: Call) -> Op[dict[str, object]]:
     return reply | {"statuses": rows}
 
 
-def _stop(call: Call) -> Op[dict[str, object]]:
-    return replies.stop_reply((yield from runs.stop_run(call, "run_id")))
-
-
 RUN_POLL = Tool(
     name="run_poll",
     description="Wait for a run, ended or not, and read its status and output.",
@@ -147,7 +143,7 @@ TOOLS = [
         required=("run_id",),
         output=replies.stopped_schema(),
         annotations=STOPS,
-        handler=_stop,
+        handler=lambda call: runs.stop_and_report(call, "run_id"),
     ),
     Tool(
         name="run_list",

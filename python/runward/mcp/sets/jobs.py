@@ -49,7 +49,7 @@ def _send(other_tool: str, call: Call) -> Op[dict[str, object]]:
 
 def _stop(interactive: bool, other_tool: str, call: Call) -> Op[dict[str, object]]:
     yield from _find(call, interactive, other_tool)
-    return replies.stop_reply((yield from runs.stop_run(call, "id")), "id")
+    return (yield from runs.stop_and_report(call, "id", "id"))
 
 
 def _list(call: Call) -> Op[dict[str, object]]:
