@@ -35,6 +35,8 @@ struct Line {
     exit: Exit,
     /// It replaced an earlier frame of itself.
     is_frame: bool,
+    /// It is a frame with a message printed beside it.
+    has_message: bool,
 }
 
 /// A row, and whether the line begins part of the way along it, where it replaces no whole line.
@@ -84,7 +86,7 @@ impl Rows {
         let mut end = drawn.offset_of(passed.end);
         for (back, line) in (1..).zip(drawn.between(&passed).split_inclusive('\n').rev()) {
             let span = drawn.position_after(end - line.len())..drawn.position_after(end - 1) + 1;
-            let placed = Line { span, exit: Exit::Moved, is_frame: false };
+            let placed = Line { span, exit: Exit::Moved, is_frame: false, has_message: false };
             self.shown.insert((self.row - back, false), placed);
             end -= line.len();
         }
@@ -117,7 +119,7 @@ impl Rows {
         let text = drawn.between(&span);
         let old = self.shown.remove(&slot).or_else(|| self.erased.remove(&slot));
         let renumbered = std::mem::take(&mut self.renumbered);
-        let mut line = Line { span, exit, is_frame: false };
+        let mut line = Line { span, exit, is_frame: false, has_message: false };
         let (mut is_wipe, mut is_over_stray) = (false, false);
 
         if let Some(old) = old
@@ -126,21 +128,25 @@ impl Rows {
             let spaces = text.strip_suffix('\n').unwrap_or(text);
             is_wipe = spaces.bytes().all(|byte| byte == b' ')
                 && spaces.len() >= old_text.trim_end().chars().count().max(1);
-            line.is_frame = match old.exit {
+            line.has_message =
+                exit == Exit::Moved && old.is_frame && likeness::has_addition(text, old_text);
+            let is_replaceable = !old.has_message || likeness::same_words(old_text, text);
+            let is_frame = match old.exit {
                 Exit::Returned if is_wipe => {
                     self.cover(&Line { exit: Exit::Cleared, ..old }, drawn);
                     false
                 }
                 Exit::Returned => self.follow_return(&old, old_text, text, renumbered),
-                _ if likeness::is_next_frame(old_text, text, old.is_frame) => {
+                _ if is_replaceable && likeness::is_next_frame(old_text, text, old.is_frame) => {
                     self.leave_out(&old.span);
-                    !likeness::has_addition(text, old_text)
+                    true
                 }
                 _ => {
                     is_over_stray = !self.cover(&old, drawn) && !old.is_frame;
                     false
                 }
             };
+            line.is_frame = is_frame && !line.has_message;
         }
 
         if !self.displaced.is_empty() && text.len() <= LONGEST_FRAME {

@@ -268,6 +268,9 @@ fn a_message_beside_a_frame_stays_and_a_changing_cell_does_not() {
     let redrawn = |frames: &[&str]| render(frames.join("\n\x1b[A\x1b[2K").as_bytes());
     let beside = redrawn(&["copy 1%", "copy 2%", "copy 3%mind the gap", "copy 4%", "copy 5%"]);
     assert_eq!(beside, "copy 3%mind the gap\ncopy 5%");
+    let shifted =
+        render(b"a 1%\nb 1%\x1b[A\ra 2%\nb 2%\x1b[A\ra 3%\nb 3%my note\n\x1b[Aa 4%\nb 4%");
+    assert!(shifted.contains("my note"), "{shifted:?}");
     assert_eq!(redrawn(&["db up 9kB", "db failed 1 MB", "db up 2 MB"]), "db up 2 MB");
 }
 
