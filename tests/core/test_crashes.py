@@ -142,9 +142,13 @@ def test_a_dead_idle_runner_costs_no_run(sup):
 def test_a_request_to_a_frozen_runner_goes_elsewhere_and_runs_once(sup, tmp_path):
     runner = sup.run(["true"]).runner_pid
     eventually(lambda: processes.stat(runner)[0] == "S")
+    # A keeper that is awake would wake its runner.
+    keeper = processes.parent_of(runner)
+    os.kill(keeper, signal.SIGSTOP)
+    eventually(lambda: processes.stat(keeper)[0] == "T")
     os.kill(runner, signal.SIGSTOP)
     done = sup.run(f"echo x >> {tmp_path}/count", shell=True)
-    os.kill(runner, signal.SIGCONT)
+    os.kill(keeper, signal.SIGCONT)
     eventually(lambda: not processes.is_alive(runner))
     assert done.success
     assert (tmp_path / "count").read_text() == "x\n"

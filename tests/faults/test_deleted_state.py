@@ -25,6 +25,46 @@ def test_a_run_whose_fifos_are_deleted_can_be_stopped_by_another_client(sup, hom
     assert sup.run(["echo", "next"]).stdout == b"next\n"
 
 
+def empty_rosters(home):
+    for path in home.glob("live/*/roster"):
+        path.write_bytes(b"")
+
+
+def delete_live(home):
+    for path in home.glob("live/*"):
+        shutil.rmtree(path)
+
+
+@pytest.mark.parametrize("damage", [empty_rosters, delete_live])
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_work_whose_roster_is_lost_reads_as_running_until_it_is_stopped(
+    sup, home, damage, is_batch
+):
+    task = {"command": "setsid sleep 30 & sleep 30"}
+    work = sup.start_batch([task]) if is_batch else sup.start(**task)
+    run = work.task(0) if is_batch else work
+    eventually(lambda: run.status().state == "running")
+    tree = await_sleepers(run, 2)
+    damage(home)
+    with runward.Supervisor() as other:
+        assert other.get(run.id).status().state == "running"
+        stop = other.get(run.id).stop(20)
+    assert (stop.acknowledged, stop.status.outcome, survivors(tree)) == (True, "stopped", [])
+    work.wait(20)
+    assert run.status().outcome == "stopped"
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_a_runner_that_dies_with_its_row_emptied_leaves_nothing(sup, home, is_batch):
+    task = {"command": "setsid sleep 30 & sleep 30"}
+    run = sup.start_batch([task]).task(0) if is_batch else sup.start(**task)
+    runner = eventually(lambda: run.status().pid and run.status().runner_pid)
+    tree = await_sleepers(run, 2)
+    empty_rosters(home)
+    os.kill(runner, signal.SIGKILL)
+    assert (run.wait(20).outcome, survivors(tree)) == ("lost", [])
+
+
 def test_a_batch_whose_fifos_are_deleted_can_be_stopped(sup, home):
     batch = sup.start_batch([["sleep", "30"]] * 5, concurrency=2)
     eventually(lambda: batch.task(1).status().state == "running")

@@ -35,6 +35,8 @@ pub struct Stop {
     /// The round of a batch that is meant. A later one is a retry, and is left alone.
     round: Option<u32>,
     was_running: bool,
+    /// The run's final status, while the leftovers that it handed over meanwhile are stopped.
+    ended: Option<String>,
 }
 
 impl Stop {
@@ -45,11 +47,13 @@ impl Stop {
             began_us: now_us(),
             round: None,
             was_running: false,
+            ended: None,
             request,
         }
     }
 
     fn reply(&self, status: &str, acknowledged: bool) -> Result<Step> {
+        let status = self.ended.as_deref().unwrap_or(status);
         let flags = format!(r#""acknowledged":{acknowledged},"was_running":{}"#, self.was_running);
         Ok(Step::Done(format!(r#"{{"status":{status},{flags}}}"#)))
     }
@@ -95,6 +99,15 @@ impl Operation for Stop {
             Status::Batch(batch) => *self.round.get_or_insert(batch.round) != batch.round,
             Status::Run(_) => false,
         };
+        if let Status::Run(run) = &look.status
+            && let Some(leftovers) = run.leftovers_run_id.as_ref().filter(|_| self.was_running)
+        {
+            // The stop crossed their handover, and they were part of what it was meant for.
+            self.ended = Some(to_json(&look.status));
+            self.watcher = Watcher::new(self.watcher.scope.clone(), leftovers.clone());
+            return self.step(client);
+        }
+
         let acknowledged = is_retried || look.status.state() == State::Finished;
         if acknowledged || has_passed(self.deadline) {
             return self.reply(&to_json(&look.status), acknowledged);

@@ -30,6 +30,8 @@ pub struct Departure {
     pub seat: u32,
     /// What it was working on.
     pub row: Option<Row>,
+    /// With no row, this means that the row was wiped, and it may have been working on anything.
+    pub was_at_work: bool,
     pub tree_clean: bool,
 }
 
@@ -48,7 +50,7 @@ pub struct Runners {
     free_seats: Vec<u32>,
     seats_made: u32,
     /// Runners that died at work, whose trees are not gone yet.
-    died_at_work: Vec<(u32, Row)>,
+    died_at_work: Vec<(u32, Option<Row>)>,
     /// When the sweeps for those trees began, and how they have fared.
     killing: Option<(Instant, Refusals)>,
 }
@@ -97,6 +99,8 @@ impl Runners {
     /// reported peak memory starts from that of the process that spawned it.
     pub fn start_runner(&mut self, link: &OwnedFd, for_batch: bool) -> Result<u32> {
         let seat = self.free_seats.last().copied().unwrap_or(self.seats_made + 1);
+        // So that it does not read as wiped.
+        self.roster.clear(seat).doing("write the roster")?;
         let args = RunnerArgs {
             keeper_args: self.keeper_args.clone(),
             keeper: self.seat.keeper.clone(),
@@ -153,9 +157,11 @@ impl Runners {
         let mut departures = Vec::new();
         while let Reaped::Child { pid, .. } = reap::reap_one() {
             if let Some(Some(seat)) = self.children.remove(&pid) {
-                match self.roster.row(seat).ok().flatten() {
-                    Some(row) => self.died_at_work.push((seat, row)),
-                    None => departures.push(Departure { seat, row: None, tree_clean: true }),
+                let row = self.roster.row(seat).ok().flatten();
+                if row.is_some() || self.roster.is_wiped(seat).unwrap_or(false) {
+                    self.died_at_work.push((seat, row));
+                } else {
+                    departures.push(Departure { seat, row, was_at_work: false, tree_clean: true });
                 }
             }
         }
@@ -164,10 +170,13 @@ impl Runners {
         {
             self.killing = None;
             for (seat, row) in std::mem::take(&mut self.died_at_work) {
-                for run_id in [&row.address.id].into_iter().chain(&row.leftovers_id) {
+                let ids = row
+                    .iter()
+                    .flat_map(|row| [&row.address.id].into_iter().chain(&row.leftovers_id));
+                for run_id in ids {
                     self.record_loss(run_id, seat, tree_clean);
                 }
-                departures.push(Departure { seat, row: Some(row), tree_clean });
+                departures.push(Departure { seat, row, was_at_work: true, tree_clean });
             }
         }
         departures

@@ -1,21 +1,31 @@
-//! `max_memory_mb` and `max_cpu_s`, by looking at the whole tree from time to time.
+//! `max_memory_mb` and `max_cpu_s`: looks at the whole tree from time to time, and at its end.
 
 use std::time::{Duration, Instant};
 
 use super::lifecycle::Cause;
 use super::tree::Tree;
 use crate::spec::RunSpec;
-use crate::sys::processes;
+use crate::sys::memory::{self, Holder};
+use crate::sys::processes::{self, Process};
 
 const INTERVAL: Duration = Duration::from_millis(25);
 /// On a crowded machine, sample less often and not for more than a tenth of the time.
 const REST_PER_WORK: u32 = 10;
 const MIB: f64 = (1 << 20) as f64;
 
+/// A limit that has been passed, with the reason in words.
+pub type Breach = (Cause, String);
+
 pub struct Sampler {
     max_memory_mb: Option<f64>,
     max_cpu_s: Option<f64>,
     pub due: Instant,
+    /// The tree at the last sample, zombies included, by pid.
+    seen: Vec<Process>,
+    /// The time of those that have gone since, as last seen.
+    departed_cpu_s: f64,
+    /// The most that the tree is known to have used.
+    pub cpu_s: f64,
 }
 
 impl Sampler {
@@ -25,37 +35,79 @@ impl Sampler {
             max_memory_mb,
             max_cpu_s,
             due: Instant::now() + INTERVAL,
+            seen: Vec::new(),
+            departed_cpu_s: 0.0,
+            cpu_s: 0.0,
         })
     }
 
-    /// The limit that the tree is over, with the reason in words.
-    pub fn sample(&mut self, tree: &Tree) -> Option<(Cause, String)> {
+    pub fn sample(&mut self, tree: &Tree) -> Option<Breach> {
         let began = Instant::now();
-        let breach = self.find_breach(tree);
+        let mut members = Vec::new();
+        let runner = std::process::id() as i32;
+        processes::visit_descendants(runner, |_| false, |process, _| members.push(*process));
+        self.count_cpu(tree, members);
+
+        let breach = self.cpu_breach(self.cpu_s).or_else(|| self.memory_breach());
         self.due = Instant::now() + INTERVAL.max(began.elapsed() * REST_PER_WORK);
         breach
     }
 
-    fn find_breach(&self, tree: &Tree) -> Option<(Cause, String)> {
-        let members = tree.members();
-        let cpu_s = tree.cpu.as_secs_f64() + members.iter().map(|member| member.cpu_s).sum::<f64>();
-        if let Some(limit) = self.max_cpu_s.filter(|&limit| cpu_s > limit) {
-            return Some((
-                Cause::Cpu,
-                format!(
-                    "max_cpu_s: the tree used {cpu_s:.2} s of CPU, over the limit of {limit} s"
-                ),
-            ));
+    /// What the kernel's own account of the reaped shows, which the samples may have missed.
+    pub fn last_look(&self, tree: &Tree) -> Option<Breach> {
+        let peak = self.peak_breach(tree.max_rss_bytes);
+        // A program's peak is never reported as less than ours.
+        let own_peak = peak.filter(|_| tree.max_rss_bytes > memory::own_peak_bytes());
+        self.cpu_breach(tree.cpu.as_secs_f64()).or(own_peak)
+    }
+
+    fn count_cpu(&mut self, tree: &Tree, mut members: Vec<Process>) {
+        let identity = |process: &Process| (process.pid, process.started);
+        let own = |process: &Process| process.cpu_s - process.reaped_cpu_s;
+        members.sort_by_key(identity);
+        for earlier in &self.seen {
+            let is_listed = members.binary_search_by_key(&identity(earlier), identity).is_ok();
+            if !is_listed && !earlier.still_exists() {
+                self.departed_cpu_s += own(earlier);
+            }
         }
-        let limit = self.max_memory_mb?;
-        let mib = |bytes: fn(&processes::Process) -> u64| {
-            members.iter().map(bytes).sum::<u64>() as f64 / MIB
-        };
+
+        // Where SIGCHLD is ignored, the kernel adds a child's time to nobody's.
+        let by_members: f64 = members.iter().map(|member| member.reaped_cpu_s).sum();
+        let ended = self.departed_cpu_s.max(tree.cpu.as_secs_f64() + by_members);
+        self.cpu_s = self.cpu_s.max(ended + members.iter().map(own).sum::<f64>());
+        self.seen = members;
+    }
+
+    fn cpu_breach(&self, cpu_s: f64) -> Option<Breach> {
+        let limit = self.max_cpu_s.filter(|&limit| cpu_s > limit)?;
+        let used = format!("the tree used {cpu_s:.2} s of CPU");
+        Some((Cause::Cpu, format!("max_cpu_s: {used}, over the limit of {limit} s")))
+    }
+
+    fn memory_breach(&self) -> Option<Breach> {
+        self.max_memory_mb?;
+        let holders: Vec<_> = self.seen.iter().filter(|one| one.alive).map(Holder::of).collect();
+        let sizes = || holders.iter().map(|holder| holder.rss_bytes);
+        let in_memfds = memory::memfd_bytes(&holders);
         // Resident sizes are cheap, but count a shared page once for each process that maps it.
-        if mib(|member| member.rss_bytes) <= limit {
-            return None;
-        }
-        let used = mib(processes::proportional_bytes);
-        (used > limit).then(|| (Cause::Memory, format!("max_memory_mb: the tree used {used:.0} MiB of memory, over the limit of {limit} MiB")))
+        self.over_memory("the tree", sizes().sum::<u64>() + in_memfds)?;
+
+        let shares = holders.iter().map(Holder::proportional_bytes);
+        let (all, shared) = shares.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        // The pages of a memfd may be among those that are mapped.
+        let used = all + in_memfds.saturating_sub(shared);
+        self.over_memory("the tree", used).or_else(|| self.peak_breach(sizes().max()?))
+    }
+
+    fn peak_breach(&self, bytes: u64) -> Option<Breach> {
+        self.over_memory("a process", bytes)
+    }
+
+    fn over_memory(&self, user: &str, bytes: u64) -> Option<Breach> {
+        let mib = bytes as f64 / MIB;
+        let limit = self.max_memory_mb.filter(|&limit| mib > limit)?;
+        let used = format!("{user} used {mib:.0} MiB of memory");
+        Some((Cause::Memory, format!("max_memory_mb: {used}, over the limit of {limit} MiB")))
     }
 }

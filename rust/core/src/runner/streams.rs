@@ -1,5 +1,7 @@
 //! A program's standard input, output and error, moved without ever blocking the runner.
 
+mod inlet;
+
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
@@ -7,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 
+use self::inlet::Inlet;
 use super::Work;
 use super::context::RunnerContext;
 use super::terminal::Terminal;
@@ -15,7 +18,7 @@ use crate::store::control::{Action, Fifo, Mailbox};
 use crate::store::home::Home;
 use crate::store::output;
 use crate::store::record::Event;
-use crate::sys::poll::Poll;
+use crate::sys::poll::{self, Poll};
 use crate::sys::process_details::{PipeId, pipe_id};
 use crate::sys::signal::Inbox;
 use crate::sys::{fifo, file, pty};
@@ -111,13 +114,6 @@ pub fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((ours, theirs))
 }
 
-struct Inlet {
-    pipe: OwnedFd,
-    backlog: VecDeque<u8>,
-    closing: bool,
-    mid_line: bool,
-}
-
 pub struct Streams {
     /// With `merge_output` or a terminal there is one, for both streams.
     outlets: Vec<Outlet>,
@@ -158,13 +154,11 @@ impl Streams {
                 (outlets, None, given_input, None)
             }
         };
-        let first = spec.input.clone().unwrap_or_default().0;
-        let inlet = input.map(|pipe| Inlet {
-            pipe,
-            mid_line: ends_mid_line(&first).unwrap_or(false),
-            backlog: first.into(),
-            closing: mode == Stdin::Closed,
-        });
+        let mut inlet =
+            input.map(|pipe| Inlet::new(pipe, terminal.is_some(), mode == Stdin::Closed));
+        if let (Some(inlet), Some(first)) = (&mut inlet, &spec.input) {
+            inlet.add(&first.0);
+        }
         let senders = (mode != Stdin::Closed)
             .then(|| Mailbox::create(&Fifo::Input.path(&runner.home, &runner.seat)))
             .transpose()
@@ -195,6 +189,11 @@ impl Streams {
         self.outlets.iter().flat_map(|outlet| &outlet.tee).any(|tee| !tee.unsent.is_empty())
     }
 
+    /// Whether the program has printed something that we have not got to yet.
+    pub fn has_unread(&self) -> bool {
+        self.outlets.iter().any(|outlet| poll::is_readable(&outlet.pipe))
+    }
+
     /// The group that a terminal's keys would signal.
     pub fn foreground_group(&self) -> Option<i32> {
         self.terminal.as_ref()?;
@@ -214,7 +213,7 @@ impl Streams {
             }
         }
         let backlog = self.inlet.as_ref().map_or(0, |inlet| inlet.backlog.len());
-        if let Some(inlet) = self.inlet.as_ref().filter(|_| backlog > 0) {
+        if let Some(inlet) = self.inlet.as_ref().filter(|inlet| inlet.has_unwritten()) {
             poll.writable(label(Flow::Input), &inlet.pipe);
         }
         if let Some(senders) = self.senders.as_ref().filter(|_| backlog < BACKLOG_BYTES) {
@@ -241,10 +240,7 @@ impl Streams {
     pub fn accept(&mut self, action: Action) {
         let Some(inlet) = self.inlet.as_mut().filter(|inlet| !inlet.closing) else { return };
         match (action, &mut self.terminal) {
-            (Action::Input(text), _) => {
-                inlet.mid_line = ends_mid_line(&text.0).unwrap_or(inlet.mid_line);
-                inlet.backlog.extend(text.0);
-            }
+            (Action::Input(text), _) => inlet.add(&text.0),
             (Action::Eof, Some(_)) => inlet
                 .backlog
                 .extend(pty::end_of_file(&inlet.pipe, std::mem::take(&mut inlet.mid_line))),
@@ -261,11 +257,11 @@ impl Streams {
     }
 
     fn feed(&mut self, work: &mut Work) {
-        let is_over = |inlet: &mut Inlet| {
-            !write_some(&inlet.pipe, &mut inlet.backlog)
-                || inlet.closing && inlet.backlog.is_empty()
-        };
-        if self.inlet.take_if(is_over).is_some() && self.senders.is_some() {
+        if self.inlet.as_mut().is_none_or(Inlet::feed) {
+            return;
+        }
+        self.inlet = None;
+        if self.senders.is_some() {
             // It only makes a later sender's error clearer.
             let _ = work.record(Event::InputClosed);
         }
@@ -353,8 +349,4 @@ impl Streams {
         let tees = self.outlets.into_iter().filter_map(|outlet| outlet.tee);
         tees.filter(|tee| !tee.unsent.is_empty()).collect()
     }
-}
-
-fn ends_mid_line(bytes: &[u8]) -> Option<bool> {
-    bytes.last().map(|last| !matches!(last, b'\n' | b'\r'))
 }

@@ -173,6 +173,10 @@ impl Supervision<'_, '_> {
         if self.deadline.take_if(|at| *at <= now).is_some() {
             self.end(Cause::Deadline, grace, None, None);
         }
+        // Behind a slow foreground reader, a program is held up and not silent.
+        if self.idle_deadline.is_some_and(|at| at <= now) && self.streams.has_unread() {
+            self.idle_deadline = self.work.spec.idle_timeout().map(|timeout| now + timeout);
+        }
         if self.idle_deadline.take_if(|at| *at <= now).is_some() {
             let seconds = self.work.spec.idle_timeout_s.unwrap_or_default();
             let reason = format!("idle_timeout_s: no output for {seconds} s");
@@ -343,7 +347,13 @@ impl Supervision<'_, '_> {
             Some(Exit::Signal(number)) => (None, Some(number)),
             None => (None, None),
         };
-        let outcome = match (lifecycle.cause, number) {
+        let sampler = self.sampler.as_ref();
+        let missed =
+            sampler.filter(|_| lifecycle.cause.is_none()).and_then(|it| it.last_look(&tree));
+        let (cause, reason) =
+            missed.map_or((lifecycle.cause, reason), |(cause, reason)| (Some(cause), Some(reason)));
+        let cpu = tree.cpu.max(spec::seconds(sampler.map_or(0.0, |sampler| sampler.cpu_s)));
+        let outcome = match (cause, number) {
             (Some(Cause::Stop), _) => Outcome::Stopped,
             (Some(Cause::Deadline | Cause::Idle), _) => Outcome::Timeout,
             (Some(Cause::Memory | Cause::Cpu), _) => Outcome::Limit,
@@ -356,7 +366,7 @@ impl Supervision<'_, '_> {
         let failed_write = work.outputs.iter().find_map(|output_file| output_file.error.as_ref());
         let usage = Usage {
             duration_us: began.elapsed().as_micros() as u64,
-            cpu_us: (tree.cpu - cpu_before).as_micros() as u64,
+            cpu_us: (cpu - cpu_before).as_micros() as u64,
             max_rss_bytes: tree.max_rss_bytes,
             leftovers_killed,
             produced: extents.map(|extent| extent.produced),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::store::output::Screen;
 use crate::store::sealed;
-use crate::sys::file;
+use crate::sys::{file, memory};
 
 /// Storing the screen costs far more than updating it, so a busy one is stored this often.
 const STORE_INTERVAL: Duration = Duration::from_millis(20);
@@ -87,6 +87,12 @@ impl Terminal {
             // On a full disk the screen goes stale, and the stream reports the loss.
             let _ = sealed::write(file, &snapshot);
         }
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        memory::note_growth();
     }
 }
 

@@ -16,7 +16,7 @@ use super::home::Home;
 use super::roster::Roster;
 use crate::error::Context;
 use crate::os_text::OsText;
-use crate::sys::{fifo, file, processes};
+use crate::sys::{fifo, file, hangups, processes};
 
 const VERSION: u32 = 1;
 /// The most input that fits one atomic write, at six bytes of JSON for each byte.
@@ -106,7 +106,7 @@ impl Fifo {
                 path.file_name().unwrap_or_default().to_string_lossy()
             ));
             let held = || {
-                let pid = Roster::open(home, &seat.keeper).ok()??.row(seat.number).ok()??.pid;
+                let pid = Roster::find(home, &seat.keeper).ok()??.row(seat.number).ok()??.pid;
                 processes::open_files(pid).find(|(_, target)| target.ends_with(&deleted))
             };
             match (cause.kind() == io::ErrorKind::NotFound).then(held).flatten() {
@@ -131,6 +131,9 @@ pub(crate) fn post(mut fifo: &File, to: &Address, action: Action) -> io::Result<
 /// dead already they watch its keeper, which is cleaning up after it. A None among them is a
 /// subscription that failed, and the caller must look again soon.
 pub(crate) fn subscribe(home: &Home, seat: &Seat, bells: &[Fifo]) -> Vec<Option<File>> {
+    if hangups::are_unreliable() {
+        return vec![None];
+    }
     // A FIFO's writer is told when the last reader has gone.
     match Fifo::Control.reach(home, seat, fifo::open_writer) {
         Ok(death) => {
@@ -145,10 +148,12 @@ pub(crate) fn subscribe(home: &Home, seat: &Seat, bells: &[Fifo]) -> Vec<Option<
 }
 
 /// A descriptor that hangs up at the next ring. Bells are made by the first to listen.
+/// It fails on a kernel where bells do not work, so that the caller uses its timer.
 pub(crate) fn listen(bell: &Path) -> io::Result<File> {
-    fifo::open_reader(bell).or_else(|_| {
+    hangups::require(bell.parent().unwrap_or(bell))?;
+    hangups::listen(bell).or_else(|_| {
         fifo::make(bell)?;
-        fifo::open_reader(bell)
+        hangups::listen(bell)
     })
 }
 

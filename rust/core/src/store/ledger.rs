@@ -154,7 +154,7 @@ impl Ledger {
         while !self.summary.finished && !roster::keeper_is_alive(home, &self.summary.keeper)? {
             let keeper = self.summary.keeper.clone();
             let rows =
-                Roster::open(home, &keeper)?.map(|roster| roster.supervised()).transpose()?;
+                Roster::find(home, &keeper)?.map(|roster| roster.supervised()).transpose()?;
             // After the locks, so that whatever the dead wrote is seen.
             self.replay(home)?;
             if self.summary.keeper == keeper {

@@ -3,11 +3,12 @@
 //! Each keeper has one roster file. Seat 0 is the keeper and the others are its runners. The
 //! process in seat N holds a lock on byte N, and writes what it is working on into row N.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use super::address::{Address, KEEPER_SEAT, Seat};
 use super::home::{Home, names_in};
@@ -16,9 +17,11 @@ pub use super::origin::{Origin, origin};
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::ids::{self, checksum};
-use crate::sys::{file, host};
+use crate::sys::{file, host, processes};
 
 const ROW_BYTES: usize = 64;
+/// The first byte of a row with no work. It is not 0, so that a wiped row can be told from one.
+const VACANT: u8 = b'-';
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -160,17 +163,49 @@ impl Roster {
         Ok(file.map(|file| Self { file, path, liveness }))
     }
 
+    /// For a keeper that has had work. If its roster has been deleted, a runner still holds it open.
+    pub fn find(home: &Home, keeper: &str) -> Result<Option<Self>> {
+        let opened = Self::open(home, keeper)?;
+        if opened.is_some() || origin(keeper) != Origin::ThisBoot || !ids::is_hex(keeper) {
+            return Ok(opened);
+        }
+
+        // The search goes through every process, and a keeper that is gone stays so.
+        static GONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        if GONE.try_lock().is_ok_and(|gone| gone.contains(keeper)) {
+            return Ok(None);
+        }
+        let deleted = format!("{keeper}/roster (deleted)");
+        let runners = processes::with_argument(keeper);
+        let held = runners.flat_map(processes::open_files).find(|(_, to)| to.ends_with(&deleted));
+        if held.is_none()
+            && let Ok(mut gone) = GONE.try_lock()
+        {
+            gone.insert(keeper.to_owned());
+        }
+
+        let path = Self::path(home, keeper);
+        let file = held.and_then(|(link, _)| File::open(link).ok());
+        Ok(file.map(|file| Self { file, path, liveness: Liveness::ByLock }))
+    }
+
     pub fn write(&self, seat: u32, row: &Row) -> Result<()> {
         self.file.write_all_at(&row.encode(), offset(seat)).at("write", &self.path)
     }
 
     pub fn clear(&self, seat: u32) -> io::Result<()> {
-        self.file.write_all_at(&[0], offset(seat))
+        self.file.write_all_at(&[VACANT], offset(seat))
     }
 
     pub fn row(&self, seat: u32) -> Result<Option<Row>> {
         let bytes = file::read_range(&self.file, offset(seat), ROW_BYTES).at("read", &self.path)?;
         Ok(Row::decode(&bytes))
+    }
+
+    /// Whether something else has emptied the row, which then says nothing of the seat's work.
+    pub fn is_wiped(&self, seat: u32) -> Result<bool> {
+        let bytes = file::read_range(&self.file, offset(seat), ROW_BYTES).at("read", &self.path)?;
+        Ok(bytes.iter().all(|&byte| byte == 0))
     }
 
     /// Whether the seat is taken, or with None, any seat.
@@ -210,15 +245,19 @@ fn offset(seat: u32) -> u64 {
 /// Whether the run can still get a final status. Ask this first and read its record second:
 /// a runner writes that status before it clears its row.
 pub fn is_supervised(home: &Home, seat: &Seat, address: &Address) -> Result<bool> {
-    let Some(roster) = Roster::open(home, &seat.keeper)? else {
+    let Some(roster) = Roster::find(home, &seat.keeper)? else {
         return Ok(is_presumed_alive(home, &seat.keeper));
     };
-    Ok(roster.row(seat.number)?.is_some_and(|row| row.names(address))
+    let may_have_it = match roster.row(seat.number)? {
+        Some(row) => row.names(address),
+        None => roster.is_wiped(seat.number)?,
+    };
+    Ok(may_have_it
         && (roster.is_taken(Some(KEEPER_SEAT))? || roster.is_taken(Some(seat.number))?))
 }
 
 pub fn keeper_is_alive(home: &Home, keeper: &str) -> Result<bool> {
-    match Roster::open(home, keeper)? {
+    match Roster::find(home, keeper)? {
         Some(roster) => roster.is_taken(Some(KEEPER_SEAT)),
         None => Ok(is_presumed_alive(home, keeper)),
     }

@@ -76,10 +76,11 @@ pub fn own_executable() -> io::Result<std::process::Command> {
     Ok(command)
 }
 
-/// A command that inherits nothing of the environment but the machine's name.
+/// A command that inherits nothing of the environment but the machine's name and a test switch.
 pub fn command(path: &std::path::Path) -> std::process::Command {
     let mut command = std::process::Command::new(path);
     command.env_clear().envs(host::given_name().map(|name| (host::MACHINE_VARIABLE, name)));
+    command.envs(super::hangups::switch());
     command
 }
 

@@ -14,6 +14,8 @@ pub struct Process {
     pub alive: bool,
     /// Its own time and that of the children it has reaped.
     pub cpu_s: f64,
+    /// The children's part of that.
+    pub reaped_cpu_s: f64,
     pub rss_bytes: u64,
 }
 
@@ -41,14 +43,16 @@ pub fn look_up(pid: i32) -> Option<Process> {
     if field(38)? == -1 {
         return None;
     }
-    let ticks = field(14)? + field(15)? + field(16)? + field(17)?;
+    let (own, reaped) = (field(14)? + field(15)?, field(16)? + field(17)?);
+    let seconds = |ticks: i64| ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
     Some(Process {
         pid,
         parent: field(4)? as i32,
         group: field(5)? as i32,
         started: field(22)? as u64,
         alive: !matches!(fields[0], "Z" | "X") || field(20)? > 1,
-        cpu_s: ticks as f64 / rustix::param::clock_ticks_per_second() as f64,
+        cpu_s: seconds(own + reaped),
+        reaped_cpu_s: seconds(reaped),
         rss_bytes: field(24)? as u64 * rustix::param::page_size() as u64,
     })
 }
@@ -96,6 +100,7 @@ pub fn look_up(pid: i32) -> Option<Process> {
         started: info.pbi_start_tvsec * 1_000_000 + info.pbi_start_tvusec,
         alive: info.pbi_status != libc::SZOMB,
         cpu_s: 0.0,
+        reaped_cpu_s: 0.0,
         rss_bytes: 0,
     })
 }
@@ -191,22 +196,9 @@ pub fn count_zombies_of_init(name: &str) -> usize {
     orphans.filter(|process| !process.alive && is_named(process.pid)).count()
 }
 
-/// Memory with shared pages divided among their sharers. Far slower to read than `rss_bytes`.
-pub fn proportional_bytes(process: &Process) -> u64 {
-    let rollup = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid));
-    let kib = |text: &str| -> Option<u64> {
-        text.lines()
-            .find_map(|line| line.strip_prefix("Pss:"))?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    match rollup {
-        Ok(text) => kib(&text).unwrap_or(0) * 1024,
-        Err(_) if process.still_exists() => process.rss_bytes,
-        Err(_) => 0,
-    }
+/// The processes that have `text` somewhere in an argument.
+pub fn with_argument(text: &str) -> impl Iterator<Item = i32> {
+    pids().filter(move |&pid| command_line(pid).iter().any(|word| word.contains(text)))
 }
 
 /// The links in a process's descriptor table, each with what it points to.

@@ -35,3 +35,11 @@ pub fn end_of_file(terminal: impl AsFd, mid_line: bool) -> Vec<u8> {
     let twice = mid_line && modes.local_modes.contains(termios::LocalModes::ICANON);
     vec![modes.special_codes[SpecialCodeIndex::VEOF]; 1 + usize::from(twice)]
 }
+
+/// The end-of-file key, if the terminal is gathering input into lines.
+pub fn canonical_end_of_file(terminal: impl AsFd) -> Option<u8> {
+    let modes = termios::tcgetattr(terminal).ok()?;
+    let key = modes.special_codes[SpecialCodeIndex::VEOF];
+    let is_canonical = modes.local_modes.contains(termios::LocalModes::ICANON);
+    (is_canonical && key != libc::_POSIX_VDISABLE).then_some(key)
+}

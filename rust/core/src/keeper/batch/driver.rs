@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::offers::{NAP, Offers};
 use super::opening::{self, Opened};
@@ -24,6 +24,8 @@ use crate::store::{running_limit, troubles};
 use crate::sys::channel::Channel;
 use crate::sys::poll::{self, Poll};
 use crate::{Error, Result};
+
+const LIMIT_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 enum Wake {
@@ -52,6 +54,8 @@ struct Keeper {
     reserve: JournalReserve,
     offers: Offers,
     limit_bell: Option<File>,
+    /// When to read the limit again, where its bell cannot be listened to.
+    limit_check: Option<Instant>,
     timer: Option<Instant>,
     /// When the last two tasks were reported, the later one first.
     reported: [Option<Instant>; 2],
@@ -101,6 +105,7 @@ pub fn keep(
         reserve: JournalReserve::default(),
         offers: Offers::new(),
         limit_bell: None,
+        limit_check: None,
         timer: None,
         reported: [None; 2],
         false_starts: 0,
@@ -184,8 +189,9 @@ impl Keeper {
         poll.readable(Wake::Signals, &self.runners.inbox);
 
         let sweep = self.runners.next_sweep();
+        let limit_check = self.limit_check.take();
         let mut must_reap = sweep.is_some();
-        for wake in poll.wait([sweep, until, self.timer].into_iter().flatten().min()) {
+        for wake in poll.wait([sweep, until, self.timer, limit_check].into_iter().flatten().min()) {
             match wake {
                 Wake::Owner => {
                     self.watching_owner = false;
@@ -274,6 +280,7 @@ impl Keeper {
 
         let workspace = &self.round.plan.header.place.workspace;
         self.limit_bell = running_limit::listen_for_change(&self.runners.home, workspace);
+        self.limit_check = self.limit_bell.is_none().then(|| Instant::now() + LIMIT_INTERVAL);
         // The limit may have changed before we listened.
         is_full(self)
     }
@@ -411,7 +418,7 @@ impl Keeper {
                     self.round.summary.warnings.note_end(task, &ended);
                     Event::Stored { task, tally: ended.tally(), again: ended.again }
                 }
-                None if at_work_on == Some(task) => {
+                None if at_work_on.map_or(departure.was_at_work, |at| at == task) => {
                     Event::Ended(task, Box::new(Ended::lost(departure.tree_clean)))
                 }
                 // A runner fills in its row before it does anything else.
