@@ -1,6 +1,6 @@
 """The shapes of requests and replies: plain data, which a remote target carries unchanged.
 
-Only type checkers import this, since making so many classes would slow every start. A run's
+Import this under `TYPE_CHECKING`, since making so many classes would slow every start. A run's
 fields and a status pass through whole, so of those it lists just the keys that Python looks at.
 """
 

@@ -39,8 +39,8 @@ def test_every_operation_has_its_types():
     assert SHAPES.keys() == set(OPERATIONS.values())
 
 
-def test_a_spec_has_only_keys_that_are_fields():
-    assert _wire.Spec.__annotations__.keys() <= _fields.TASK.keys()
+def test_a_spec_has_fields_and_what_the_service_alone_sets():
+    assert _wire.Spec.__annotations__.keys() - _fields.TASK.keys() == {"leftovers_timeout_s"}
 
 
 def test_real_requests_and_replies_fit_their_types():
@@ -84,14 +84,29 @@ def new_operation():
     del OPERATIONS["polish"]
 
 
-def test_the_guard_denies_an_operation_that_it_has_no_rules_for(sup, home, new_operation):
+@pytest.mark.parametrize(
+    ("follows_default", "default", "refusal"),
+    [
+        (False, "allow", "denies this: it has no rules"),
+        (True, "deny", "denies this: the default is deny"),
+        (True, "ask", "waits for the owner"),
+        (True, "allow", "no operation polish"),
+    ],
+)
+def test_the_guard_lets_a_new_operation_reach_the_core_only_as_the_table_says(
+    sup, home, new_operation, follows_default, default, refusal
+):
+    new_operation.follows_default = follows_default
     service = GuardedService()
-    service.guard = Guard(str(home), Policy())
-    request = {"id": sup.run(["true"]).id}
+    service.guard = Guard(str(home), Policy(default))
+    run, request = sup.run(["true"], name="web"), {"id": "web"}
     call = service.for_caller(Caller()).dispatch(service.registry.local, new_operation, request)
-    with pytest.raises(runward.DeniedError, match="no rules"):
+    with pytest.raises(runward.Error, match=refusal):
         run_blocking(call)
     service.close()
+    logged = next(service.guard.audit.read())
+    assert logged["operation"] == "polish"
+    assert not follows_default or logged["id"] == run.id
 
 
 def test_ray_refuses_an_operation_that_is_not_marked_for_it(home, new_operation):

@@ -6,7 +6,7 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from runward._fields import TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
@@ -21,6 +21,7 @@ from runward.guard.policy import Policy, Verdict, strictest
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.local import LocalTarget
+from runward.targets.operations import Operation
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -69,23 +70,32 @@ class Examiner:
         self._plain = Records(home, "plain")
 
     def examine(
-        self, target: Target, operation: object, scope: wire.Scope, request: object
+        self,
+        target: Target,
+        operation: Operation[Any, Any],
+        scope: wire.Scope,
+        request: Mapping[str, object],
     ) -> Op[Action]:
         """A name in `request` becomes the id that was judged. What has no rules is denied."""
         if operations.START.matches(request, operation):
             return (yield from self._start(target, request, [request["spec"]]))
         if operations.START_BATCH.matches(request, operation):
             return (yield from self._start(target, request, request["tasks"], request["options"]))
-        if operations.LIMIT.matches(request, operation):
-            verdict = Verdict(self._policy.default, f"the default is {self._policy.default}")
-            return Action(verdict, request, request)
-        status = yield from target.status(scope, cast("wire.About", request)["id"])
+        default = Verdict(self._policy.default, f"the default is {self._policy.default}")
+        if operation.follows_default and "id" not in request:
+            return Action(default, request, request)
+
+        about = cast("wire.About", request)
+        status = yield from target.status(scope, about["id"])
         if operations.RETRY.matches(request, operation):
             action = yield from self._retry(target, scope, request, status)
         elif operations.SEND.matches(request, operation):
             action = yield from self._send(target, request, status)
         elif operations.STOP.matches(request, operation):
             action = self._stop(request, status)
+        elif operation.follows_default:
+            about["id"] = id_of(status)
+            action = Action(default, request, request)
         else:
             action = Action(Verdict("deny", "it has no rules for this operation"), {}, {})
         return dataclasses.replace(action, workspace=status["workspace"])

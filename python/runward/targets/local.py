@@ -56,9 +56,15 @@ class LocalTarget(Target):
         return cast("Op[Reply]", self.call_decoded(operation.name, scope, request))
 
     def call_decoded(self, name: str, scope: Any, request: Any) -> Op[Json]:
-        """`call`, for a message that has come from another machine."""
-        op: Op[Json] = getattr(self, f"_{name}")(_encode_scope(*scope.items()), request)
-        return op
+        """`call`, for a message that has come from another machine.
+
+        An operation with no method of its name here is one call to the core.
+        """
+        encoded_scope = _encode_scope(*scope.items())
+        if method := getattr(self, f"_{name}", None):
+            return cast("Op[Json]", method(encoded_scope, request))
+        carry_out = partial(self.client.carry_out, name, encoded_scope, _encode(request))
+        return _decode(blocking(carry_out))
 
     def close(self) -> None:
         self.client.close()
@@ -163,13 +169,6 @@ class LocalTarget(Target):
 
     def _list(self, scope: str, request: wire.List) -> Op[wire.ListReply]:
         return _decode(blocking(partial(self.client.list, scope, _encode(request))))
-
-    def _tasks(self, scope: str, request: wire.Tasks) -> Op[wire.TasksReply]:
-        return _decode(blocking(partial(self.client.tasks, scope, request["id"], _encode(request))))
-
-    def _processes(self, scope: str, request: wire.About) -> Op[wire.ProcessesReply]:
-        found = yield from blocking(partial(self.client.processes, scope, request["id"]))
-        return {"processes": json.loads(found)}
 
     def _limit(self, scope: str, request: wire.Limit) -> Op[wire.Limit]:
         if "max_running" in request:

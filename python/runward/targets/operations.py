@@ -23,6 +23,7 @@ class Operation(Generic[Request, Reply]):
         name: str,
         *,
         mutates: bool = True,
+        follows_default: bool = False,
         resend: Literal["never", "as_is", "by_id", "by_key"] = "never",
         doubt: str = "It may have taken effect on {}: look before sending it again.",
         specs: Callable[[Request], Iterable[wire.Spec]] = lambda request: (),
@@ -33,6 +34,8 @@ class Operation(Generic[Request, Reply]):
         self.name = name
         #: The guard judges and logs it, and a server sees it through even if its caller has gone.
         self.mutates = mutates
+        #: It neither runs nor ends a program, so it needs no rule of its own in the guard.
+        self.follows_default = follows_default
         #: What makes it safe to send again after a silence: that a repeat does no harm, that the
         #: request has the id of the work it makes, or a key, which is made up if it has none.
         self.resend = resend
@@ -104,4 +107,6 @@ SEND: Operation[wire.Send, wire.SendReply] = Operation(
     doubt="The input may have reached {}: read its output before sending it again.",
     on_ray=True,
 )
-LIMIT: Operation[wire.Limit, wire.Limit] = Operation("limit", resend="as_is", doubt="", on_ray=True)
+LIMIT: Operation[wire.Limit, wire.Limit] = Operation(
+    "limit", follows_default=True, resend="as_is", doubt="", on_ray=True
+)

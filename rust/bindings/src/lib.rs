@@ -15,7 +15,8 @@ use pyo3::types::PyBytes;
 use runward_core::client::{Start, Stop, Wait, parse, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::operations::Operation;
 
@@ -49,6 +50,12 @@ fn duplicate(descriptor: i32) -> Result<OwnedFd> {
     #[allow(unsafe_code)]
     let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
     borrowed.try_clone_to_owned().map_err(|cause| Error::system("pass on a descriptor", &cause))
+}
+
+/// What every request about existing work has.
+#[derive(Deserialize)]
+struct About {
+    id: String,
 }
 
 #[pyclass(frozen)]
@@ -157,8 +164,20 @@ impl Client {
         self.json(py, scope, |client, scope| client.list(scope, &parse(query)?))
     }
 
-    fn tasks(&self, py: Python, scope: &str, batch_id: &str, query: &str) -> PyResult<String> {
-        self.json(py, scope, |client, scope| client.tasks(scope, batch_id, &parse(query)?))
+    /// The operations of Python's table that are one call, with no more to them than JSON.
+    fn carry_out(
+        &self,
+        py: Python,
+        operation: &str,
+        scope: &str,
+        request: &str,
+    ) -> PyResult<String> {
+        let id = || parse::<About>(request).map(|about| about.id);
+        self.call(py, scope, |client, scope| match operation {
+            "tasks" => Ok(to_json(&client.tasks(scope, &id()?, &parse(request)?)?)),
+            "processes" => Ok(json!({"processes": client.processes(scope, &id()?)?}).to_string()),
+            _ => Err(Error::invalid(format!("the core has no operation {operation}"), "")),
+        })
     }
 
     fn read_text(&self, py: Python, scope: &str, reference: &str, query: &str) -> PyResult<String> {
@@ -233,10 +252,6 @@ impl Client {
         cols: u16,
     ) -> PyResult<()> {
         self.call(py, scope, |client, scope| client.resize(scope, reference, rows, cols))
-    }
-
-    fn processes(&self, py: Python, scope: &str, reference: &str) -> PyResult<String> {
-        self.json(py, scope, |client, scope| client.processes(scope, reference))
     }
 
     fn max_running(&self, py: Python, scope: &str) -> PyResult<Option<u32>> {

@@ -12,7 +12,7 @@ import time
 import traceback
 from typing import Any, cast
 
-from runward import _fields, _native
+from runward import _fields, _native, _wire
 from runward._async_driver import run_async
 from runward._errors import Error, NotFoundError, StorageError, UnsupportedError
 from runward._ops import Json
@@ -22,6 +22,8 @@ from runward.targets.local import LocalTarget
 from runward.targets.operations import OPERATIONS
 from runward.targets.ssh import protocol
 
+#: The service sets some that no caller can give.
+_SPEC_KEYS = _fields.TASK.keys() | _wire.Spec.__annotations__.keys()
 _LINGER_S = 10.0
 _SAME_VERSION = "Install the same version of runward on both hosts."
 
@@ -150,7 +152,7 @@ def _refuse_the_unknown(name: str, request: Any) -> None:
     unknown = {name}
     if operation := OPERATIONS.get(name):
         unknown = request.get("options", {}).keys() - _fields.BATCH_OPTIONS.keys() - {"defaults"}
-        unknown |= set().union(*operation.specs(request)) - _fields.TASK.keys()
+        unknown |= set().union(*operation.specs(request)) - _SPEC_KEYS
     if unknown:
         message = f"runward {_native.VERSION} does not know {min(unknown)!r:.80}"
         raise UnsupportedError(message, _SAME_VERSION)
