@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 import click
 
 from runward import _fields, _requests
-from runward._ops import Json, Op, run_blocking
+from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, State, Status
-from runward._service import Ref, Service, expect
+from runward._service import Given, Ref, Service, expect
 from runward.cli import common, endings, flags, streams, wording
-from runward.cli.leash import Leash
+from runward.cli.foreground import ForegroundSignals
 from runward.cli.plans.plan import LIST_MARK, Recipe, make_plan
 from runward.cli.plans.template import note_braces
 from runward.cli.progress import ProgressBar
@@ -133,10 +133,10 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
             _print_plan(plan.tasks, showing.as_json)
             raise SystemExit(0)
 
-        def begin(settled: Json, leash: Leash | None) -> Op[BatchStatus]:
-            tasks = leash.until_signalled(plan.tasks) if leash else plan.tasks
+        def begin(settled: Given, signals: ForegroundSignals | None) -> Op[BatchStatus]:
+            tasks = signals.until_signalled(plan.tasks) if signals else plan.tasks
             status = yield from service.start_batch(
-                tasks, fields, spool=leash is not None, lifetime=settled["lifetime"]
+                tasks, fields, spool=signals is not None, lifetime=settled["lifetime"]
             )
             # A million tasks would otherwise stay in memory for as long as they run.
             plan.tasks.clear()
@@ -168,15 +168,15 @@ def retry(
     with common.open_service(workspace) as service:
         before = expect(BatchStatus, run_blocking(service.status(Ref(batch_id, target))))
 
-        def begin(fields: Json, leash: Leash | None) -> Op[BatchStatus]:
+        def begin(fields: Given, signals: ForegroundSignals | None) -> Op[BatchStatus]:
             given = {"lifetime": fields["lifetime"], "idempotency_key": idempotency_key}
-            return service.retry(Ref.of(before), given, spool=leash is not None)
+            return service.retry(Ref.of(before), given, spool=signals is not None)
 
         fields = flags.given({"lifetime": lifetime, "target": before.target})
         _conduct(service, begin, fields, _Showing(**values), detach, before)
 
 
-def _note_places_in_options(fields: Json, marker: str | None) -> None:
+def _note_places_in_options(fields: Given, marker: str | None) -> None:
     texts = {f"-e {name}": text for name, text in fields.get("env", {}).items()}
     texts |= {f"--{name}": fields[name] for name in ("cwd", "input") if name in fields}
     for option, text in texts.items():
@@ -196,15 +196,15 @@ def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:
         sys.stdout.buffer.write(common.exact_bytes(f"{shown}\n"))
 
 
-def _settle_detached(fields: Json) -> None:
+def _settle_detached(fields: dict[str, Any]) -> None:
     if fields.setdefault("lifetime", "detached") != "detached":
         raise click.UsageError("With --detach, a batch must outlive this command.")
 
 
 def _conduct(
     service: Service,
-    begin: Callable[[Json, Leash | None], Op[BatchStatus]],
-    fields: Json,
+    begin: Callable[[Given, ForegroundSignals | None], Op[BatchStatus]],
+    fields: Given,
     showing: _Showing,
     detach: bool,
     before: BatchStatus | None,
@@ -215,9 +215,9 @@ def _conduct(
         status = run_blocking(begin(fields, None))
         print(json.dumps(status.to_json()) if showing.as_json else status.id)
         raise SystemExit(0)
-    with Leash(service, fields) as leash:
-        status = run_blocking(begin({**fields, "lifetime": leash.lifetime}, leash))
-        leash.hold(status)
+    with ForegroundSignals(service, fields) as signals:
+        status = run_blocking(begin({**fields, "lifetime": signals.lifetime}, signals))
+        signals.apply_to(status)
         if before is None or not before.success:
             status = _show(service, status, showing, before)
         if showing.as_json:
@@ -261,7 +261,7 @@ def _show(
     return status
 
 
-def _with_output(service: Service, task: Status) -> Json:
+def _with_output(service: Service, task: Status) -> dict[str, object]:
     flat = task.to_json()
     for stream in streams.DESCRIPTORS:
         data = bytearray()

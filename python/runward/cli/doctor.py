@@ -16,6 +16,7 @@ import click
 
 from runward import _native
 from runward._errors import Error
+from runward._files import make_directory
 from runward._ops import run_blocking
 from runward._results import Outcome, TargetInfo
 from runward._service import Ref, Service
@@ -82,7 +83,7 @@ def doctor(target: str | None, as_json: bool) -> NoReturn:
 
 
 def _check_state(home: str) -> Iterator[Finding]:
-    os.makedirs(home, 0o700, exist_ok=True)
+    make_directory(home)
     free = shutil.disk_usage(home).free
     level: Literal["ok", "warning"] = "ok" if free >= _LITTLE_ROOM_BYTES else "warning"
     yield Finding("state", level, f"{home}, with {wording.size(free)} free")

@@ -13,7 +13,7 @@ from runward._ops import Op, run_blocking
 from runward._results import Outcome, State, Status
 from runward._service import Given, Ref, Service
 from runward.cli import common, endings, flags, streams, terminal
-from runward.cli.leash import Leash
+from runward.cli.foreground import ForegroundSignals
 from runward.cli.logs import LARGEST_PAGE
 from runward.cli.wait import await_condition
 
@@ -78,9 +78,9 @@ def run(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
     """
     fields = _request(argv, values)
     with common.open_service() as service:
-        with Leash(service, fields) as leash, contextlib.ExitStack() as resources:
-            fields["lifetime"] = leash.lifetime
-            status = run_blocking(_see_through(service, fields, leash, resources, as_json))
+        with ForegroundSignals(service, fields) as signals, contextlib.ExitStack() as resources:
+            fields["lifetime"] = signals.lifetime
+            status = run_blocking(_see_through(service, fields, signals, resources, as_json))
         if as_json:
             everything = {"view": "page", "max_bytes": LARGEST_PAGE}
             common.print_json(run_blocking(service.read(Ref.of(status), everything)).to_json())
@@ -91,7 +91,7 @@ def run(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
 def _see_through(
     service: Service,
     fields: dict[str, object],
-    leash: Leash,
+    signals: ForegroundSignals,
     resources: contextlib.ExitStack,
     quiet: bool,
 ) -> Op[Status]:
@@ -112,7 +112,7 @@ def _see_through(
             foreground = [source, *writers]
         spool = not (is_local or quiet)
         status = yield from service.start(fields, run_id=run_id, foreground=foreground, spool=spool)
-    leash.hold(status)
+    signals.apply_to(status)
 
     ref, helpers = Ref.of(status), []
     sinks = {stream: _discard if quiet else streams.own(stream) for stream in streams.DESCRIPTORS}

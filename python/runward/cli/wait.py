@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import click
 
 from runward import _fields
-from runward._ops import Json, Op, deadline_after, run_blocking
+from runward._ops import Op, deadline_after, run_blocking
 from runward._results import BatchStatus, State, Status
-from runward._service import Ref, Service, expect
+from runward._service import Given, Ref, Service, expect
 from runward.cli import common, endings, flags, wording
 
 
@@ -81,7 +81,7 @@ def await_each(
     return statuses
 
 
-def await_condition(service: Service, run: Status, waits: Json) -> Op[tuple[Status, int]]:
+def await_condition(service: Service, run: Status, waits: Given) -> Op[tuple[Status, int]]:
     """The status, and an exit code that is 0 only if what was awaited came about."""
     ref = Ref.of(run)
     status = expect(Status, (yield from service.wait(ref, waits)))

@@ -18,14 +18,14 @@ from runward._service import Given, Ref, Service
 from runward.cli import common
 
 #: Once the work has stopped, its last output gets this long to reach a reader that has stalled.
-_LAST_WORDS_S = 2.0
+_LAST_OUTPUT_S = 2.0
 _SLOW_STOP_S = 1.0
 #: `timeout` and other wrappers signal us and our group too, which is one request and not two.
-_ECHO_S = 0.15
-_LET_GO = 0
+_DUPLICATE_S = 0.15
+_WORK_ENDED = 0
 
 
-class Leash:
+class ForegroundSignals:
     """A signal stops the work, a second one kills it, and a third gives up waiting for that.
 
     A thread sends the stops, since the main one may be blocked on a full pipe. The main one goes
@@ -44,13 +44,13 @@ class Leash:
         self._ref: Ref | None = None
         self._first_signal: int | None = None
         self._has_given_up = False
-        self._deaf_until = 0.0
+        self._ignore_until = 0.0
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self._signals, self._bell = os.pipe()
-        os.set_blocking(self._bell, False)
-        signal.set_wakeup_fd(self._bell)
+        self._signals, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        signal.set_wakeup_fd(self._wakeup)
         for number in self._numbers:
             self._catch(number, self._on_signal)
         return self
@@ -74,7 +74,7 @@ class Leash:
                 raise common.Signalled(self._first_signal)
             yield item
 
-    def hold(self, status: Status | BatchStatus) -> None:
+    def apply_to(self, status: Status | BatchStatus) -> None:
         self._ref = Ref.of(status)
         if isinstance(status, Status):
             self._catch(signal.SIGTSTP, lambda number, frame: None)
@@ -88,7 +88,7 @@ class Leash:
             elif failure is not None and not self._has_given_up:
                 with contextlib.suppress(Error):
                     run_blocking(self._service.stop(self._ref, {}))
-            os.write(self._bell, bytes([_LET_GO]))
+            os.write(self._wakeup, bytes([_WORK_ENDED]))
         signal.set_wakeup_fd(-1)
         if self._first_signal is not None:
             raise common.Signalled(self._first_signal)
@@ -97,11 +97,11 @@ class Leash:
         if self._ref is not None:
             self._watcher.join()
         os.close(self._signals)
-        os.close(self._bell)
+        os.close(self._wakeup)
 
     def _watch(self, ref: Ref) -> None:
         try:
-            if not run_blocking(self._obey_signals(ref)):
+            if not run_blocking(self._act_on_signals(ref)):
                 return
         except Error as error:
             common.note(f"{ref.id} may still be running: {error}")
@@ -110,30 +110,30 @@ class Leash:
         assert main is not None
         signal.pthread_kill(main, next(each for each in self._earlier if each in self._numbers))
 
-    def _obey_signals(self, ref: Ref) -> Op[bool]:
+    def _act_on_signals(self, ref: Ref) -> Op[bool]:
         """Returns whether the main thread must be made to leave."""
         while (number := (yield from self._next_signal(None))) == signal.SIGTSTP:
             yield from self._suspend(ref)
         for kill_after_s in (None, 0):
-            if number == _LET_GO:
+            if number == _WORK_ENDED:
                 break
             yield from self._service.stop(ref, {"grace_s": 0, "kill_after_s": kill_after_s})
             first = yield from together(
                 [self._next_signal(None), self._until_finished(ref)], lambda _: True
             )
             if (number := first.get(0)) is None:
-                number = yield from self._next_signal(deadline_after(_LAST_WORDS_S))
+                number = yield from self._next_signal(deadline_after(_LAST_OUTPUT_S))
                 break
-        return number != _LET_GO
+        return number != _WORK_ENDED
 
     def _next_signal(self, deadline: float | None) -> Op[int | None]:
         while not has_passed(deadline):
             if (yield Wait([self._signals], deadline)):
                 number = os.read(self._signals, 1)[0]
-                if number in (_LET_GO, signal.SIGTSTP):
+                if number in (_WORK_ENDED, signal.SIGTSTP):
                     return number
-                if number in self._numbers and has_passed(self._deaf_until):
-                    self._deaf_until = time.monotonic() + _ECHO_S
+                if number in self._numbers and has_passed(self._ignore_until):
+                    self._ignore_until = time.monotonic() + _DUPLICATE_S
                     return number
         return None
 
