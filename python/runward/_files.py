@@ -19,11 +19,10 @@ def storing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def make_directory(path: str | os.PathLike[str]) -> None:
-    # os.makedirs would leave the parents open to other users.
-    if not os.path.isdir(parent := os.path.dirname(path)):
+    # Alone, os.makedirs would leave the parents open to other users.
+    if not os.path.exists(parent := os.path.dirname(path)):
         make_directory(parent)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
+    os.makedirs(path, 0o700, exist_ok=True)
 
 
 def open_private(path: str | os.PathLike[str], flags: int) -> int:

@@ -26,6 +26,11 @@ def test_the_newest_pointer_of_exactly_that_key_is_found(store, home):
     assert modes == [0o700, 0o700, 0o600]
 
 
+def test_the_directories_above_a_new_home_are_private_too(tmp_path):
+    Pointers(str(tmp_path / "a/b/home")).record("web", "a", None)
+    assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("a", "a/b")} == {0o700}
+
+
 def test_a_torn_line_spoils_no_other(store, home):
     store.record("web", "a", None)
     with (home / "pointers/00").open("ab") as file:

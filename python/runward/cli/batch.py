@@ -204,7 +204,7 @@ def _settle_detached(fields: dict[str, Any]) -> None:
 def _conduct(
     service: Service,
     begin: Callable[[Given, ForegroundSignals | None], Op[BatchStatus]],
-    fields: Given,
+    fields: dict[str, Any],
     showing: _Showing,
     detach: bool,
     before: BatchStatus | None,
