@@ -192,7 +192,8 @@ def _settle(sup):
     """Stops what would never end, and waits for the rest."""
 
     def stays(status):
-        return "stay" in status.argv and status.deadline_at is None
+        is_endless = "stay" in status.argv or "leftovers_of" in status.to_json()
+        return is_endless and status.deadline_at is None
 
     runs, batches = sup.list(), [sup.get_batch(each.id) for each in sup.list_batches()]
     for status in filter(stays, runs):
@@ -202,7 +203,9 @@ def _settle(sup):
             batch.stop(PATIENT_S)
         batch.wait()
     for status in runs:
-        sup.get(status.id).wait()
+        successor = sup.get(status.id).wait().to_json().get("leftovers_run_id")
+        if successor:
+            sup.get(successor).stop(PATIENT_S)
 
 
 def play(home, act, fault=None):

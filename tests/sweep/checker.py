@@ -23,6 +23,7 @@ class Checker:
 
         #: The last call that was begun, and the programs that it asked for.
         self.call, self.call_names = "", []
+        self.awaits_output = False
         #: The fields that each program was asked for with, and how many runs of it may exist.
         self.requests, self.runs_allowed = {}, Counter()
         #: Ids that callers were given, and those that they asked to have stopped or run again.
@@ -60,6 +61,10 @@ class Checker:
         runner = program.parent
         return runner is None or (runner.was_killed and runner.parent.was_killed)
 
+    def running(self):
+        supervised = (each for each in self.programs if not self.is_unsupervised(each))
+        return [program for program in supervised if self.tree_of(program)]
+
     @property
     def disk_failed(self):
         return "full" in self.faults
@@ -68,6 +73,7 @@ class Checker:
 
     def calling(self, method, work_id, args, fields):
         self.call, self.call_names = method, []
+        self.awaits_output = "until_output" in fields
         if method in ("start", "run"):
             self.request({"argv": args[0], **fields}, method)
         elif method in ("start_batch", "add"):
@@ -108,11 +114,15 @@ class Checker:
 
     def interrupted(self):
         self.was_interrupted = True
-        if self.call == "run":
-            self.abandoned.update(self.call_names)
-            for program in self.starts_of(self.call_names[0]):
-                self.expect(not self.tree_of(program), "survivor", "an interrupted run goes on")
-        self.look()
+        if self.call != "run":
+            self.look()
+            return
+
+        (name,) = self.call_names
+        self.abandoned.add(name)
+        was_kept = any("leftovers_run_id" in status for status in self.look())
+        is_gone = not any(map(self.tree_of, self.starts_of(name)))
+        self.expect(is_gone or was_kept, "survivor", "an interrupted run goes on")
 
     def dropped(self, exception):
         self.was_interrupted = True
@@ -134,7 +144,7 @@ class Checker:
         name, request = program.name, self.requests.get(program.name, {})
         earlier = self.starts_of(name)
         self.programs.append(program)
-        running = [p for p in self.programs if self.tree_of(p) and not self.is_unsupervised(p)]
+        running = self.running()
 
         self.expect(name not in self.abandoned, "survivor", f"{name} began after its interrupt")
         twins = [each for each in running if each in earlier]
@@ -194,6 +204,10 @@ class Checker:
         found = [status.to_json() for status in statuses]
         for status in found:
             self.saw(status)
+
+        listed = {status["argv"][1] for status in found if "argv" in status}
+        for name in {program.name for program in self.running()} - listed:
+            self.report("lost result", f"{name} is running, and is not listed")
         return found
 
     def retries_of(self, work_id):
@@ -214,6 +228,10 @@ class Checker:
             return
 
         name = status["argv"][1]
+        if "leftovers_of" in status:
+            self.check_leftovers(name, status)
+            return
+
         self.ids[name].add(work_id)
         is_single = len(self.ids[name]) <= self.runs_allowed[name]
         self.expect(is_single, "run twice", f"one request became {sorted(self.ids[name])}")
@@ -249,13 +267,29 @@ class Checker:
         program = next((each for each in starts if each.pid == status.get("pid")), None)
         is_only = len(self.ids[name]) == self.runs_allowed[name] == 1
         is_only = is_only and not self.retries_of(status["run_id"])
-        for each in starts if is_only else filter(None, [program]):
+        ended = starts if is_only else filter(None, [program])
+        if successor := status.get("leftovers_run_id"):
+            self.given.add(successor)
+            ended = []
+        for each in ended:
             may_remain = self.is_unsupervised(each) and not (
                 each is program and status["tree_clean"]
             )
             left = self.tree_of(each)
             self.expect(may_remain or not left, "survivor", f"{left} outlive the end of", status)
 
+        is_true = self.is_true(status, program, self.requests[name])
+        self.expect(is_true, "wrong status", f"nothing explains {status['outcome']}", status)
+
+    def check_leftovers(self, name, status):
+        """For the run that carries on with what a program left."""
+        if status["state"] != "finished":
+            return
+
+        program = self.starts_of(name)[-1]
+        may_remain = self.is_unsupervised(program) and not status["tree_clean"]
+        left = self.tree_of(program)
+        self.expect(may_remain or not left, "survivor", f"{left} outlive the end of", status)
         is_true = self.is_true(status, program, self.requests[name])
         self.expect(is_true, "wrong status", f"nothing explains {status['outcome']}", status)
 
@@ -297,8 +331,7 @@ class Checker:
         """Once every process has ended."""
         final = {each.get("run_id") or each["batch_id"]: each for each in self.look()}
         for work_id in self.given | self.seen.keys():
-            was_prunable = self.is_pruned and not self.is_kept(work_id)
-            self.expect(work_id in final or was_prunable, "lost result", f"{work_id} is not listed")
+            self.expect(work_id in final or self.is_pruned, "lost result", f"{work_id} is gone")
 
         for work_id, status in final.items():
             self.expect(status["state"] == "finished", "stuck", "unfinished at the end", status)
@@ -313,10 +346,6 @@ class Checker:
             starts = len(self.starts_of(name))
             self.expect(attempts or self.is_pruned, "lost result", f"{name} ran, and has no status")
             self.expect(not 0 < attempts < starts, "run twice", f"{name} began {starts} times")
-
-    def is_kept(self, work_id):
-        """A program that stays is running throughout any prune."""
-        return "stay" in self.seen.get(work_id, {}).get("argv", ())
 
     def check_counts(self, batch, tasks):
         def tally(task):

@@ -10,6 +10,7 @@ AT_CALLS = {
     "stall": "held for long enough that a start is sent elsewhere",
     "sigstop": "SIGSTOP to a runner, which the sweep never continues",
     "sigusr1": "SIGUSR1 to a runner",
+    "emptied": "every file in the state directory's `live` is emptied",
     "full": "the disk is full from this call until the caller ends",
     "short": "the write stores half of its bytes",
     "torn": "the write stores half of its bytes, and then SIGKILL",
@@ -25,7 +26,7 @@ KILLING = {"kill", "kill-after", "torn"}
 #: With no other faults than these, a scenario must go exactly as it does with none.
 HARMLESS = {"freeze", "stall", "sigstop", "sigusr1"}
 #: Left out unless a scenario asks for them: each is slow, or would repeat itself.
-OPTIONAL = {"stall", "sigusr1"}
+OPTIONAL = {"stall", "sigusr1", "emptied"}
 
 
 class Fault(NamedTuple):
@@ -68,6 +69,7 @@ def kinds_at(call, role, *, shares_memory, is_starting):
         "stall": call.changes and is_starting and role != "caller",
         "sigstop": call.changes and role == "runner",
         "sigusr1": call.changes and role == "runner",
+        "emptied": call.changes,
         "full": call.room is not None,
         "short": call.length > 1,
         "torn": call.length > 1,

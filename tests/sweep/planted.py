@@ -1,7 +1,7 @@
 """Makes mistakes in a copy of the product, one at a time, and requires the sweep to catch each.
 
-None of them shows when nothing goes wrong. Only this part of the sweep knows the source:
-when an edit does not apply, make the same mistake where that code has gone.
+With each, undisturbed work still gives the right results. Only this part of the sweep knows the
+source: when an edit does not apply, make the same mistake where that code has gone.
 """
 
 import argparse
@@ -55,6 +55,38 @@ MISTAKES = {
         "torn@runner1:write:runs",
         "wrong status",
     ),
+    "group signalled after its leader is reaped": Mistake(
+        "rust/core/src/runner/tree.rs",
+        r"self\.cpu \+= cpu;",
+        r"\g<0> signal::send(&Recipient::Group(self.leader), libc::SIGCONT);",
+        "run",
+        "freeze@runner1:reap",
+        "stranger signalled",
+    ),
+    "dead runner's tree taken for empty": Mistake(
+        "rust/core/src/keeper/runners.rs",
+        r"self\.end_strays\(\)",
+        "Some(true)",
+        "stop",
+        "kill@runner1:signal:SIGTERM:1",
+        "survivor",
+    ),
+    "waiters not woken when a runner dies": Mistake(
+        "rust/core/src/keeper/runners.rs",
+        r"(?s)(fn release.*?)self\.bells\.state_changed\(\);",
+        r"\1",
+        "stop",
+        "kill@runner1:signal:SIGTERM:[12]",
+        "stuck",
+    ),
+    "cancelled run not stopped": Mistake(
+        "python/runward/_service.py",
+        r"yield from self\.stop\(ref, \{\}\)",
+        "pass",
+        "deadline",
+        "cancel@python:run1",
+        "survivor",
+    ),
 }
 
 
@@ -79,7 +111,9 @@ def plant(mistake):
 
     build = ["cargo", "build", "--quiet", "--locked", "--package=runward-core"]
     build += ["--no-default-features", "--bin=runward-runner", "--target-dir=target"]
-    subprocess.run(build, cwd=COPY, check=True, env=os.environ | {"RUSTFLAGS": "-Awarnings"})
+    built = subprocess.run(build, cwd=COPY, stderr=subprocess.PIPE, text=True)
+    if built.returncode:
+        sys.exit(built.stderr)
     shutil.copy(COPY / "target/debug/runward-runner", COPY / "python/runward")
 
 

@@ -54,7 +54,7 @@ def run(sup):
     assert sup.start(program("b")).wait().success
 
 
-@scenario(also=["sigusr1"])
+@scenario(also=["sigusr1", "emptied"])
 def stop(sup):
     run = sup.start(program("a", "stay"), **QUICKLY)
     run.wait(until_output="a")
@@ -72,6 +72,13 @@ def leftovers(sup):
     spared = sup.start(program("spared", "stay"), lifetime="owner", **QUICKLY)
     assert sup.run(program("a", "leave", 4), **QUICKLY).exit_code == 4
     assert spared.status().state == "running"
+
+
+@scenario()
+def kept_leftovers(sup):
+    done = sup.run(program("a", "leave", 4), leftovers="keep", lifetime="detached", **QUICKLY)
+    assert done.leftovers_run_id
+    assert sup.get(done.leftovers_run_id).stop(PATIENT_S).status.outcome == "stopped"
 
 
 def start_with_a_key(sup):

@@ -17,6 +17,12 @@ pytestmark = [
     pytest.mark.timeout(240),
 ]
 
+#: Cases that the sample is not left to find again.
+FOUND = [
+    # A keeper that dies before it has detached must be replaced, like any other.
+    "run,kill@keeper1:spawn:1",
+]
+
 
 @pytest.fixture
 def sweep(tmp_path):
@@ -34,7 +40,7 @@ def sweep(tmp_path):
 def test_a_sample_is_reported_and_a_case_of_it_replays(sweep, tmp_path):
     report = tmp_path / "report"
     with sweep(
-        "stop", "--match=^(?!.*sig[su])", "--sample=20", "--pairs=2", "--report", report
+        "stop", "--match=^(?!.*(sig[su]|emptied))", "--sample=20", "--pairs=2", "--report", report
     ) as sample:
         printed = sample.stdout.read()
     assert sample.returncode == 0, printed
@@ -43,12 +49,19 @@ def test_a_sample_is_reported_and_a_case_of_it_replays(sweep, tmp_path):
     results = dict(line.split("\t") for line in report.read_text().splitlines())
     assert len(results) == 22
     kinds = set(re.findall(r",([\w-]+)@", " ".join(results)))
-    assert kinds == KINDS.keys() - {"stall", "kill-after", "sigstop", "sigusr1"}
+    assert kinds == KINDS.keys() - {"stall", "kill-after", "sigstop", "sigusr1", "emptied"}
 
     with sweep("--replay", "stop,kill@runner1:signal:SIGTERM:1") as replay:
         steps = replay.stdout.read()
     assert replay.returncode == 0, steps
     assert re.search(r"(?s)FAULT kill@.* runner1 \d+ ends with -9.*'outcome': 'lost'", steps)
+
+
+@pytest.mark.parametrize("case", FOUND)
+def test_a_fault_that_once_did_harm_does_none(sweep, case):
+    with sweep("--replay", case) as replay:
+        steps = replay.stdout.read()
+    assert replay.returncode == 0, steps
 
 
 def test_a_replay_that_never_comes_to_its_point_does_not_pass(sweep):

@@ -15,6 +15,8 @@ from sweep.caller import NOTES
 
 HELPERS = ("keeper", "runner")
 
+_ANY_EVENT = os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.ALL
+
 
 @dataclass(eq=False)
 class Process:
@@ -86,7 +88,9 @@ class Tracer:
         """Nothing has happened for that long, and not for want of a CPU."""
         if time.monotonic() - self.last_event < seconds:
             return False
-        return all((processes.stat(tid) or "Z")[0] != "R" for tid in self.threads)
+        is_busy = any((processes.stat(tid) or "Z")[0] in "RD" for tid in self.threads)
+        # One that has just stopped for us is not at rest either.
+        return not is_busy and not os.waitid(os.P_ALL, 0, _ANY_EVENT)
 
     def turn(self, timeout_s):
         """Deals with one event, and says whether there was one."""

@@ -47,6 +47,7 @@ class Trial:
         self.checker = Checker(self.home, self.tracer)
         self.began = time.monotonic()
 
+        self.caller = None
         self.pending = list(case.faults)
         self.possible = []
         self.is_armed = self.is_disk_full = False
@@ -79,7 +80,7 @@ class Trial:
         return Result(self.case, self.checker.findings, not self.pending, self.possible)
 
     def see_through(self, name, function):
-        process = self.tracer.start_caller(name, function)
+        process = self.caller = self.tracer.start_caller(name, function)
         self.follow(lambda: not process.is_alive)
         if process.ending and not process.was_killed:
             self.checker.report("broken call", f"the {name} ended with {process.ending}")
@@ -101,6 +102,9 @@ class Trial:
         for tid, least_s in list(self.held.items()):
             if self.tracer.is_quiet_for(QUIET_S) and time.monotonic() - self.held_since > least_s:
                 self.release(tid)
+        # A full disk may cost output, so whoever waits for it has to give up.
+        if self.is_disk_full and self.checker.awaits_output and self.tracer.is_quiet_for(0.3):
+            self.tracer.kill(self.caller)
         if self.tracer.is_quiet_for(STUCK_S):
             raise TimeoutError(f"nothing happened for {STUCK_S} s in {self.checker.call}")
 
@@ -213,6 +217,11 @@ class Trial:
                 # Sent as the call returns, or a call that blocks would count twice.
                 send = partial(os.kill, process.pid, signal.Signals[fault.kind.upper()])
                 return self.let_through(process, tid, name, arguments, then=send)
+            case "emptied":
+                for path in filter(Path.is_file, self.home.glob("live/*/*")):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.truncate(path, 0)
+                self.checker.look()
             case "full":
                 self.is_disk_full = True
         return self.let_through(process, tid, name, arguments)

@@ -1,6 +1,7 @@
 //! A client's keeper, and the few runners that it keeps in touch with for reuse.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::Instant;
@@ -156,7 +157,11 @@ impl Client {
         if pool.keeper.as_ref().is_none_or(|keeper| ask(keeper).is_err()) {
             pool.release_all();
             let keeper = self.launch_keeper()?;
-            ask(&keeper).doing("reach the keeper")?;
+            match ask(&keeper) {
+                // A keeper that has died shows as a missing answer, and the request is sent again.
+                Err(cause) if matches!(cause.kind(), BrokenPipe | ConnectionReset) => {}
+                asked => asked.doing("reach the keeper")?,
+            }
             (pool.keeper, pool.inheritance) = (Some(keeper), inheritance);
         }
         runner.channel.far_end_was_passed(far_end);
