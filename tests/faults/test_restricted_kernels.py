@@ -68,7 +68,14 @@ os._exit(0)
 def test_doctor_reports_missing_pidfds():
     report = command(WITHOUT_PIDFDS, "doctor")
     assert "there are no pidfds" in report and "proved it empty" in report
-    assert "no pidfds" not in command([], "doctor")
+    assert "kernel" not in command([], "doctor").split()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("stuck", "stays hung up"), ("silent", "never reports")]
+)
+def test_doctor_reports_fifos_that_cannot_be_slept_on(fault, words):
+    assert f"a FIFO {words}" in command([], "doctor", RUNWARD_FORCE_FIFO=fault)
 
 
 def test_all_local_work_runs_in_a_sandbox_that_denies_the_network():

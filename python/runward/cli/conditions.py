@@ -34,7 +34,7 @@ class Diagnosis(TypedDict):
     other_machines: dict[str, int]
     whole_tree: bool
     has_pidfds: bool
-    hang_ups: str
+    hang_ups: str | None
     denied_socket_calls: list[str]
     in_other_containers: list[str]
     from_deleted_installations: list[str]
@@ -98,7 +98,7 @@ def _kernel(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
         yield Finding("kernel", "warning", detail)
     hang_ups = {"stuck": "stays hung up", "silent": "never reports a hang-up"}
-    if fault := hang_ups.get(diagnosis.get("hang_ups", "")):
+    if fault := hang_ups.get(diagnosis["hang_ups"] or ""):
         yield Finding("kernel", "warning", f"a FIFO {fault} here, so waits use a timer")
 
 

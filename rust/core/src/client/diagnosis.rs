@@ -9,6 +9,7 @@ use crate::Result;
 use crate::store::roster::{self, Origin};
 use crate::store::troubles::{self, Trouble};
 use crate::store::{damage, machines, origin};
+use crate::sys::hangups::{self, HangUps};
 use crate::sys::{channel, daemon, file, host, processes};
 
 #[derive(Debug, Serialize)]
@@ -20,6 +21,8 @@ pub struct Diagnosis {
     pub other_machines: BTreeMap<String, usize>,
     pub whole_tree: bool,
     pub has_pidfds: bool,
+    /// None where no FIFO can be made, which a trial run then explains.
+    pub hang_ups: Option<HangUps>,
     pub denied_socket_calls: Vec<&'static str>,
     /// Unfinished runs and batches whose pids mean other processes here.
     pub in_other_containers: Vec<String>,
@@ -33,7 +36,7 @@ pub struct Diagnosis {
 }
 
 impl Client {
-    /// Reads the whole state directory, and changes nothing.
+    /// Reads the whole state directory, and leaves it as it was.
     pub fn diagnose(&self) -> Result<Diagnosis> {
         let (mut in_other_containers, mut from_deleted_installations) = (Vec::new(), Vec::new());
         for (seat, row) in roster::all_unfinished(&self.home)? {
@@ -53,6 +56,7 @@ impl Client {
             other_machines: machines::others(&self.home)?,
             whole_tree: self.keeper_args.whole_tree,
             has_pidfds: self.has_pidfds,
+            hang_ups: hangups::probe(self.home.root()).ok(),
             denied_socket_calls: channel::denied_calls(),
             in_other_containers,
             from_deleted_installations,
