@@ -13,8 +13,10 @@ from typing import NoReturn
 
 import click
 
-from runward._errors import Error
-from runward._service import Service
+from runward._errors import Error, InvalidArgumentError, NotFoundError
+from runward._ops import Op
+from runward._service import Ref, Service
+from runward.targets.operations import Operation, Reply, Request
 
 #: The exit code for a failure of ours, in commands that otherwise exit as the program did.
 OWN_FAILURE = 125
@@ -29,10 +31,35 @@ class Signalled(BaseException):
         self.number = number
 
 
+class _ProjectService(Service):
+    """Looks in the project's workspace for a name that `default` does not have."""
+
+    def _on(
+        self, ref: Ref, operation: Operation[Request, Reply], request: Request
+    ) -> Op[tuple[Reply, str]]:
+        try:
+            return (yield from super()._on(ref, operation, request))
+        except NotFoundError:
+            if not self.scope["strict"] and (workspace := project_workspace()):
+                with contextlib.suppress(NotFoundError):
+                    return (yield from self.within(workspace)._on(ref, operation, request))
+            raise
+
+
+def project_workspace() -> str | None:
+    """That of the current directory, unless the directory has been deleted."""
+    from runward._project import find_project
+
+    try:
+        return find_project().workspace
+    except InvalidArgumentError:
+        return None
+
+
 @contextlib.contextmanager
 def open_service(workspace: str | None = None) -> Iterator[Service]:
     """With a workspace named, work in any other is not found."""
-    with contextlib.closing(Service()) as service:
+    with contextlib.closing(_ProjectService()) as service:
         yield service.within(workspace)
 
 
