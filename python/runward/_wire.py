@@ -50,6 +50,7 @@ class _Status(TypedDict):
 @final
 class RunStatus(_Status):
     run_id: str
+    index: NotRequired[int]
     name: NotRequired[str]
     argv: NotRequired[list[str]]
     command: NotRequired[str]
@@ -73,6 +74,10 @@ class BatchStatus(_Status):
     total: int
     queued: int
     running: int
+    succeeded: int
+    failed: int
+    skipped: int
+    concurrency: int
     keeper_pid: NotRequired[int | None]
 
 

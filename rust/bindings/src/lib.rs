@@ -2,6 +2,7 @@
 //!
 //! Every call that touches the disk or a socket releases the GIL.
 
+mod cluster;
 mod operations;
 mod text;
 
@@ -317,6 +318,9 @@ fn open_pidfd(pid: i32) -> std::io::Result<i32> {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Client>()?;
+    module.add_class::<cluster::Store>()?;
+    module.add_class::<cluster::Coordinator>()?;
+    module.add_class::<cluster::ChunkLog>()?;
     module.add_class::<text::Cursor>()?;
     module.add_function(wrap_pyfunction!(text::pattern_matches, module)?)?;
     module.add_class::<Operation>()?;

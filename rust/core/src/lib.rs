@@ -7,6 +7,8 @@
 
 #[cfg(feature = "client")]
 pub mod client;
+#[cfg(feature = "client")]
+pub mod cluster;
 pub mod error;
 #[cfg(test)]
 mod fuzz;

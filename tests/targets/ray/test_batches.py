@@ -91,6 +91,26 @@ def test_large_and_cut_output_arrives_as_it_was_stored(sup, target):
             assert ours.output(stream, partial=True) == theirs.output(stream, partial=True)
 
 
+def test_the_fields_of_endings_and_warnings_reach_the_nodes_and_come_back(sup, target):
+    trap = "trap 'echo INT; exit' INT; trap 'echo USR1; exit' USR1; echo ready; sleep 100 & wait"
+    tasks = [
+        {"command": "echo out; echo err >&2", "merge_output": True},
+        {"name": "untidy", "command": "sleep 100 &", "linger_s": 0},
+        {"command": trap, "stop_signal": "SIGINT", "stop_order": "parents_first"},
+        {"command": trap},
+    ]
+    batch = sup.start_batch(tasks, target=target, concurrency=4, idempotency_key="ends")
+    for index, how in ((2, {}), (3, {"signal": "SIGUSR1"})):
+        batch.task(index).wait(90, until_output="ready")
+        assert batch.task(index).stop(60, **how).acknowledged
+    status = batch.wait()
+    outputs = [batch.task(index).output() for index in (0, 2, 3)]
+    assert outputs == [b"out\nerr\n", b"ready\nINT\n", b"ready\nUSR1\n"]
+    assert [*status.warnings] == [f'task "untidy": {batch.task("untidy").status().warnings[0]}']
+    defaults = {"kill_after_s": 4, "leftovers": "kill", "idempotency_key": "ends"}
+    assert sup.start_batch(tasks, target=target, concurrency=4, **defaults).id == batch.id
+
+
 def test_a_foreground_batch_prints_all_output_whatever_the_cap(target):
     command = [RUNWARD, "batch", "--target", target, "--max-output-bytes", "100", "--", "seq", "{}"]
     done = subprocess.run(command, input="5000\n", text=True, stdout=subprocess.PIPE, check=True)

@@ -67,11 +67,11 @@ def test_a_wait_outlasts_its_driver(sup, target, traces):
     check_that_nothing_ran_twice(batch, traces)
 
 
-def test_a_killed_coordinator_and_desk_lose_nothing(sup, cluster, target, traces):
+def test_a_killed_coordinator_and_gateway_lose_nothing(sup, cluster, target, traces):
     batch = sup.start_batch(traces.quick(800), target=target, concurrency=3)
     traces.await_runs(100)
     sup.close()
-    kill(cluster.actors("Coordinator") + cluster.actors("Desk"))
+    kill(cluster.actors("Coordinator") + cluster.actors("Gateway"))
     # With no client there, the coordinator comes back by itself.
     traces.await_runs(800)
     assert counts(batch.wait()) == {"succeeded": 800}

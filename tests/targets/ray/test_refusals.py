@@ -23,6 +23,8 @@ def allow(home, **settings):
         lambda sup: sup.start(["true"], target="c"),
         lambda sup: sup.start_batch([["true"]], target="c", lifetime="owner"),
         lambda sup: sup.start_batch([{"argv": ["true"], "lifetime": "owner"}], target="c"),
+        lambda sup: sup.start_batch([["true"]], target="c", leftovers="keep"),
+        lambda sup: sup.start_batch([{"argv": ["true"], "leftovers": "keep"}], target="c"),
         lambda sup: sup.set_max_running(2, target="c"),
     ],
 )

@@ -1,6 +1,7 @@
 """The coordinator's decisions and its files, judged by the core. No cluster is needed."""
 
 import json
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -10,75 +11,92 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runward
+from runward import _native
 from runward._fields import TALLIES
+from runward._ops import run_blocking
 from runward.targets.local import LocalTarget
-from runward.targets.ray import plan, store
-from runward.targets.ray.schedule import Schedule
+from runward.targets.operations import TASKS
 
 BATCH = "b-0123456789ab"
+SCOPE = '{"workspace":"w"}'
 ENDINGS = {
-    "succeeded": '"outcome":"exited","exit_code":0',
-    "failed": '"outcome":"exited","exit_code":1',
-    "lost": '"outcome":"lost"',
+    "succeeded": {"outcome": "exited", "exit_code": 0},
+    "failed": {"outcome": "exited", "exit_code": 1, "warnings": ["untidy"]},
+    "lost": {"outcome": "lost"},
 }
-STARTED = '"at_us":1,"pid":2,"runner_pid":3,"whole_tree":true,'
-STARTED += '"seat":{"keeper":"0","number":1},"output_at":[0,0]'
+STARTED = {"at_us": 1, "pid": 2, "runner_pid": 3, "whole_tree": True}
+STARTED |= {"seat": {"keeper": "0", "number": 1}, "output_at": [0, 0]}
+
+
+def start(store, tasks, options, batch_id=BATCH, key=None):
+    request = {"id": batch_id, "key": key, "tasks": tasks, "options": options}
+    return store.start(SCOPE, json.dumps(request), 3, "{}")
 
 
 class Simulation:
     """A coordinator whose nodes do whatever the test draws."""
 
     def __init__(self, home, tasks, options):
-        self.tasks, self.began = tasks, Counter()
-        self.core = LocalTarget(str(home)).client
-        self.directory = store.BatchDirectory(home, BATCH)
-        header = {"place": {"workspace": "w"}, "concurrency": 3, "request": ""}
-        plan.save(self.directory, {**header, "options": {**options, "defaults": {}}}, tasks)
-        self.directory.open_round(1, {}, "1")
+        self.tasks, self.began, self.round = tasks, Counter(), 1
+        self.reader, self.store = LocalTarget(str(home)), _native.Store(str(home))
+        self.journal = home / "batches" / BATCH / "journal.jsonl"
+        start(self.store, tasks, options)
         self.recover()
 
     def recover(self):
-        lines = store.lines_of(self.directory.journal.read_bytes())
-        self.schedule = Schedule(plan.Plan(self.directory), (line for line, _ in lines))
+        self.ours = self.store.resume(BATCH, self.round)
         self.write()
 
     def write(self, share=1.0):
-        text = "".join(self.schedule.unwritten)
-        self.schedule.unwritten.clear()
-        store.write(self.directory.journal, f"\n{text[: int(len(text) * share)]}".encode())
+        before = self.journal.stat().st_size
+        assert self.ours.flush()
+        os.truncate(self.journal, before + int((self.journal.stat().st_size - before) * share))
+
+    def report(self, chunk, **news):
+        report = {"started": [], "ended": [], "returned": [], **news}
+        self.ours.take_in(chunk, json.dumps(report).encode() + b"\n", None)
 
     def step(self, action, pick):
-        schedule = self.schedule
-        held = sorted(schedule.holders)
+        ours = self.ours
+        held = [(chunk, at) for chunk, _ in ours.chunks() for at in sorted(ours.inquiry(chunk)[1])]
         if action == "stop":
-            schedule.stop(None)
+            ours.stop(None, None, None)
         elif action == "stop_task":
-            schedule.stop_task(pick % len(self.tasks), None)
+            ours.stop((pick % len(self.tasks), 99), None, None)
         elif action == "hand_out" or not held:
-            chunk = schedule.hand_out("node", 2, pick % 4 + 1)
-            for task in chunk.tasks if chunk else ():
-                needs = self.tasks[task]["depends_on"]
-                assert all(schedule.tallies[int(each)] == "succeeded" for each in needs)
+            ours.hand_out("node", 2, pick % 4 + 1)
         else:
-            task = held[pick % len(held)]
-            chunk, position = schedule.holders[task]
-            if position in chunk.started:
-                tally = action if action in ENDINGS else "succeeded"
-                schedule.end(task, tally, ENDINGS[tally])
+            chunk, position = held[pick % len(held)]
+            chunk_id, _, started, *_ = ours.inquiry(chunk)
+            if position in started:
+                ended = ENDINGS.get(action, ENDINGS["succeeded"])
+                ending = {"position": position, "ended": ended, "inline": [0, 0], "files": []}
+                self.report(chunk, ended=[ending])
             elif action == "give_back":
-                schedule.take_back([task])
+                self.report(chunk, returned=[position])
             else:
-                self.began[task, schedule.attempts[task]] += 1
-                schedule.start(task, STARTED)
+                self.report(chunk, started=[[position, STARTED]])
                 self.write()
+                self.note_start(("node", f"{chunk_id}/{position}"))
+
+    def note_start(self, where):
+        (task,) = (each for each in range(len(self.tasks)) if self.ours.locate(each) == where)
+        self.began[task, self.ours.attempt(task)] += 1
+        tasks = self.page()["tasks"]
+        assert all(tasks[int(each)]["success"] for each in self.tasks[task]["depends_on"])
+
+    def page(self):
+        query = {"id": BATCH, "tallies": [], "as_finished": False, "limit": 99}
+        return run_blocking(self.reader.call(TASKS, json.loads(SCOPE), query))
 
     def check(self):
-        query = {"tallies": [], "as_finished": False, "limit": 99}
-        page = json.loads(self.core.tasks('{"workspace":"w"}', BATCH, json.dumps(query)))
-        ours = self.schedule
-        assert [task["attempt"] for task in page["tasks"]] == ours.attempts
-        assert [task["state"] == "finished" for task in page["tasks"]] == [*map(bool, ours.tallies)]
-        assert {tally: page["status"][tally] for tally in TALLIES} == ours.summary()["counts"]
+        page = self.page()
+        theirs = [
+            None if task["state"] == "finished" else task["attempt"] for task in page["tasks"]
+        ]
+        assert theirs == [*map(self.ours.attempt, range(len(self.tasks)))]
+        assert sum(page["status"][tally] for tally in TALLIES) == len(self.tasks)
+        assert page["status"] == json.loads(self.reader.client.status(SCOPE, BATCH))
         assert set(self.began.values()) <= {1}
         return page["status"]
 
@@ -110,7 +128,7 @@ options = st.fixed_dictionaries(
 def test_the_core_agrees_after_any_decision_and_a_crash_at_any_byte(tasks, options, steps):
     with tempfile.TemporaryDirectory() as home:
         world = Simulation(Path(home), tasks, options)
-        for round in (1, 2):
+        for _ in (1, 2):
             for action, pick, crash_at in steps:
                 world.step(action, pick)
                 world.write(1 if crash_at is None else crash_at)
@@ -120,12 +138,24 @@ def test_the_core_agrees_after_any_decision_and_a_crash_at_any_byte(tasks, optio
             for _ in range(len(tasks) * 4):
                 world.step("succeeded", 0)
             world.write()
-            assert world.schedule.finished == len(tasks)
-            world.directory.close_round(round, world.schedule.summary())
-            summarised = json.loads(world.core.status('{"workspace":"w"}', BATCH))
-            assert (summarised, summarised["state"]) == (world.check(), "finished")
-            world.directory.open_round(round + 1, {}, "1")
+            assert world.ours.progress() == (len(tasks), 0, 0)
+            assert world.ours.close()
+            status = world.check()
+            assert status["state"] == "finished"
+            if status["succeeded"] == len(tasks):
+                break
+            world.store.retry(BATCH, None, "{}")
+            world.round += 1
             world.recover()
+
+
+def test_a_key_repeated_with_explicit_defaults_is_the_same_request(tmp_path):
+    store, tasks = _native.Store(str(tmp_path)), [{"argv": ["true"]}]
+    start(store, tasks, {"defaults": {}}, key="k")
+    spelled_out = {"retries": 0, "defaults": {"kill_after_s": 4, "leftovers": "kill"}}
+    assert start(store, tasks, spelled_out, "b-000000000001", "k") == BATCH
+    with pytest.raises(runward.ConflictError):
+        start(store, tasks, {"retries": 1}, "b-000000000002", "k")
 
 
 @pytest.mark.parametrize(
@@ -140,10 +170,10 @@ def test_the_core_agrees_after_any_decision_and_a_crash_at_any_byte(tasks, optio
         [{}, {"name": "a", "depends_on": ["a"]}],
     ],
 )
-def test_a_bad_plan_is_refused_in_the_words_of_the_core(sup, links):
+def test_a_bad_plan_is_refused_in_the_words_of_the_core(sup, tmp_path, links):
     tasks = [{"argv": ["true"], **each} for each in links]
     with pytest.raises(runward.InvalidArgumentError) as theirs:
         sup.start_batch(tasks)
     with pytest.raises(runward.InvalidArgumentError) as ours:
-        plan.check(tasks)
+        start(_native.Store(str(tmp_path / "head")), tasks, {})
     assert str(ours.value) == str(theirs.value)

@@ -1,10 +1,10 @@
 """Batches across a Ray cluster.
 
-    this machine    target -> link -> driver          copies: what has been fetched
-    the head        desk -> a coordinator a batch     dispatch, schedule, fleet: what runs where
-                                                      store, plan, volumes: the batch on disk
-    each node       node -> a local batch a chunk     chunk: what has come of one
+    this machine    target -> link -> driver             copies: what has been fetched
+    the head        gateway -> a coordinator a batch     dispatch, fleet: what runs where
+    each node       node -> a local batch a chunk
 
+What runs next, and all that is stored, is for the core's `cluster` module to say.
 Only `driver` and the actors import Ray, each in a process of its own. The host never does.
 """
 

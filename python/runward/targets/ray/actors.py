@@ -11,7 +11,6 @@ import contextlib
 import os
 from collections.abc import Coroutine
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -35,10 +34,10 @@ class Gone(Exception):
     """The actor died or cannot be reached. The call may or may not have been carried out."""
 
 
-def state_directory(name: str) -> Path:
+def state_directory(name: str) -> str:
     """A directory on this node that belongs to this one life of the cluster."""
     context = ray.get_runtime_context()
-    return Path(context.get_temp_dir(), context.get_session_name(), "runward", name)
+    return os.path.join(context.get_temp_dir(), context.get_session_name(), "runward", name)
 
 
 def this_node() -> str:

@@ -1,14 +1,14 @@
-"""A coordinator's work on one round of a batch: handing out chunks, and storing what comes back.
+"""A coordinator's work on one round of a batch: placing chunks, and carrying what comes back.
 
-Nothing leaves for a node before the journal says so. A coordinator that is killed therefore
-comes back knowing every chunk that may exist, and asks their nodes what has become of them.
+The core decides what runs next, and stores it all. Nothing leaves for a node before the journal
+says so. A coordinator that is killed therefore comes back knowing every chunk that may exist, and
+asks their nodes what has become of them.
 """
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import json
 import math
 import os
 import traceback
@@ -16,13 +16,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from runward import _native
 from runward._errors import Error
-from runward.targets.ray import actors, store
+from runward.targets.ray import actors
 from runward.targets.ray.fleet import Fleet, Member
-from runward.targets.ray.messages import Ending, Inquiry, Order, Report
-from runward.targets.ray.plan import Plan
-from runward.targets.ray.schedule import Chunk, Schedule, unstarted
-from runward.targets.ray.volumes import Volumes
+from runward.targets.ray.messages import Inquiry, Report
 
 _AGAIN_S = 0.2
 #: A node that Ray calls alive may fail this often in a row, two minutes or so, before it is lost.
@@ -31,100 +29,85 @@ _FAREWELL_S = 5.0
 
 
 class Dispatcher:
-    def __init__(self, directory: store.BatchDirectory, round: int) -> None:
-        self._directory = directory
-        self._plan = plan = Plan(self._directory)
-        journal = store.lines_of(directory.journal.read_bytes())
-        self._schedule = schedule = Schedule(plan, (line for line, _ in journal))
-        self._is_over = schedule.is_closed or schedule.round != round
-        self._volumes = Volumes(self._directory, round)
+    """A chunk is known by the number that the core gave it."""
+
+    def __init__(
+        self, store: _native.Store, batch_id: str, core: _native.Coordinator, extras: str
+    ) -> None:
+        self._core, self._extras, self._put = core, extras, partial(store.put, batch_id)
         #: One advance serves all the reports that came before it, so under load chunks get wider.
         self._due = asyncio.Event()
-        self._fleet = Fleet(
-            plan.header["concurrency"], lambda: plan.total - schedule.finished, self._due.set
-        )
-        self._journal = store.open_private(self._directory.journal, os.O_APPEND)
-        #: What a full disk has not taken yet. The line break seals off a predecessor's torn line.
-        self._backlog = b"\n"
+        self._fleet = Fleet(core.concurrency(), self._unfinished, self._due.set)
+        self._is_over, self._is_recorded = False, True
         self._next_try: asyncio.TimerHandle | None = None
-        self._followers: dict[Chunk, asyncio.Task[None]] = {}
-        self._unsent: list[Chunk] = []
-        self._spent: list[Chunk] = []
+        self._members: dict[int, Member] = {}
+        self._followers: dict[int, asyncio.Task[None]] = {}
+        self._spent: list[tuple[Member, str]] = []
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        if not self._is_over:
-            for chunk in self._schedule.chunks():
-                self._fleet.use(self._fleet.member(chunk.node_id), chunk.slots)
-                self._unsent.append(chunk)
-            survey = asyncio.create_task(self._fleet.survey())
-            survey.add_done_callback(restart_if_failed)
-            while not self._is_over:
-                await self._due.wait()
-                self._due.clear()
-                self._advance()
-            survey.cancel()
-            await self._fleet.disband(_FAREWELL_S)
-        self._volumes.close()
-        os.close(self._journal)
+        for chunk, node_id in self._core.chunks():
+            self._place(chunk, self._fleet.member(node_id))
+        survey = asyncio.create_task(self._fleet.survey())
+        survey.add_done_callback(restart_if_failed)
+        while not self._is_over:
+            await self._due.wait()
+            self._due.clear()
+            self._advance()
+
+        survey.cancel()
+        await self._fleet.disband(_FAREWELL_S)
+
+    def _unfinished(self) -> int:
+        _, held, waiting = self._core.progress()
+        return held + waiting
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Waits until the round is over, or the condition holds and the disk is not full."""
-        while not self._is_over and (self._backlog or not condition()):
+        while not self._is_over and not (self._is_recorded and condition()):
             await self._changed.wait()
 
     async def until_progress(self, beyond: float) -> None:
-        await self._until(lambda: self._schedule.finished > beyond)
+        await self._until(lambda: self._core.progress()[0] > beyond)
 
     async def until_moved(self, task: int, attempt: int, has_started: bool) -> None:
         """Waits for an attempt to end, or to start if it has not."""
-        schedule = self._schedule
+        core = self._core
         await self._until(
-            lambda: (
-                schedule.tallies[task] is not None
-                or schedule.attempts[task] != attempt
-                or (not has_started and self._locate(task) is not None)
-            )
+            lambda: core.attempt(task) != attempt or (not has_started and bool(core.locate(task)))
         )
-
-    def _locate(self, task: int) -> tuple[str, str] | None:
-        chunk, position = self._schedule.holders.get(task, (None, 0))
-        if chunk is None or position not in chunk.started:
-            return None
-        return chunk.node_id, f"{chunk.id}/{position}"
 
     async def locate(self, task: int, attempt: int) -> tuple[str, str] | None:
         """The node of an attempt that is running, and its id there."""
-        return self._locate(task) if self._schedule.attempts[task] == attempt else None
+        return self._core.locate(task) if self._core.attempt(task) == attempt else None
 
-    async def stop(self, task: int | None, kill_after_s: float | None) -> None:
-        if self._is_over:
-            return
-        if task is None:
-            self._schedule.stop(kill_after_s)
-        else:
-            self._schedule.stop_task(task, kill_after_s)
-        self._due.set()
+    async def stop(
+        self, task: tuple[int, int] | None, kill_after_s: float | None, signal: str | None
+    ) -> None:
+        """A task at an attempt, or with None the whole batch."""
+        if not self._is_over:
+            self._core.stop(task, kill_after_s, signal)
+            self._due.set()
 
     def _advance(self) -> None:
         """Decides what follows from the state, records it, and only then acts on it."""
-        schedule = self._schedule
         self._fill_slots()
-        is_recorded = self._flush()
+        self._is_recorded = self._core.flush()
         # A stop is the exception: it may be what frees the disk.
-        for chunk in schedule.redirected & self._followers.keys():
+        for chunk in self._core.take_redirected() & self._followers.keys():
             self._followers[chunk].cancel()
             self._begin_following(chunk)
-        schedule.redirected.clear()
-        if is_recorded:
+
+        if self._is_recorded:
             while self._spent:
-                chunk = self._spent.pop()
-                self._fleet.member(chunk.node_id).spent.append(chunk.id)
-            while self._unsent:
-                self._begin_following(self._unsent.pop())
-            if schedule.finished == self._plan.total and not self._followers:
-                is_recorded = self._close()
-        if not is_recorded:
+                member, chunk_id = self._spent.pop()
+                member.spent.append(chunk_id)
+            for chunk in self._members.keys() - self._followers.keys():
+                self._begin_following(chunk)
+            if not self._unfinished() and not self._followers:
+                self._is_over = self._is_recorded = self._core.close()
+
+        if not self._is_recorded:
             if self._next_try:
                 self._next_try.cancel()
             self._next_try = asyncio.get_running_loop().call_later(_AGAIN_S, self._due.set)
@@ -132,68 +115,64 @@ class Dispatcher:
         changed.set()
 
     def _fill_slots(self) -> None:
-        schedule, fleet = self._schedule, self._fleet
-        while schedule.waiting and (room := fleet.next_with_room()):
+        core, fleet = self._core, self._fleet
+        while (waiting := core.progress()[2]) and (room := fleet.next_with_room()):
             member, slots = room
             # Towards the end, no slot gets more than its share of what is left.
-            depth = min(member.depth, math.ceil(schedule.waiting / fleet.concurrency))
-            if (chunk := schedule.hand_out(member.id, slots, slots * depth)) is None:
+            depth = min(member.depth, math.ceil(waiting / fleet.concurrency))
+            if (chunk := core.hand_out(member.id, slots, slots * depth)) is None:
                 return
-            fleet.use(member, chunk.slots)
-            self._unsent.append(chunk)
-        if schedule.waiting and not fleet.slots_used and (why := fleet.why_hopeless):
-            schedule.stop(None, f"no node can run its tasks: {why}")
+            self._place(chunk, member)
+        if waiting and not fleet.slots_used and (why := fleet.why_hopeless):
+            core.give_up(f"no node can run its tasks: {why}")
 
-    def _flush(self) -> bool:
-        self._backlog += "".join(self._schedule.unwritten).encode()
-        self._schedule.unwritten.clear()
-        try:
-            while self._backlog:
-                self._backlog = self._backlog[os.write(self._journal, self._backlog) :]
-            self._directory.summarise(self._schedule.round, self._schedule.summary())
-        except OSError:
-            return False
-        return True
+    def _place(self, chunk: int, member: Member) -> None:
+        self._members[chunk] = member
+        self._fleet.use(member, self._core.slots(chunk))
 
-    def _close(self) -> bool:
-        try:
-            self._directory.close_round(self._schedule.round, self._schedule.summary())
-        except OSError:
-            return False
-        self._is_over = True
-        return True
-
-    def _begin_following(self, chunk: Chunk) -> None:
+    def _begin_following(self, chunk: int) -> None:
         self._followers[chunk] = follower = asyncio.create_task(self._follow(chunk))
         follower.add_done_callback(restart_if_failed)
 
-    async def _follow(self, chunk: Chunk) -> None:
+    async def _follow(self, chunk: int) -> None:
         """It may be cancelled at any await and begun again, since a report can be repeated."""
-        member = self._fleet.member(chunk.node_id)
+        core, member = self._core, self._members[chunk]
         while chunk in self._followers:
+            inquiry = Inquiry(*core.inquiry(chunk), core.order(chunk), self._extras)
+            slots, loss = core.slots(chunk), None
             try:
-                report = await self._call(
-                    member, "follow", self._inquiry(chunk), member.take_spent()
-                )
-                endings = [await self._with_output(member, chunk, each) for each in report.ended]
+                report: Report = await self._call(member, "follow", inquiry, member.take_spent())
             except (actors.Gone, Error) as problem:
-                self._lose(member, chunk, str(problem))
-            else:
-                self._take_in(member, chunk, report, endings)
+                loss = f"its node {member.id[:12]} was lost: {problem}"
+                report = Report(refusal=loss)
+
+            failure = await self._fetch(member, inquiry.chunk_id, report)
+            core.take_in(chunk, report.results, failure)
+            if report.is_last:
+                core.retire(chunk, loss)
+                del self._followers[chunk], self._members[chunk]
+                self._spent.append((member, inquiry.chunk_id))
+
+            self._fleet.use(member, core.slots(chunk) - slots)
+            if report.seconds_each:
+                member.learn(report.seconds_each)
+            if report.refusal:
+                self._fleet.dismiss(member, report.refusal)
             self._due.set()
 
-    def _inquiry(self, chunk: Chunk) -> Inquiry:
-        order = None
-        is_heard_of = chunk.started or len(chunk.held) < len(chunk.tasks)
-        if not is_heard_of:
-            options = {"defaults": self._plan.options["defaults"], "concurrency": chunk.width}
-            if left := self._schedule.failures_left:
-                # Its share of them, after which it gives the rest of its tasks back.
-                options["max_failures"] = max(left * chunk.width // self._fleet.concurrency, 1)
-            order = Order(
-                self._plan.lines(chunk.tasks), {**self._schedule.extras, "options": options}
-            )
-        return Inquiry(chunk.id, order, chunk.held, chunk.started, chunk.stops, chunk.drain)
+    async def _fetch(self, member: Member, chunk_id: str, report: Report) -> str | None:
+        """Brings a report's pieces to the head. Returns why it could not, if it could not."""
+        try:
+            for source, offset, size, destination, at in report.pieces:
+                piece = await self._call(member, "read", chunk_id, source, offset, size)
+                if len(piece) < size:
+                    return "its node no longer has it"
+                self._put(destination, at, piece)
+        except actors.Gone:
+            return "its node died"
+        except Error as error:
+            return error.message
+        return None
 
     async def _call(self, member: Member, method: str, *arguments: object) -> Any:
         """Outlasts the death of the node's actor, but not that of the node."""
@@ -208,52 +187,6 @@ class Dispatcher:
                 self._fleet.worry()
                 await asyncio.sleep(min(failures * _AGAIN_S, _LONGEST_PAUSE_S))
         raise actors.Gone("it died")
-
-    async def _with_output(self, member: Member, chunk: Chunk, ending: Ending) -> Ending:
-        """Stores an ending's output, and completes its start with where that is."""
-        if ending.started is None:
-            return ending
-        place = self._volumes.nowhere
-        if ending.streams:
-            task, read = chunk.tasks[ending.position], partial(self._call, member, "read", chunk.id)
-            try:
-                place = await self._volumes.keep(task, self._schedule.attempts[task], ending, read)
-            except (OSError, actors.Gone) as error:
-                ending = _without_output(ending, getattr(error, "strerror", "its node died"))
-        return ending._replace(started=f"{ending.started},{place}")
-
-    def _take_in(self, member: Member, chunk: Chunk, report: Report, endings: list[Ending]) -> None:
-        schedule, slots = self._schedule, chunk.slots
-        for position, members in report.started:
-            schedule.start(chunk.tasks[position], f"{members},{self._volumes.nowhere}")
-        for ending in endings:
-            task = chunk.tasks[ending.position]
-            if ending.started:
-                schedule.start(task, ending.started)
-            schedule.end(task, ending.tally, ending.ended)
-        schedule.take_back([chunk.tasks[position] for position in report.returned])
-        self._fleet.use(member, chunk.slots - slots)
-        if report.seconds_each:
-            member.learn(report.seconds_each)
-        if report.refusal:
-            self._fleet.dismiss(member, report.refusal)
-        if report.is_last:
-            del self._followers[chunk]
-            self._spent.append(chunk)
-
-    def _lose(self, member: Member, chunk: Chunk, cause: str) -> None:
-        """Any task that the chunk still holds may have run, and nobody can say."""
-        error = f"its node {member.id[:12]} was lost: {cause}"
-        lost = unstarted("lost", error, tree_clean=False)
-        endings = [Ending(position, "lost", None, lost) for position in sorted(chunk.held)]
-        self._take_in(member, chunk, Report([], [], [], is_last=True, refusal=error), endings)
-
-
-def _without_output(ending: Ending, cause: str) -> Ending:
-    ended = json.loads(f"{{{ending.ended}}}")
-    if "usage" in ended:
-        ended["usage"] |= {"kept": [0, 0], "output_error": f"cannot store it on the head: {cause}"}
-    return ending._replace(ended=store.encode(ended)[1:-1])
 
 
 def restart_if_failed(task: asyncio.Task[None]) -> None:

@@ -1,4 +1,4 @@
-"""The process that joins the cluster for one host, and passes its calls on to the desk.
+"""The process that joins the cluster for one host, and passes its calls on to the gateway.
 
 It owns nothing, so it may end at any instant.
 """
@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from runward import _native
 from runward._errors import Error, UnsupportedError
-from runward._ops import Json
-from runward.targets.ray.link import LENGTH, Call, frame
+from runward.targets.ray.link import LENGTH, Call, Response, frame
 
 if TYPE_CHECKING:
     from runward.targets.ray.actors import Remote
@@ -44,7 +43,7 @@ class Driver:
         self._calls: set[asyncio.Task[None]] = set()
         self._is_retired = False
         self._stirred = asyncio.Event()
-        self._desk = asyncio.ensure_future(self._connect())
+        self._gateway = asyncio.ensure_future(self._connect())
         #: Has a result once the cluster has stopped answering: why we think so.
         self._outage: asyncio.Future[str] = asyncio.Future()
 
@@ -57,7 +56,7 @@ class Driver:
                     self._stirred.wait(), _PROBE_EVERY_S if self._calls else None
                 )
             except TimeoutError:
-                if self._desk.done() and not self._outage.done():
+                if self._gateway.done() and not self._outage.done():
                     await self._watch_over_head()
 
     def _retire(self) -> None:
@@ -102,7 +101,7 @@ class Driver:
 
     async def _watch_over_head(self) -> None:
         try:
-            if not self._desk.exception():
+            if not self._gateway.exception():
                 await self._probe()
         except Unreachable as error:
             self._outage.set_result(str(error))
@@ -121,7 +120,7 @@ class Driver:
     def _join(self) -> Remote:
         import ray
 
-        from runward.targets.ray import actors, desk
+        from runward.targets.ray import actors, gateway
 
         try:
             ray.init(
@@ -133,7 +132,7 @@ class Driver:
         except Exception as error:
             raise Unreachable(" ".join(str(error).split())[:400].rstrip(".")) from None
         self._address = ray.get_runtime_context().gcs_address
-        return desk.remote_desk()
+        return gateway.remote_gateway()
 
     async def _serve_call(self, stream: socket.socket) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=stream)
@@ -154,30 +153,30 @@ class Driver:
                     # The actor is told through Ray, which must have a moment before we exit.
                     await asyncio.wait([answer])
                     return
-                message = {"unreachable": self._outage.result()}
-            message["was_connected"] = self._desk.done() and not self._desk.exception()
-            if "unreachable" in message or not message["was_connected"]:
+                message = Response(unreachable=self._outage.result())
+            was_connected = self._gateway.done() and not self._gateway.exception()
+            if message.unreachable or not was_connected:
                 self._retire()
-            writer.write(frame(message))
+            writer.write(frame(message._replace(was_connected=was_connected)))
             writer.close()
             await writer.wait_closed()
 
-    async def _answer(self, call: Call) -> Json:
+    async def _answer(self, call: Call) -> Response:
         patience_s = None if call.takes_s is None else call.takes_s + self._timeout_s
         try:
-            desk = await asyncio.shield(self._desk)
+            gateway = await asyncio.shield(self._gateway)
             async with asyncio.timeout(patience_s):
-                return {"result": await _deliver(desk, call)}
+                return Response(await _deliver(gateway, call))
         except Error as error:
-            return {"error": error.to_json()}
+            return Response(error=error.to_json())
         except Unreachable as error:
-            return {"unreachable": str(error)}
+            return Response(unreachable=str(error) or repr(error))
         except TimeoutError:
-            return {"unreachable": f"it has not answered for {patience_s:g} s"}
+            return Response(unreachable=f"it has not answered for {patience_s:g} s")
 
 
-async def _deliver(desk: Remote, call: Call) -> Any:
-    """A desk that has left or been killed is made again by the next sending."""
+async def _deliver(gateway: Remote, call: Call) -> Any:
+    """A gateway that has left or been killed is made again by the next sending."""
     from runward.targets.ray.actors import Gone
 
     for sending in range(_SENDINGS):
@@ -185,10 +184,10 @@ async def _deliver(desk: Remote, call: Call) -> Any:
         may_repeat = True
         try:
             if call.manner == "once":
-                await desk.call("ping")
+                await gateway.call("ping")
                 may_repeat = False
             age = [time.monotonic() - call.began] if call.method == "answer" else []
-            return await desk.call(call.method, *call.arguments, *age)
+            return await gateway.call(call.method, *call.arguments, *age)
         except Gone as gone:
             cause = str(gone)
             if not may_repeat:

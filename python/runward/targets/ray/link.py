@@ -72,10 +72,7 @@ class Settings(NamedTuple):
 
 
 class Call(NamedTuple):
-    """For a method of the desk.
-
-    The answer has `was_connected`, and one of `result`, `error` and `unreachable`.
-    """
+    """For a method of the gateway."""
 
     method: Literal["answer", "fetch"]
     arguments: tuple[object, ...]
@@ -87,6 +84,14 @@ class Call(NamedTuple):
     manner: Literal["query", "change", "once"] = "query"
     #: What to tell the caller if it was sent and never answered.
     doubt: str = ""
+
+
+class Response(NamedTuple):
+    result: Any = None
+    error: dict[str, str] | None = None
+    #: Why there is no answer.
+    unreachable: str | None = None
+    was_connected: bool = False
 
 
 class DriverDied(Exception):
@@ -127,7 +132,7 @@ class Link:
                 on_failure.pop_all()
             self._control = ours
 
-    def call(self, message: Call, *, is_large: bool) -> Op[Any]:
+    def call(self, message: Call, *, is_large: bool) -> Op[Response]:
         try:
             if self._control is None:
                 yield from blocking(self._start_driver)
@@ -148,7 +153,8 @@ class Link:
             send() if len(content) < _SMALL_BYTES else (yield from blocking(send))
             was_sent = True
             (length,) = LENGTH.unpack((yield from _receive(ours, LENGTH.size)))
-            return pickle.loads((yield from _receive(ours, length)))
+            response: Response = pickle.loads((yield from _receive(ours, length)))
+            return response
         except (OSError, EOFError):
             if self._control is control:
                 self.close()

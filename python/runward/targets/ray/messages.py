@@ -1,4 +1,4 @@
-"""What passes between a coordinator and a node. A task is known by its position in its chunk.
+"""What passes between a client, the gateway, a coordinator and a node.
 
 An inquiry says all that the coordinator wants and all that it still lacks. So any inquiry can be
 repeated, and either side can be killed and start again from what is on its disk.
@@ -6,59 +6,52 @@ repeated, and either side can be killed and start again from what is on its disk
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from runward._ops import Json
+JOURNAL = "journal.jsonl"
 
 
-class Order(NamedTuple):
-    #: Lines of the plan.
-    tasks: bytes
-    #: The rest of the request for a local batch.
-    request: Json
+class Manifest(NamedTuple):
+    batch_id: str
+    #: The files to copy, in order, each with its size.
+    files: list[tuple[str, int]]
+    #: Only that of a finished batch.
+    summary: str | None
+
+
+class Answer(NamedTuple):
+    reply: Any = None
+    #: Given if there are results to copy.
+    manifest: Manifest | None = None
+    #: With this in place of a reply, the client answers from its copy.
+    copy: Literal["current", "only"] | None = None
 
 
 class Inquiry(NamedTuple):
+    """A task is known by its position in its chunk."""
+
     chunk_id: str
-    #: Sent until the node has shown that it has the chunk.
-    order: Order | None
     #: The tasks whose fate the coordinator does not know, and those of them that it knows started.
     held: set[int]
     started: set[int]
-    #: Positions, or None for the whole chunk, each with a `kill_after_s`.
-    stops: set[tuple[int | None, float | None]]
+    #: Positions, or None for the whole chunk, each with a `kill_after_s` and a `signal`.
+    stops: list[tuple[int | None, float | None, str | None]]
     #: Start no more of them.
     drain: bool
-
-
-class Extract(NamedTuple):
-    """Bytes that may be too many for a report, and are read from the node in pieces."""
-
-    file: str
-    offset: int
-    size: int
-
-
-class Ending(NamedTuple):
-    position: int
-    tally: str
-    #: The members of the journal's two events, as JSON text. The node does that work, so that
-    #: the one coordinator need not. `started` is None if the program never ran.
-    started: str | None
-    ended: str
-    #: Each stream as the core stores it, header and all.
-    streams: tuple[bytes | Extract, ...] = ()
-    #: Files that are the attempt's alone: a terminal's screen, and spools.
-    files: tuple[Extract, ...] = ()
+    #: Lines of the plan and the options of a local batch, until the node is known to have them.
+    order: tuple[bytes, str] | None
+    #: The rest of that batch's request, as JSON.
+    extras: str
 
 
 class Report(NamedTuple):
-    started: list[tuple[int, str]]
-    ended: list[Ending]
-    #: Tasks that have not started here, and never will.
-    returned: list[int]
-    #: Nothing is left to run or to report.
-    is_last: bool
+    #: From the node's core to the head's. Empty if there is no news.
+    results: bytes = b""
+    #: Output that must be fetched first: a file, offset and size there, and a file and offset here.
+    pieces: Sequence[tuple[str, int, int, str, int]] = ()
+    #: Nothing is left to run. A task that has not been reported has not started.
+    is_last: bool = True
     #: How long a task has kept a slot, on average.
     seconds_each: float | None = None
     #: Why the node cannot run chunks.

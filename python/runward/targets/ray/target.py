@@ -17,13 +17,14 @@ from runward._errors import (
     UnsupportedError,
     error_from_json,
 )
-from runward._ops import Json, Op, deadline_after, has_passed
+from runward._ops import Op, deadline_after, has_passed
 from runward._settings import Section
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.operations import Operation, Reply, Request
 from runward.targets.ray.copies import Copies
 from runward.targets.ray.link import Call, DriverDied, Link, Settings
+from runward.targets.ray.messages import Answer
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -52,9 +53,6 @@ class RayTarget(Target):
     ) -> Op[Reply]:
         _refuse_what_it_cannot_do(operation, request)
         reply: Reply = yield from self._route(operation, scope, request)
-        # The store's format wants a keeper's pid, and a coordinator has none that a caller can use.
-        for status in (reply.get("status", {}), *reply.get("items", ())):
-            status.pop("keeper_pid", None)
         return reply
 
     def _route(self, operation: Operation[Any, Any], scope: wire.Scope, request: Any) -> Op[Any]:
@@ -63,7 +61,7 @@ class RayTarget(Target):
         if operation is operations.LIST:
             return (yield from self._list(scope, request))
         if operation is operations.DESCRIBE or operation.makes_work:
-            return (yield from self._ask(operation, scope, request))["reply"]
+            return (yield from self._ask(operation, scope, request)).reply
         if known := _BATCH_OR_TASK.match(request["id"]):
             return (yield from self._about(known[1], operation, scope, request))
         # It cannot be here, and the core has the words for that.
@@ -76,7 +74,7 @@ class RayTarget(Target):
         if not request["batches"]:
             return {"items": [], "cursor": None}
         try:
-            reply: wire.ListReply = (yield from self._ask(operations.LIST, scope, request))["reply"]
+            reply: wire.ListReply = (yield from self._ask(operations.LIST, scope, request)).reply
         except TargetUnreachableError:
             reply = yield from self._copies.reader.call(operations.LIST, scope, request)
             # Of an unfinished batch, a copy does not tell the present state.
@@ -109,11 +107,11 @@ class RayTarget(Target):
         except TargetUnreachableError:
             if not will_do:
                 raise
-            answer = {}
-        if "reply" in answer:
-            return dict(answer["reply"])
-        if answer.get("copy") == "only" and copy:
-            self._copies.abandon(batch_id)
+            answer = Answer()
+        if answer.reply:
+            return answer.reply
+        if answer.copy == "only" and copy:
+            self._copies.abandon(scope, batch_id)
             if operation is operations.RETRY:
                 hint = (
                     "Its cluster was restarted, or has pruned it. Start the tasks as a new batch."
@@ -123,8 +121,8 @@ class RayTarget(Target):
 
     def _ask(
         self, operation: Operation[Request, Any], scope: wire.Scope, request: Request, have: int = 0
-    ) -> Op[Json]:
-        """The desk's answer, once any results that it speaks of have been copied."""
+    ) -> Op[Answer]:
+        """The gateway's answer, once any results that it speaks of have been copied."""
         arguments, takes_s = (operation.name, scope, request, have), request.get(operation.timer, 0)
         doubt = operation.doubt_about(request)
         call = Call("answer", arguments, time.monotonic(), takes_s, doubt=doubt)
@@ -135,18 +133,17 @@ class RayTarget(Target):
             call = call._replace(manner="change", takes_s=takes_s)
         wait_ends = deadline_after(request.get("wait_s", 0))
         try:
-            answer: Json = yield from self._send(call, is_large=operation.is_large)
+            answer: Answer = yield from self._send(call, is_large=operation.is_large)
         except TargetUnreachableError:
             self._outage_ends = time.monotonic() + _OUTAGE_S
             raise
         self._outage_ends = -math.inf
-        if manifest := answer.get("manifest"):
-            batch_id = answer["batch_id"]
+        if manifest := answer.manifest:
+            batch_id = manifest.batch_id
             deadline = wait_ends and max(wait_ends, time.monotonic() + _FETCH_S)
             # The call has succeeded whether or not its results can be copied. The next tries again.
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error, OSError):
                 yield from self._copies.update(
-                    batch_id,
                     manifest,
                     lambda pieces: self._send(Call("fetch", (batch_id, pieces), time.monotonic())),
                     deadline,
@@ -157,17 +154,17 @@ class RayTarget(Target):
         problem, was_sent = "the process that connects to it has died", False
         for _ in range(_DRIVERS):
             try:
-                answer = yield from self._link.call(call, is_large=is_large)
+                response = yield from self._link.call(call, is_large=is_large)
             except DriverDied as death:
                 was_sent |= death.was_sent
                 if was_sent and call.manner == "once":
                     break
                 continue
-            if "result" in answer:
-                return answer["result"]
-            if "error" in answer:
-                raise error_from_json(answer["error"])
-            problem, was_sent = answer["unreachable"], was_sent or answer["was_connected"]
+            if response.error:
+                raise error_from_json(response.error)
+            if not response.unreachable:
+                return response.result
+            problem, was_sent = response.unreachable, was_sent or response.was_connected
             break
         raise self._settings.unreachable(problem, call.doubt if was_sent else "")
 
@@ -185,6 +182,11 @@ def _refuse_what_it_cannot_do(operation: Operation[Request, Any], request: Reque
         raise UnsupportedError(
             "lifetime=owner is not available on Ray, where a batch outlives its client",
             "Leave it out, and bound the tasks with timeout_s.",
+        )
+    if any(spec.get("leftovers") == "keep" for spec in operation.specs(request)):
+        raise UnsupportedError(
+            "leftovers=keep is not available on Ray, which has no single runs to keep them as",
+            'Use leftovers="wait", or an SSH target.',
         )
 
 

@@ -5,6 +5,7 @@
 //! unless it is pid 1: see `executable::reap_in_background`.
 
 mod diagnosis;
+pub(crate) mod draft;
 mod input;
 mod list;
 mod observe;

@@ -4,19 +4,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
+use super::draft::{BatchRequest, check_id};
 use super::observe::Observed;
 use super::pool::{Followed, Link};
 use super::step::{Operation, Step, has_passed, parse};
 use super::{Client, lock};
-use crate::error::{Code, Context};
+use crate::error::Code;
 use crate::ids::{self, Scope};
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
-use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS, RunSpec};
+use crate::spec::{self, Lifetime, RunSpec};
 use crate::store::address::Address;
-use crate::store::plan::{self, Header};
-use crate::sys::file;
 use crate::sys::poll::{self, Poll};
 use crate::{Error, Result};
 
@@ -32,22 +30,6 @@ pub struct RunRequest {
     #[serde(with = "spec::RequestedSpec")]
     pub spec: RunSpec,
     /// As for a batch.
-    #[serde(default)]
-    pub spool: bool,
-}
-
-#[derive(Deserialize)]
-struct BatchRequest<'a> {
-    pub id: String,
-    pub key: Option<String>,
-    #[serde(with = "spec::RequestedOptions")]
-    pub options: BatchOptions,
-    /// Each a [`RunSpec`] on one line. They are copied to the plan unparsed.
-    #[serde(borrow)]
-    pub tasks: Vec<&'a RawValue>,
-    /// For this round alone.
-    pub lifetime: Option<Lifetime>,
-    /// Keep an uncapped copy of output that outgrows its cap, for a foreground reader.
     #[serde(default)]
     pub spool: bool,
 }
@@ -188,13 +170,6 @@ impl Operation for Start {
     }
 }
 
-fn check_id(kind: char, id: &str) -> Result<()> {
-    if ids::is_id(kind, id) {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("{id:?} is not a new id"), ""))
-}
-
 impl Client {
     fn submit_run(&self, job: &Job, environment: &[u8], descriptors: &[OwnedFd]) -> Result<Link> {
         // With a key or a name, the request may turn out to stand for another run.
@@ -220,27 +195,9 @@ impl Client {
         request: BatchRequest,
         environment: &[u8],
     ) -> Result<Link> {
-        let BatchRequest { id, key, options, tasks, lifetime, spool } = request;
-        check_id('b', &id)?;
-        if tasks.len() > MAX_TASKS {
-            return Err(Error::new(
-                Code::LimitExceeded,
-                format!("a batch has at most {MAX_TASKS} tasks"),
-                "Split it.",
-            ));
-        }
-        spec::check_tasks(&tasks)?;
+        request.check()?;
         let keeper = self.launch_keeper()?;
-        let directory = self.home.batch(&id).0;
-        let draft = format!("plan.{}", ids::random_hex()?);
-        let header = Header::describe(scope.place.clone(), options, &tasks);
-        file::make_directory(&directory).at("create", &directory)?;
-        plan::write(&directory.join(&draft), &header, &tasks).inspect_err(|_| {
-            let _ = std::fs::remove_file(directory.join(&draft));
-            let _ = std::fs::remove_dir(&directory);
-        })?;
-        let opening =
-            Opening { batch_id: id, draft: Some(draft), place: header.place, key, lifetime, spool };
+        let opening = request.write_draft(&self.home, &scope.place, None)?;
         open(keeper, opening, environment)
     }
 

@@ -7,7 +7,7 @@ use crate::ids;
 use crate::sys::{file, host};
 
 /// How the id of a keeper begins that stands for a remote target, and never holds a lock here.
-const NO_MACHINE: &str = "0000000000000000";
+pub const NO_MACHINE: &str = "0000000000000000";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -72,7 +72,7 @@ pub struct Extent {
     claimed: u64,
 }
 
-fn tag(address: &Address) -> u64 {
+pub fn tag(address: &Address) -> u64 {
     u64::from(address.task.unwrap_or(0)) << 32 | u64::from(address.attempt)
 }
 
@@ -89,6 +89,11 @@ impl Extent {
     fn gap(&self) -> Range<u64> {
         let start = self.head_len().min(self.stored);
         start..self.claimed.saturating_sub(self.ring_len()).clamp(start, self.stored)
+    }
+
+    /// With the header, or 0 if there is none.
+    pub fn bytes_on_disk(&self) -> u64 {
+        if self.produced == 0 { 0 } else { HEADER_BYTES + self.stored.min(self.cap) }
     }
 
     pub fn kept(&self) -> u64 {

@@ -91,10 +91,15 @@ impl Round {
             Record::Halted { tally, except, error } => {
                 self.note_of_batch(record::Event::Halted { at_us: now_us(), tally, except, error });
             }
-            Record::Warning(text) => {
-                self.summary.warnings.of_batch = Some(text.clone());
-                self.note_of_batch(record::Event::Warned { text });
-            }
+            Record::Warning(text) => self.warn(text),
+        }
+    }
+
+    /// A round keeps the first warning about itself.
+    pub fn warn(&mut self, text: String) {
+        if self.summary.warnings.of_batch.is_none() {
+            self.summary.warnings.of_batch = Some(text.clone());
+            self.note_of_batch(record::Event::Warned { text });
         }
     }
 
