@@ -1,4 +1,4 @@
-"""Every operation of the product, once. The Python classes, MCP and the CLI are built on this.
+"""Every call of the product, once. The Python classes, MCP and the CLI are built on this.
 
 Each method checks its arguments, finds the target and returns an `Op`, to be given to a driver.
 """
@@ -6,13 +6,11 @@ Each method checks its arguments, finds the target and returns an `Op`, to be gi
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import json
-import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runward import _fields, _hints, _native, _requests
 from runward._answers import Exchange, Woken
@@ -20,7 +18,6 @@ from runward._errors import (
     Error,
     InvalidArgumentError,
     LimitExceededError,
-    NotFoundError,
 )
 from runward._fields import check_all
 from runward._ops import Op, blocking, together
@@ -40,11 +37,10 @@ from runward._results import (
     id_of,
     status_from_wire,
 )
-from runward._settings import resolve_home
+from runward._routing import Ref as Ref
+from runward._routing import Router
 from runward.targets import operations
 from runward.targets.base import Target
-from runward.targets.operations import Operation, Reply, Request
-from runward.targets.registry import Registry
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -56,17 +52,6 @@ _CHUNK_BYTES = 4 << 20
 _STREAM = _fields.Field("stream", "choice", "", choices=("stdout", "stderr"))
 
 
-class Ref(NamedTuple):
-    """A run, task or batch, by id or name. Without a target, the id finds its own."""
-
-    id: str
-    target: str | None = None
-
-    @classmethod
-    def of(cls, status: Status | BatchStatus) -> Ref:
-        return cls(status.id, status.target)
-
-
 def expect(kind: type[S], status: Status | BatchStatus) -> S:
     if isinstance(status, kind):
         return status
@@ -76,75 +61,7 @@ def expect(kind: type[S], status: Status | BatchStatus) -> S:
     raise InvalidArgumentError(f"{status.id} is a run, not a batch", "Use the call for runs.")
 
 
-class Service:
-    def __init__(
-        self,
-        home: str | os.PathLike[str] | None = None,
-        workspace: str = "default",
-        *,
-        allowed_targets: Collection[str] | None = None,
-    ) -> None:
-        self.scope: wire.Scope = {
-            "workspace": _fields.WORKSPACE.check(workspace),
-            "account": None,
-            "strict": False,
-        }
-        self.home = resolve_home(home)
-        self.registry = Registry(self.home, allowed_targets)
-        self._last_reads = _hints.LastReads()
-
-    def within(self, workspace: str | None) -> Self:
-        """The same service for a caller that named a workspace, where other work is not found."""
-        if workspace is None:
-            return self
-        return self._rescoped(
-            {**self.scope, "workspace": _fields.WORKSPACE.check(workspace), "strict": True}
-        )
-
-    def for_account(self, account: str) -> Self:
-        """The same service for a caller who sees only its own work."""
-        return self._rescoped({**self.scope, "account": account})
-
-    def _rescoped(self, scope: wire.Scope) -> Self:
-        other = copy.copy(self)
-        other.scope = scope
-        return other
-
-    def dispatch(
-        self, target: Target, operation: Operation[Request, Reply], request: Request
-    ) -> Op[Reply]:
-        """Every checked request passes through here, so a subclass can amend or refuse any."""
-        return self.registry.call(target, operation, self.scope, request)
-
-    def _target(self, name: str | None) -> Target:
-        return self.registry.get("local" if name in (None, "local") else _fields.TARGET.check(name))
-
-    def foreground_lifetime(self, target: str | None) -> str:
-        """The default `lifetime` of work that its caller sees to the end: owner where it can be."""
-        return self._target(target).foreground_lifetime
-
-    def _on(
-        self, ref: Ref, operation: Operation[Request, Reply], request: Request
-    ) -> Op[tuple[Reply, str]]:
-        """Sends a request about existing work. Returns the reply and the target's name."""
-        _fields.REFERENCE.check(ref.id)
-        if ref.target is not None or self.registry.allows_local:
-            try:
-                target = (
-                    self.registry.likeliest(self.scope, ref.id)
-                    if ref.target is None
-                    else self._target(ref.target)
-                )
-                return (yield from self.dispatch(target, operation, request)), target.name
-            except NotFoundError:
-                if ref.target is not None or not (
-                    found := (yield from self.registry.locate(self.scope, ref.id))
-                ):
-                    raise
-        elif not (found := (yield from self.registry.locate(self.scope, ref.id))):
-            raise NotFoundError(f"no allowed target knows {ref.id!r}", "Name its target.")
-        return (yield from self.dispatch(found, operation, request)), found.name
-
+class Service(Router):
     def start(
         self,
         fields: Given,
@@ -548,6 +465,3 @@ class Service:
         policy = json.dumps(check_all(_fields.PRUNE, given))
         reply = yield from blocking(lambda: self.registry.local.client.prune(policy))
         return Pruned._from_wire(json.loads(reply))
-
-    def close(self) -> None:
-        self.registry.close()
