@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Self, Unpack
 
-from runward._fields import DEFAULT_GRACE_S
+from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._handles import Handle, refs_of
 from runward._ops import run_blocking
 from runward._requests import (
@@ -20,6 +20,7 @@ from runward._requests import (
     Until,
     with_program,
 )
+from runward._restart import restart
 from runward._results import (
     BatchStatus,
     Completed,
@@ -65,6 +66,16 @@ class Run(Handle):
             "idempotency_key": idempotency_key,
         }
         return run_blocking(self._service.stop(self._ref, given))
+
+    def restart(self, grace_s: float = DEFAULT_RESTART_GRACE_S) -> Run:
+        """Ends the tree as a stop would, and returns once the next attempt has started.
+
+        `grace_s` is only how long this call waits for that. For a finished run, the result is a
+        new run of the same request, or `conflict` if that needs `env` or `input`.
+        """
+        return Run(
+            self._service, run_blocking(restart(self._service, self._ref, {"grace_s": grace_s}))
+        )
 
     def output(
         self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False

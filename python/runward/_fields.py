@@ -13,7 +13,7 @@ from runward._errors import InvalidArgumentError, LimitExceededError
 
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
-    "signal", "boolean", "number", "integer", "choice",
+    "signal", "port", "url_path", "boolean", "number", "integer", "choice",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
@@ -54,6 +54,10 @@ def check_all(fields: Mapping[str, Field], given: Mapping[str, object]) -> Any:
 
 def unknown_argument(name: object, known: Iterable[str]) -> InvalidArgumentError:
     import difflib
+
+    if name in SERVICE and ("retries" in known or "depends_on" in known):
+        hint = "It is for a single run or a stack's service. A batch's tasks have retries."
+        return InvalidArgumentError(f"{name} does not apply here", hint)
 
     close = difflib.get_close_matches(str(name)[:80], list(known), n=1)
     hint = f"Did you mean {close[0]}?" if close else f"Known ones: {', '.join(known) or 'none'}."
@@ -156,6 +160,24 @@ def _signal(field: Field, value: object) -> str:
     raise InvalidArgumentError(f"unknown signal {value!r:.80} for {field.name}", hint)
 
 
+def _port(field: Field, value: object) -> int | str:
+    if value == "auto":
+        return "auto"
+    if isinstance(value, str):
+        if not (value.isascii() and value.isdigit() and len(value) < 9):
+            raise field.refuse(value, 'a number or "auto"')
+        value = int(value)
+    return _integer(field, value)
+
+
+def _url_path(field: Field, value: object) -> str:
+    path = _word(field, value)
+    if not re.fullmatch("/[!-~]*", path):
+        hint = "The host and the port are the run's own. Write a space as %20."
+        raise field.refuse(value, "a path such as /health", hint)
+    return path
+
+
 def _boolean(field: Field, value: object) -> bool:
     if not isinstance(value, bool):
         raise field.refuse(value, "true or false")
@@ -201,6 +223,8 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
     ],
     "env": _env,
     "signal": _signal,
+    "port": _port,
+    "url_path": _url_path,
     "boolean": _boolean,
     "number": _number,
     "integer": _integer,
@@ -268,6 +292,29 @@ PROGRAM = table(
     Field("no_network", "boolean", "Forbid IP sockets."),
 )
 
+#: What keeps a single run up. A task has its batch's `retries` instead.
+SERVICE = table(
+    Field(
+        "restart",
+        "choice",
+        "Start it again when it ends.",
+        choices=("never", "on_failure", "always"),
+    ),
+    Field("restart_delay_s", "number", "Before a restart (default 0.5); doubles up to 30."),
+    Field("max_restarts", "integer", "In a row, before giving up (default 5).", 0, MAX_U32 - 1),
+    Field("port", "port", "A number or auto, given as $PORT; ready needs it listening.", 1, 65_535),
+    Field("ready_output", "pattern", "Ready once this regex is printed."),
+    Field("ready_http", "url_path", "Ready once this path on its port gives 2xx or 3xx."),
+    Field("ready_command", "text", "Ready once this command exits 0."),
+    Field("ready_timeout_s", "number", "Unhealthy if not ready by then (default 60)."),
+    Field("health_http", "url_path", "Like ready_http, repeated; unhealthy after 3 failures."),
+    Field("health_command", "text", "Like ready_command, repeated."),
+    Field("health_interval_s", "number", "Between health checks (default 10).", 0.01),
+    Field("stop_command", "text", "Run before the tree is ended, for work held elsewhere."),
+)
+#: The fields whose value is a line for the shell, beside the run's own program.
+SIDE_COMMANDS = ("ready_command", "health_command", "stop_command")
+
 WORKSPACE = Field("workspace", "name", "Namespace for names, keys and lists.")
 TARGET = Field("target", "word", "Where it runs (default local).", maximum=_native.MAX_NAME_CHARS)
 KEY = Field(
@@ -276,7 +323,7 @@ KEY = Field(
 REFERENCE = Field("id", "word", "A run's id or name, a batch's id, or BATCH_ID/TASK.")
 PLACEMENT = table(WORKSPACE, TARGET, KEY)
 
-RUN = PROGRAM | PLACEMENT
+RUN = PROGRAM | SERVICE | PLACEMENT
 TASK = PROGRAM | table(Field("depends_on", "names", "Tasks that must succeed first."))
 
 BATCH_OPTIONS = table(
@@ -295,6 +342,7 @@ WAITS = table(
     Field("wait_s", "number", "Longest wait; ends early when the run does."),
     Field("until_output", "pattern", "Also end the wait when this regex is printed."),
     Field("until_port", "integer", "...or when it listens on this TCP port.", 1, 65_535),
+    Field("until_ready", "boolean", "...or when it is ready."),
     Field("until_quiet_s", "number", "...or after this long without output.", 0.001),
 )
 DEFAULT_MAX_BYTES = 6000
@@ -324,6 +372,11 @@ STOP = table(
     Field("kill_after_s", "number", "From TERM to KILL; 0 kills at once."),
     Field("signal", "signal", "In place of its stop_signal."),
     KEY,
+)
+
+DEFAULT_RESTART_GRACE_S = 30.0
+RESTART = table(
+    Field("grace_s", "number", f"How long to wait for it (default {DEFAULT_RESTART_GRACE_S:g}).")
 )
 
 UNFINISHED = ("queued", "running", "stopping")

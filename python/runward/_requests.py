@@ -54,6 +54,18 @@ class RunFields(_SharedFields, total=False):
     argv: Sequence[Word]
     command: str | bytes
     name: str | None
+    restart: Literal["never", "on_failure", "always"]
+    restart_delay_s: float | None
+    max_restarts: int | None
+    port: int | Literal["auto"] | None
+    ready_output: str | None
+    ready_http: str | None
+    ready_command: str | None
+    ready_timeout_s: float | None
+    health_http: str | None
+    health_command: str | None
+    health_interval_s: float | None
+    stop_command: str | None
 
 
 class BatchFields(_SharedFields, total=False):
@@ -66,6 +78,7 @@ class BatchFields(_SharedFields, total=False):
 class Until(TypedDict, total=False):
     until_output: str | None
     until_port: int | None
+    until_ready: bool
     until_quiet_s: float | None
 
 
@@ -112,7 +125,24 @@ def _require_program(spec: wire.Spec) -> wire.Spec:
 def check_run(fields: Mapping[str, object]) -> tuple[wire.Spec, Placement]:
     checked = _fields.check_all(_fields.RUN, fields)
     placement = take_placement(checked)
+    if not checked.keys().isdisjoint(_fields.SERVICE):
+        _check_service(checked)
     return _require_program(checked), placement
+
+
+def _check_service(spec: Mapping[str, Any]) -> None:
+    for name in ("ready_http", "health_http"):
+        if name in spec and "port" not in spec:
+            hint = 'It is a path on the run\'s own port: give a number, or "auto".'
+            raise InvalidArgumentError(f"{name} needs port", hint)
+    for name in _fields.SIDE_COMMANDS:
+        if name in spec and not spec[name].strip():
+            raise InvalidArgumentError(f"{name} is empty", "Give a line for the shell.")
+    if "ready_output" in spec:
+        _native.check_pattern(spec["ready_output"])
+        if spec.get("max_output_bytes") == 0:
+            hint = "It is looked for in what is stored."
+            raise InvalidArgumentError("ready_output needs max_output_bytes above 0", hint)
 
 
 def take_placement(checked: dict[str, Any]) -> Placement:

@@ -60,6 +60,7 @@ class Outcome(StrEnum):
     LIMIT = "limit"
     EXEC_FAILED = "exec_failed"
     SKIPPED = "skipped"
+    UNHEALTHY = "unhealthy"
     LOST = "lost"
 
 
@@ -130,11 +131,14 @@ class Status(_Record):
     account: str | None = None
     index: int | None = None
     attempt: int = 1
+    ready: bool | None = None
+    port: int | None = None
     pid: int | None = None
     runner_pid: int | None = None
     created_at: datetime = _time()
     started_at: datetime | None = _time()
     deadline_at: datetime | None = _time()
+    restart_at: datetime | None = _time()
     ended_at: datetime | None = _time()
     duration_s: float | None = None
     cpu_s: float | None = None
@@ -166,10 +170,11 @@ class Status(_Record):
 
     def describe_ending(self) -> str:
         """A few words on how it ended, or its state if it has not."""
+        reason = f" ({self.error})" if self.error else ""
         if self.outcome is Outcome.EXITED:
-            return f"exited with code {self.exit_code}"
+            return f"exited with code {self.exit_code}{reason}"
         if self.outcome in (Outcome.CRASHED, Outcome.KILLED):
-            return f"{self.outcome} by {self.signal}"
+            return f"{self.outcome} by {self.signal}{reason}"
         return f"{self.outcome}: {self.error}" if self.error else str(self.outcome or self.state)
 
 

@@ -30,6 +30,14 @@ class Spec(TypedDict, total=False):
     leftovers_timeout_s: float
     timeout_s: float
     lifetime: str
+    ready_command: str
+    health_command: str
+    stop_command: str
+    #: These four are a stack's, and no caller's: see `run_spec!`.
+    awaits_port: bool
+    after_ready: list[str]
+    after_success: list[str]
+    after_stored: str
     stdin: str
     input: str
 
@@ -140,6 +148,7 @@ class Polling(Reading, total=False):
     wait_s: float | None
     until_output: str
     until_port: int
+    until_ready: bool
     until_quiet_s: float
     #: Until more bytes than this are printed, or tasks finished. Quiet counts only after that.
     beyond: int
@@ -163,6 +172,16 @@ class Stop(About):
 class StopReply(StatusReply):
     acknowledged: bool
     was_running: bool
+
+
+class Restart(About):
+    grace_s: float
+
+
+class RestartReply(TypedDict):
+    status: RunStatus
+    #: For a finished run, which is left as it is: the request that starts it anew.
+    spec: NotRequired[Spec]
 
 
 class Read(About, Reading):

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Literal, Self, Unpack
 
 from runward._async_driver import run_async
-from runward._fields import DEFAULT_GRACE_S
+from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._handles import Handle, refs_of
 from runward._requests import (
     Args,
@@ -25,6 +25,7 @@ from runward._requests import (
     Until,
     with_program,
 )
+from runward._restart import restart
 from runward._results import (
     BatchStatus,
     Completed,
@@ -65,6 +66,11 @@ class Run(Handle):
             "idempotency_key": idempotency_key,
         }
         return await run_async(self._service.stop(self._ref, given))
+
+    async def restart(self, grace_s: float = DEFAULT_RESTART_GRACE_S) -> Run:
+        return Run(
+            self._service, await run_async(restart(self._service, self._ref, {"grace_s": grace_s}))
+        )
 
     async def output(
         self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False

@@ -41,14 +41,14 @@ def test_all_is_every_set_with_a_harmless_tool_first(client):
     assert names[0] == "target_list"
 
 
-def test_core_is_the_default_and_fits_13000_bytes(home):
+def test_core_is_the_default_and_fits_15500_bytes(home):
     with serve() as client:
         tools = client.tools()
         assert client.refusal("execute").startswith("not_found: there is no tool named 'execute'")
     assert list(tools) == SETS["core"].split()
     for tool in tools.values():
         del tool["outputSchema"]
-    assert len(json.dumps({"tools": list(tools.values())})) <= 13_000
+    assert len(json.dumps({"tools": list(tools.values())})) <= 15_500
     assert not home.exists(), "some clients start a server twice, so starting must change nothing"
 
 

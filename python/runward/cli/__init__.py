@@ -24,6 +24,7 @@ _MODULES = {
     "logs": "logs",
     "wait": "wait",
     "stop": "stop",
+    "restart": "restart",
     "send": "send",
     "attach": "attach",
     "batch": "batch",

@@ -26,7 +26,7 @@ def exit_code(status: Status | BatchStatus) -> int:
             return OUT_OF_TIME
         case Outcome.EXEC_FAILED | Outcome.SKIPPED:
             return _NO_SUCH_PROGRAM if status.errno == errno.ENOENT else _CANNOT_START
-        case Outcome.CRASHED | Outcome.KILLED | Outcome.STOPPED | Outcome.LIMIT:
+        case Outcome.CRASHED | Outcome.KILLED | Outcome.STOPPED | Outcome.LIMIT | Outcome.UNHEALTHY:
             if status.signal:
                 return 128 + _signal_number(status.signal)
             return status.exit_code or 128 + signal.SIGTERM

@@ -24,10 +24,18 @@ _METAVARS = {
     "idempotency_key": "KEY",
     "keys": "KEY",
     "max_memory_mb": "MIB",
+    "port": "PORT",
+    **dict.fromkeys(_fields.SIDE_COMMANDS, "LINE"),
     "target": "NAME",
     "until_port": "PORT",
 }
-_KIND_METAVARS = {"name": "NAME", "pattern": "REGEX", "integer": "N", "signal": "SIGNAL"}
+_KIND_METAVARS = {
+    "name": "NAME",
+    "pattern": "REGEX",
+    "integer": "N",
+    "signal": "SIGNAL",
+    "url_path": "PATH",
+}
 _NUMBER_AND_UNIT = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?([a-z]*)")
 
 

@@ -37,6 +37,7 @@ def _request(argv: tuple[str, ...], values: Given) -> dict[str, object]:
     wait_s="Wait up to this long before returning.",
     until_output="Return once this regex is printed.",
     until_port="Return once it listens on this TCP port.",
+    until_ready="Return once it is ready.",
     until_quiet_s="Return after this long without output.",
 )
 @common.json_option

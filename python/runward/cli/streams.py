@@ -82,7 +82,7 @@ def follow(
             return status
         attempt = status.attempt
         status = yield from await_more(service, status)
-        if status.attempt != attempt:
+        if status.attempt != attempt and status.index is not None:
             reached.clear()
 
 

@@ -22,6 +22,7 @@ from runward.cli import common, endings, flags, wording
     wait_s="Give up after this long, with exit code 124.",
     until_output="Return once this regex has been printed.",
     until_port="Return once the run listens on this TCP port.",
+    until_ready="Return once the run is ready.",
     until_quiet_s="Return after this long without output.",
     cursor="Match only output after this cursor, from `logs --json`.",
 )
@@ -91,7 +92,9 @@ def await_condition(service: Service, run: Status, waits: Given) -> Op[tuple[Sta
     if not status.success:
         _report(status)
         return status, endings.exit_code(status)
-    if "until_quiet_s" in waits or waits.keys().isdisjoint(("until_output", "until_port")):
+    if "until_quiet_s" in waits or waits.keys().isdisjoint(
+        ("until_output", "until_port", "until_ready")
+    ):
         return status, 0
     if "until_output" in waits:
         search = {"grep": waits["until_output"], "cursor": waits.get("cursor"), "view": "page"}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from runward._fields import TALLIES
+from runward._fields import SIDE_COMMANDS, TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
 from runward._ops import Op, blocking
 from runward._requests import base_directory, resolve_directory
@@ -66,7 +66,7 @@ class Examiner:
     def __init__(self, home: str, policy: Policy) -> None:
         self._policy = policy
         # A status does not tell which variables its run was given. So work that was given none
-        # that steer is marked, and input to any other, or its retry, is in doubt.
+        # that steer is marked, and input to any other, or its retry or restart, is in doubt.
         self._plain = Records(home, "plain")
 
     def examine(
@@ -93,6 +93,8 @@ class Examiner:
             action = yield from self._send(target, request, status)
         elif operations.STOP.matches(request, operation):
             action = self._stop(request, status)
+        elif operations.RESTART.matches(request, operation):
+            action = yield from self._restart(target, request, status)
         elif operation.follows_default:
             about["id"] = id_of(status)
             action = Action(default, request, request)
@@ -129,6 +131,8 @@ class Examiner:
                 spelled = [{**specs[0], "cwd": resolve_directory(specs[0].get("cwd"), base)}]
         else:
             verdict, position, spelled = yield from self._judge(target, specs, defaults)
+            if options is None:
+                verdict = yield from self._with_side_commands(target, specs[0], verdict)
         decisive: wire.Spec = spelled[position] if spelled else {}
         env = [*defaults.get("env", ()), *decisive.get("env", ())]
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
@@ -143,11 +147,20 @@ class Examiner:
             len(specs),
         )
 
+    def _with_side_commands(self, target: Target, spec: wire.Spec, verdict: Verdict) -> Op[Verdict]:
+        """A probe or a stop command is judged as a run of its own would be, in the same place."""
+        verdicts = [verdict]
+        for name in SIDE_COMMANDS:
+            if line := spec.get(name):
+                side = cast("wire.Spec", {**_without(spec, "argv", "input"), "command": line})
+                own, _, _ = yield from self._judge(target, [side], {})
+                verdicts.append(own._replace(reason=f"for {name}, {own.reason}"))
+        return strictest(verdicts)
+
     def mark_if_plain(self, work_id: str, specs: list[wire.Spec]) -> None:
         """For a start that is about to be made."""
-        is_judged_again = work_id.startswith("b-") or specs[0].get("stdin") in ("pipe", "pty")
         steered = (s.get("clear_env") or steering_variable(s.get("env", ())) for s in specs)
-        if self._policy.allows_by_program and is_judged_again and not any(steered):
+        if self._policy.allows_by_program and not any(steered):
             self._plain.put(work_id, {}, time.time() + _MARK_S)
 
     def _doubt_about(self, work_id: str) -> str | None:
@@ -213,6 +226,19 @@ class Examiner:
         }
         exact = {"id": run_id, **program, **sent}
         return Action(strictest(verdicts), exact, summary)
+
+    def _restart(self, target: Target, request: wire.Restart, status: wire.Status) -> Op[Action]:
+        run_id = request["id"] = expect(Status, status_from_wire(status, target.name)).id
+        program = _program_of(status)
+        summary = {"id": run_id, **summary_of(program)}
+        if status["state"] == "finished":
+            return Action(Verdict("allow", "its new start is judged by itself"), {}, summary)
+
+        verdict = _ALLOWED
+        if not self._policy.allows_everything:
+            verdict, _, _ = yield from self._judge(target, [program], {}, self._doubt_about(run_id))
+        exact = {"id": run_id, "attempt": status.get("attempt"), **program}
+        return Action(strictest([verdict, self._stopping(status)]), exact, summary)
 
     def _stop(self, request: wire.Stop, status: wire.Status) -> Action:
         work_id, program = id_of(status), _program_of(status)

@@ -34,6 +34,7 @@ def summary_of(spec: wire.Spec) -> dict[str, object]:
     names = [entry.partition("=")[0][:128] for entry in spec.get("env", [])[:_LIST_ITEMS]]
     return {
         "command": shlex.join(spec["argv"]) if spec.get("argv") else spec.get("command"),
+        **{name: spec.get(name) for name in SIDE_COMMANDS if name in spec},
         "cwd": spec.get("cwd"),
         "env_names": names or None,
         "input_bytes": None if fed is None else len(fed.encode(errors="surrogateescape")),

@@ -29,6 +29,7 @@ def waits(default_s: float) -> dict[str, Field]:
         _fields.WAITS | table(wait_field(default_s)),
         until_output="Regex that ends wait_s early.",
         until_port="Or a port it listens on.",
+        until_ready="Or it is ready.",
         until_quiet_s="Or this much silence.",
     )
 
@@ -67,6 +68,21 @@ _PROGRAM = described(
     max_output_bytes=f"Kept per stream (default {_native.DEFAULT_MAX_OUTPUT_BYTES >> 20} MiB).",
     max_memory_mb="For the tree.",
     max_cpu_s="For the tree.",
+)
+_SERVICE = described(
+    _fields.SERVICE,
+    restart="When it ends.",
+    restart_delay_s="Default 0.5, doubling.",
+    max_restarts="In a row (default 5).",
+    port="Number or auto; sets $PORT.",
+    ready_output="Regex.",
+    ready_http="Path on port.",
+    ready_command="Must exit 0.",
+    ready_timeout_s="Default 60.",
+    health_http="Path, repeated.",
+    health_command="Repeated.",
+    health_interval_s="Default 10.",
+    stop_command="Run before a stop.",
 )
 _READ = described(
     _fields.READ,
@@ -109,4 +125,4 @@ ENDINGS = {
 
 
 def start_fields(wait_s: float) -> dict[str, Field]:
-    return _PROGRAM | PLACEMENT | waits(wait_s) | _VIEWING
+    return _PROGRAM | _SERVICE | PLACEMENT | waits(wait_s) | _VIEWING

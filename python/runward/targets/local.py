@@ -143,6 +143,9 @@ class LocalTarget(Target):
     def _stop(self, scope: str, request: wire.Stop) -> Op[wire.StopReply]:
         return _decode(drive(self.client.stop(scope, _encode(request))))
 
+    def _restart(self, scope: str, request: wire.Restart) -> Op[wire.RestartReply]:
+        return _decode(drive(self.client.restart(scope, _encode(request))))
+
     def _send(self, scope: str, request: wire.Send) -> Op[wire.SendReply]:
         return local_input.send(self.client, scope, request)
 

@@ -102,6 +102,9 @@ STOP: Operation[wire.Stop, wire.StopReply] = Operation(
     timer="grace_s",
     on_ray=True,
 )
+RESTART: Operation[wire.Restart, wire.RestartReply] = Operation(
+    "restart", doubt="{} may have been restarted: look at its attempt.", timer="grace_s"
+)
 SEND: Operation[wire.Send, wire.SendReply] = Operation(
     "send",
     doubt="The input may have reached {}: read its output before sending it again.",

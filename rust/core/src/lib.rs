@@ -23,7 +23,6 @@ pub mod store;
 #[allow(unsafe_code)]
 mod sys;
 mod task_ring;
-#[cfg(feature = "client")]
 pub mod text;
 
 pub use error::{Error, Result};

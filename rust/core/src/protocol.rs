@@ -39,6 +39,8 @@ pub struct RunnerArgs {
 pub enum ToKeeper {
     /// Start a runner on the attached socket.
     Lease,
+    /// The same for a run that restarts. What its runner is given is attached after the socket.
+    LeaseFor(Box<Job>),
     PruneIfDue,
     /// Run a batch, with the caller's environment attached.
     Open(Opening),
@@ -62,6 +64,8 @@ pub enum ToRunner {
     Expect(String),
     /// The caller's environment is attached, and for a foreground run its three descriptors.
     Run(Box<Job>),
+    /// As `Run`, from the keeper, for a service whose runner has died in this seat.
+    Resume(Box<Job>),
     /// What all the tasks that follow have in common, with the environment and the ring attached.
     Join(Box<BatchContext>),
     Task(Assignment),

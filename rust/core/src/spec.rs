@@ -13,6 +13,10 @@ pub const DEFAULT_KILL_AFTER_S: f64 = 4.0;
 pub const DEFAULT_LINGER_S: f64 = 10.0;
 /// What is kept loses nothing by the handover, so there is less to wait for.
 pub const DEFAULT_LINGER_KEEPING_S: f64 = 1.0;
+pub const DEFAULT_RESTART_DELAY_S: f64 = 0.5;
+pub const DEFAULT_MAX_RESTARTS: u32 = 5;
+pub const DEFAULT_READY_TIMEOUT_S: f64 = 60.0;
+pub const DEFAULT_HEALTH_INTERVAL_S: f64 = 10.0;
 pub const DEFAULT_MAX_OUTPUT_BYTES: u64 = 64 << 20;
 pub const DEFAULT_ROWS: u16 = 24;
 pub const DEFAULT_COLS: u16 = 80;
@@ -52,6 +56,33 @@ pub enum Stdin {
     Closed,
     Pipe,
     Pty,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    #[default]
+    Never,
+    OnFailure,
+    Always,
+}
+
+/// A number, or the word `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Port {
+    Number(u16),
+    Auto(Auto),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Auto {
+    Auto,
+}
+
+impl Port {
+    pub const AUTO: Self = Self::Auto(Auto::Auto);
 }
 
 macro_rules! run_spec {
@@ -114,6 +145,25 @@ run_spec! {
     max_cpu_s: f64,
     no_network: bool,
     depends_on: Vec<String>,
+    restart: Restart,
+    restart_delay_s: f64,
+    max_restarts: u32,
+    port: Port,
+    // False gives the program its port, and leaves it out of readiness.
+    awaits_port: bool,
+    ready_output: String,
+    ready_http: String,
+    ready_command: OsText,
+    ready_timeout_s: f64,
+    health_http: String,
+    health_command: OsText,
+    health_interval_s: f64,
+    stop_command: OsText,
+    // The ids of runs that must be ready, have succeeded, or merely exist before this one starts.
+    // By the last, no service of a stack starts until all of them have been handed over.
+    after_ready: Vec<String>,
+    after_success: Vec<String>,
+    after_stored: String,
 }
 
 impl RunSpec {
@@ -138,6 +188,23 @@ impl RunSpec {
             Some(Leftovers::Keep) => DEFAULT_LINGER_KEEPING_S,
             _ => DEFAULT_LINGER_S,
         }
+    }
+
+    pub(crate) fn restarts(&self) -> bool {
+        self.restart.is_some_and(|restart| restart != Restart::Never)
+    }
+
+    /// Whether its status tells of readiness.
+    pub(crate) fn is_service(&self) -> bool {
+        self.restarts()
+            || self.port.is_some()
+            || self.ready_output.is_some()
+            || self.ready_command.is_some()
+            || self.health_command.is_some()
+    }
+
+    pub(crate) fn awaits_other_runs(&self) -> bool {
+        self.after_ready.is_some() || self.after_success.is_some() || self.after_stored.is_some()
     }
 
     pub(crate) fn output_cap(&self) -> u64 {
@@ -168,6 +235,14 @@ impl RunSpec {
             stop_signal: unless(self.stop_signal.clone(), "SIGTERM".to_owned()),
             stop_order: unless(self.stop_order, StopOrder::default()),
             merge_output: unless(self.merge_output, false),
+            restart: unless(self.restart, Restart::default()),
+            restart_delay_s: unless(self.restart_delay_s, DEFAULT_RESTART_DELAY_S),
+            max_restarts: unless(self.max_restarts, DEFAULT_MAX_RESTARTS),
+            ready_timeout_s: unless(self.ready_timeout_s, DEFAULT_READY_TIMEOUT_S),
+            health_interval_s: unless(self.health_interval_s, DEFAULT_HEALTH_INTERVAL_S),
+            after_ready: None,
+            after_success: None,
+            after_stored: None,
             stdin: unless(self.stdin, Stdin::default()),
             rows: unless(self.rows, DEFAULT_ROWS),
             cols: unless(self.cols, DEFAULT_COLS),

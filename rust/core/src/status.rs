@@ -26,6 +26,7 @@ pub enum Outcome {
     Limit,
     ExecFailed,
     Skipped,
+    Unhealthy,
     #[default]
     Lost,
 }
@@ -73,6 +74,10 @@ run_status! {
     runner_pid: i32,
     started_us: u64,
     deadline_us: u64,
+    /// When the next attempt is due.
+    restart_us: u64,
+    ready: bool,
+    port: u16,
     ended_us: u64,
     duration_s: f64,
     cpu_s: f64,

@@ -7,7 +7,16 @@ import re
 from collections.abc import Callable, Iterable
 
 from runward._errors import InvalidArgumentError
-from runward.mcp.sets import agent_runs, core_batches, core_runs, execute, jobs, processes, submit
+from runward.mcp.sets import (
+    agent_runs,
+    core_batches,
+    core_runs,
+    execute,
+    jobs,
+    processes,
+    services,
+    submit,
+)
 from runward.mcp.settings import McpSettings
 from runward.mcp.tool import Tool
 
@@ -16,6 +25,7 @@ _LONGEST_NAME = 40
 
 _SETS: dict[str, Callable[[McpSettings, str], list[Tool]]] = {
     "core": lambda settings, prefix: core_runs.TOOLS + core_batches.TOOLS,
+    "services": lambda settings, prefix: services.TOOLS,
     "agent_runs": lambda settings, prefix: agent_runs.TOOLS,
     "execute": lambda settings, prefix: execute.TOOLS,
     "submit": lambda settings, prefix: submit.tools(settings),

@@ -23,7 +23,7 @@ from runward.targets.operations import OPERATIONS
 from runward.targets.ssh import protocol
 
 #: The service sets some that no caller can give.
-_SPEC_KEYS = _fields.TASK.keys() | _wire.Spec.__annotations__.keys()
+_SPEC_KEYS = _fields.TASK.keys() | _fields.SERVICE.keys() | _wire.Spec.__annotations__.keys()
 _LINGER_S = 10.0
 _SAME_VERSION = "Install the same version of runward on both hosts."
 

@@ -13,6 +13,7 @@ use crate::spec::Stdin;
 use crate::store::control::{self, Action, Fifo, INPUT_CHUNK_BYTES};
 use crate::store::roster::Roster;
 use crate::store::run::Attempt;
+use crate::sys::net::Listeners;
 use crate::sys::processes::{self, Process};
 use crate::sys::signal;
 use crate::{Error, Result};
@@ -135,12 +136,14 @@ impl Client {
         self.check_pids_are_ours(&attempt)?;
         let runner = attempt.runner_pid;
         // The cheap question first: does anyone at all?
-        let sockets = runner.map(|runner| processes::listeners(runner, port)).unwrap_or_default();
-        let holds_one = |member: &Process| {
-            processes::open_files(member.pid).any(|(_, file)| sockets.contains(&file))
+        let Some(listeners) = runner.map(Listeners::seen_by).filter(|all| all.has_port(port))
+        else {
+            return Ok(false);
         };
-        Ok(!sockets.is_empty()
-            && self.inspect(scope, reference, |members| members.iter().any(holds_one))?)
+        let holds_it = |members: Vec<Process>| {
+            listeners.held_by(&members).iter().any(|own| own.port() == port)
+        };
+        self.inspect(scope, reference, holds_it)
     }
 
     fn inspect<T: Default>(

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::Instant;
 
 use super::{Client, lock};
 use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
-use crate::protocol::{Report, ToKeeper, ToRunner};
+use crate::protocol::{Job, Report, ToKeeper, ToRunner};
 use crate::store::address::{Address, Seat};
 use crate::store::prune;
 use crate::sys::channel::Channel;
@@ -151,9 +151,35 @@ impl Client {
         } else if let Some(runner) = idle {
             return Ok(runner);
         }
+        self.ask_keeper(&mut pool, inheritance, &ToKeeper::Lease, &[], &[])
+    }
+
+    /// A new runner, whose keeper is given all that it needs to bring the service back.
+    pub(super) fn lease_for_service(
+        &self,
+        job: &Job,
+        environment: &[u8],
+        descriptors: &[BorrowedFd],
+    ) -> Result<Link> {
+        let (mut pool, inheritance) = (lock(&self.pool), host::inheritance());
+        if pool.inheritance != inheritance {
+            pool.release_all();
+        }
+        let request = ToKeeper::LeaseFor(Box::new(job.clone()));
+        self.ask_keeper(&mut pool, inheritance, &request, environment, descriptors)
+    }
+
+    fn ask_keeper(
+        &self,
+        pool: &mut Pool,
+        inheritance: Vec<u8>,
+        request: &ToKeeper,
+        body: &[u8],
+        descriptors: &[BorrowedFd],
+    ) -> Result<Link> {
         let (mut runner, far_end) = Link::pair()?;
-        let ask =
-            |keeper: &Link| keeper.channel.send_with(&ToKeeper::Lease, &[], &[far_end.as_fd()]);
+        let descriptors = [&[far_end.as_fd()], descriptors].concat();
+        let ask = |keeper: &Link| keeper.channel.send_with(request, body, &descriptors);
         if pool.keeper.as_ref().is_none_or(|keeper| ask(keeper).is_err()) {
             pool.release_all();
             let keeper = self.launch_keeper()?;

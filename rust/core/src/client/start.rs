@@ -174,8 +174,12 @@ impl Client {
     fn submit_run(&self, job: &Job, environment: &[u8], descriptors: &[OwnedFd]) -> Result<Link> {
         // With a key or a name, the request may turn out to stand for another run.
         let is_new = job.key.is_none() && job.spec.name.is_none();
-        let link = self.lease(is_new.then_some(&job.run_id))?;
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        let link = if job.spec.restarts() {
+            self.lease_for_service(job, environment, &descriptors)?
+        } else {
+            self.lease(is_new.then_some(&job.run_id))?
+        };
         let order = ToRunner::Run(Box::new(job.clone()));
         if let Err(cause) = link.channel.send_with(&order, environment, &descriptors) {
             // A runner that is gone has left its reason, or silence, as its answer.

@@ -25,6 +25,8 @@ pub struct WaitRequest {
     pub until_output: Option<String>,
     pub cursor: Option<String>,
     pub until_port: Option<u16>,
+    #[serde(default)]
+    pub until_ready: bool,
     pub until_quiet_s: Option<f64>,
     /// Until more bytes than this are printed, or tasks finished. Quiet counts only after that.
     pub beyond: Option<u64>,
@@ -36,6 +38,7 @@ pub struct Wait {
     deadline: Option<Instant>,
     output: Option<OutputWait>,
     port: Option<u16>,
+    ready: bool,
     quiet: Option<Duration>,
     beyond: Option<u64>,
     /// As it was at the last look.
@@ -52,6 +55,7 @@ impl Wait {
             deadline: request.wait_s.map(|wait_s| Instant::now() + seconds(wait_s)),
             output: output.transpose()?,
             port: request.until_port,
+            ready: request.until_ready,
             quiet: request.until_quiet_s.filter(|&quiet_s| quiet_s > 0.0).map(seconds),
             beyond: request.beyond,
             progress: 0,
@@ -69,6 +73,12 @@ impl Wait {
         let Watcher { scope, id, .. } = &self.watcher;
         let earlier = std::mem::replace(&mut self.progress, status.progress());
 
+        if let Status::Run(run) = status
+            && self.ready
+            && run.ready.unwrap_or(run.state == State::Running)
+        {
+            return Ok(Some("ready"));
+        }
         if let Some(output) = &mut self.output
             && client.has_printed(scope, id, output)?
         {
@@ -103,7 +113,8 @@ impl Operation for Wait {
         if let Some(status) = self.watcher.unfollow(client) {
             return reply(&status, "finished");
         }
-        if !is_late && !progress && self.port.is_none() && self.watcher.follow(client).is_some() {
+        let awaits_only_end = !progress && self.port.is_none() && !self.ready;
+        if !is_late && awaits_only_end && self.watcher.follow(client).is_some() {
             return Ok(self.watcher.sleep(self.deadline));
         }
 

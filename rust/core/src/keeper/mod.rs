@@ -6,6 +6,7 @@
 pub(crate) mod batch;
 mod runners;
 mod runs;
+mod services;
 
 pub use self::batch::opening::check_tasks;
 use crate::error::{Code, Context};
@@ -30,11 +31,9 @@ pub fn main(keeper_args: &str) -> Result<()> {
         .ok_or_else(upgraded)
         .and_then(|keeper_args| runners::Runners::new(keeper_args, owner));
     let Some(first) = client.receive::<ToKeeper>() else { return Ok(()) };
-    match (runners, first.message) {
-        (Ok(runners), ToKeeper::Open(opening)) => {
-            batch::keep(runners, client, &opening, first.body)
-        }
-        (Ok(runners), _) => runs::keep(runners, client, first.descriptors),
+    match (runners, &first.message) {
+        (Ok(runners), ToKeeper::Open(opening)) => batch::keep(runners, client, opening, first.body),
+        (Ok(runners), _) => runs::keep(runners, client, first),
         (Err(error), _) => {
             let asker = first.descriptors.into_iter().next().map_or(client, Into::into);
             asker.send(&Report::Refused(error)).doing("answer the client")

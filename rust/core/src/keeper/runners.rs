@@ -16,9 +16,9 @@ use crate::store::roster::{self, Roster, Row};
 use crate::store::{prune, run, troubles};
 use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::limits::SoftLimits;
-use crate::sys::reap::{self, Reaped};
+use crate::sys::reap::{self, Exit, Reaped};
 use crate::sys::signal::{self, Child, Inbox, Recipient};
-use crate::sys::{daemon, file};
+use crate::sys::{daemon, file, sibling};
 
 const FIRST_SWEEP: Duration = Duration::from_millis(5);
 /// How long a stray may outlive KILL, stuck in the kernel or held by a tracer, before its run is
@@ -101,6 +101,14 @@ impl Runners {
         let seat = self.free_seats.last().copied().unwrap_or(self.seats_made + 1);
         // So that it does not read as wiped.
         self.roster.clear(seat).doing("write the roster")?;
+        self.start_runner_in(seat, link, for_batch)?;
+        if self.free_seats.pop().is_none() {
+            self.seats_made = seat;
+        }
+        Ok(seat)
+    }
+
+    pub fn start_runner_in(&mut self, seat: u32, link: &OwnedFd, for_batch: bool) -> Result<()> {
         let args = RunnerArgs {
             keeper_args: self.keeper_args.clone(),
             keeper: self.seat.keeper.clone(),
@@ -113,10 +121,7 @@ impl Runners {
             spawn_self("runner", &args, stdio)
         };
         self.children.insert(spawn().doing("start a runner")?, Some(seat));
-        if self.free_seats.pop().is_none() {
-            self.seats_made = seat;
-        }
-        Ok(seat)
+        Ok(())
     }
 
     pub fn prune_if_due(&mut self) {
@@ -135,7 +140,7 @@ impl Runners {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.children.is_empty() && self.died_at_work.is_empty()
+        self.children.is_empty() && self.died_at_work.is_empty() && self.killing.is_none()
     }
 
     /// When [`Runners::departures`] wants to be called, even with no signal.
@@ -146,6 +151,14 @@ impl Runners {
 
     /// A run that one had is recorded as lost. The caller does so for a task, and releases the seat.
     pub fn departures(&mut self) -> Vec<Departure> {
+        self.departures_unless(&mut |_, _| false)
+    }
+
+    /// `resume` may give a seat whose tree is proven empty to a new runner, and says if it has.
+    pub fn departures_unless(
+        &mut self,
+        resume: &mut dyn FnMut(&mut Self, u32) -> bool,
+    ) -> Vec<Departure> {
         self.inbox.clear();
         // A program can stop its own parent, and with it every deadline and stop.
         while let Some(pid) = reap::next_stopped() {
@@ -155,7 +168,11 @@ impl Runners {
         }
 
         let mut departures = Vec::new();
-        while let Reaped::Child { pid, .. } = reap::reap_one() {
+        while let Reaped::Child { pid, exit, .. } = reap::reap_one() {
+            // It may have been running a probe, whose processes are then ours.
+            if !self.children.contains_key(&pid) && matches!(exit, Exit::Signal(_)) {
+                self.killing.get_or_insert((Instant::now(), Refusals::default()));
+            }
             if let Some(Some(seat)) = self.children.remove(&pid) {
                 let row = self.roster.row(seat).ok().flatten();
                 if row.is_some() || self.roster.is_wiped(seat).unwrap_or(false) {
@@ -165,11 +182,14 @@ impl Runners {
                 }
             }
         }
-        if !self.died_at_work.is_empty()
+        if (!self.died_at_work.is_empty() || self.killing.is_some())
             && let Some(tree_clean) = self.end_strays()
         {
             self.killing = None;
             for (seat, row) in std::mem::take(&mut self.died_at_work) {
+                if tree_clean && !self.inbox.told_to_quit() && resume(self, seat) {
+                    continue;
+                }
                 let ids = row
                     .iter()
                     .flat_map(|row| [&row.address.id].into_iter().chain(&row.leftovers_id));
@@ -188,7 +208,12 @@ impl Runners {
         if !self.keeper_args.whole_tree {
             return Some(false);
         }
-        let round = kill::round(|pid| self.children.contains_key(&pid), |_| {});
+        // What runs a live runner's probe is in that runner's session, as nothing else can be.
+        let is_spared = |pid| {
+            self.children.contains_key(&pid)
+                || self.children.contains_key(&sibling::session_of(pid))
+        };
+        let round = kill::round(is_spared, |_| {});
         // We reap nothing during a scan, so any stray tree shows at least a zombie to it.
         if round == Round::Nobody {
             return Some(true);
@@ -209,7 +234,8 @@ impl Runners {
             return;
         }
 
-        let line = Line { task: None, attempt: 1, event: Event::Ended(Ended::lost(tree_clean)) };
+        let event = Event::Ended(Ended::lost(tree_clean));
+        let line = Line { task: None, attempt: attempt.number(), event };
         let log = file::private().append(true).open(self.home.run_record(run_id));
         if let Err(cause) = log.and_then(|log| record::append(&log, &[line])) {
             troubles::note(format_args!("cannot record {run_id} as lost: {cause}"));

@@ -1,12 +1,11 @@
 //! The keeper of a client's single runs. Jobs go straight from the client to a runner, so this
 //! only starts runners and answers for those that die.
 
-use std::os::fd::OwnedFd;
-
 use super::runners::Runners;
+use super::services::Services;
 use crate::Result;
 use crate::protocol::{Report, ToKeeper};
-use crate::sys::channel::Channel;
+use crate::sys::channel::{Channel, Frame};
 use crate::sys::poll::Poll;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,8 +15,9 @@ enum Wake {
     Owner,
 }
 
-pub fn keep(mut runners: Runners, client: Channel, first_lease: Vec<OwnedFd>) -> Result<()> {
-    lease(&mut runners, first_lease);
+pub fn keep(mut runners: Runners, client: Channel, first_lease: Frame<ToKeeper>) -> Result<()> {
+    let mut services = Services::default();
+    lease(&mut runners, &mut services, first_lease);
     let mut client = Some(client);
     while client.is_some() || !runners.is_empty() {
         let mut poll = Poll::new();
@@ -28,19 +28,17 @@ pub fn keep(mut runners: Runners, client: Channel, first_lease: Vec<OwnedFd>) ->
         }
         let wakes: Vec<Wake> = poll.wait(runners.next_sweep()).collect();
         if wakes.contains(&Wake::Client) {
-            match client
-                .as_ref()
-                .and_then(Channel::receive)
-                .map(|frame| (frame.message, frame.descriptors))
-            {
-                Some((ToKeeper::Lease, links)) => lease(&mut runners, links),
-                Some((ToKeeper::PruneIfDue, _)) => runners.prune_if_due(),
-                Some((ToKeeper::Open(_), _)) | None => client = None,
+            match client.as_ref().and_then(Channel::receive) {
+                Some(Frame { message: ToKeeper::PruneIfDue, .. }) => runners.prune_if_due(),
+                Some(Frame { message: ToKeeper::Open(_), .. }) | None => client = None,
+                Some(frame) => lease(&mut runners, &mut services, frame),
             }
         } else if wakes.contains(&Wake::Owner) {
             client = None;
         }
-        for departure in runners.departures() {
+        let mut resume = |runners: &mut Runners, seat| services.resume(runners, seat);
+        for departure in runners.departures_unless(&mut resume) {
+            services.forget(departure.seat);
             runners.release(departure.seat);
         }
         if runners.inbox.told_to_quit() {
@@ -51,10 +49,14 @@ pub fn keep(mut runners: Runners, client: Channel, first_lease: Vec<OwnedFd>) ->
     Ok(())
 }
 
-fn lease(runners: &mut Runners, links: Vec<OwnedFd>) {
-    for link in links {
-        if let Err(error) = runners.start_runner(&link, false) {
-            let _ = Channel::from(link).send(&Report::Refused(error));
+fn lease(runners: &mut Runners, services: &mut Services, frame: Frame<ToKeeper>) {
+    let mut descriptors = frame.descriptors.into_iter();
+    let Some(link) = descriptors.next() else { return };
+    match (runners.start_runner(&link, false), frame.message) {
+        (Ok(seat), ToKeeper::LeaseFor(job)) => {
+            services.remember(runners, seat, job, frame.body, descriptors.collect());
         }
+        (Ok(_), _) => {}
+        (Err(error), _) => _ = Channel::from(link).send(&Report::Refused(error)),
     }
 }

@@ -11,8 +11,9 @@ use crate::status::now_us;
 use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
 use crate::store::home::{Home, open_creating};
-use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line};
-use crate::store::roster::Row;
+use crate::store::ports::Ports;
+use crate::store::record::{self, ATTEMPT_BYTES, Accepted, Event, Line, Request};
+use crate::store::roster::{Activity, Row};
 use crate::store::running_limit;
 use crate::store::{machines, run};
 use crate::sys::file;
@@ -22,7 +23,7 @@ use crate::{Error, Result};
 const BLOCK_BYTES: u64 = 4096;
 
 pub enum Acceptance {
-    New { row: Row, log: File, first: Box<Event> },
+    New { row: Row, log: File, first: Box<Line>, port: Option<u16> },
     Existing(String),
 }
 
@@ -85,9 +86,22 @@ pub fn accept(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
 fn publish(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     let Job { run_id, place, spec, .. } = job;
     let home = &runner.home;
-    let limited = running_limit::read(home, &place.workspace)?.is_some();
+    // Held until the run is visible, since a lease counts only for a run that is.
+    let mut ports = spec.port.map(|_| Ports::lock(home)).transpose()?;
+    let port = match (&mut ports, spec.port) {
+        (Some(ports), Some(port)) => {
+            Some(ports.lease(port, place, spec.name.as_deref(), Some(run_id))?)
+        }
+        _ => None,
+    };
+
+    let activity = match running_limit::read(home, &place.workspace)? {
+        _ if spec.awaits_other_runs() => Activity::Awaiting,
+        Some(_) => Activity::Queued,
+        None => Activity::Running,
+    };
     let address = Address { id: run_id.clone(), task: None, attempt: 1 };
-    let row = runner.occupy(address, &place.workspace, limited)?;
+    let row = runner.occupy(address, &place.workspace, activity)?;
     let path = home.run_record(run_id);
     let expected = runner.expected.take().filter(|(id, _)| id == run_id);
     let mut log = expected.map_or_else(|| open_record(home, run_id), |(_, log)| Ok(log))?;
@@ -97,7 +111,7 @@ fn publish(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
         place: place.clone(),
         seat: runner.seat.clone(),
         runner_pid: row.pid,
-        request: spec.into(),
+        request: Request::restartable(spec, port),
     };
     let line = Line { task: None, attempt: 1, event: Event::Accepted(Box::new(accepted)) };
     let bytes = record::encode(std::slice::from_ref(&line));
@@ -120,7 +134,7 @@ fn publish(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     let is_ours =
         |attempt: run::Attempt| attempt.seat == runner.seat && attempt.created_us == at_us;
     if end == bytes.len() as u64 || run::read_record(home, run_id)?.is_some_and(is_ours) {
-        Ok(Acceptance::New { row, log, first: Box::new(line.event) })
+        Ok(Acceptance::New { row, log, first: Box::new(line), port })
     } else {
         Ok(Acceptance::Existing(run_id.clone()))
     }

@@ -148,12 +148,8 @@ impl RunnerContext {
     }
 
     /// Says in the roster what this runner answers for. It comes before any other trace of the work.
-    pub fn occupy(&self, address: Address, workspace: &str, limited: bool) -> Result<Row> {
-        let row = Row::new(
-            if limited { Activity::Queued } else { Activity::Running },
-            address,
-            workspace,
-        );
+    pub fn occupy(&self, address: Address, workspace: &str, activity: Activity) -> Result<Row> {
+        let row = Row::new(activity, address, workspace);
         self.roster.write(self.seat.number, &row)?;
         Ok(row)
     }

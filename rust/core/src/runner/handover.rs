@@ -28,6 +28,7 @@ pub struct Successor {
     pub run_id: String,
     log: File,
     spec: RunSpec,
+    deadline_us: Option<u64>,
 }
 
 pub struct Handover {
@@ -48,6 +49,13 @@ pub(super) fn publish(
         timeout_s: work.spec.leftovers_timeout_s,
         idle_timeout_s: None,
         leftovers: Some(Leftovers::Wait),
+        restart: None,
+        port: None,
+        ready_output: None,
+        ready_http: None,
+        ready_command: None,
+        health_http: None,
+        health_command: None,
         ..work.spec.clone()
     };
     work.row.leftovers_id = Some(run_id.clone());
@@ -61,7 +69,9 @@ pub(super) fn publish(
         runner_pid: work.row.pid,
         request: Request { leftovers_of: Some(leftovers_of), ..(&spec).into() },
     };
-    let started = Started { pid: tree.main_pid(), ..supervise::started(runner, &spec, at_us) };
+    let deadline_us = spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64);
+    let started =
+        Started { pid: tree.main_pid(), ..supervise::started(runner, at_us, deadline_us) };
     let lines = [Event::Accepted(Box::new(accepted)), Event::Started(started)].map(|event| Line {
         task: None,
         attempt: 1,
@@ -77,7 +87,7 @@ pub(super) fn publish(
         record::append(&log, &lines).at("write", &path)
     };
     write().inspect_err(|_| _ = std::fs::remove_file(&path))?;
-    Ok(Successor { run_id, log, spec })
+    Ok(Successor { run_id, log, spec, deadline_us })
 }
 
 /// Whose the work is, and its id as users know it.
@@ -94,7 +104,11 @@ fn origin(runner: &RunnerContext, work: &Work) -> Result<(Place, String)> {
 impl Handover {
     /// Sees the leftovers to their end. The runner takes no other work afterwards.
     pub(super) fn complete(self, runner: &mut RunnerContext, before: Work) {
-        let Self { successor: Successor { run_id, log, spec }, mut tree, mut streams } = self;
+        let Self {
+            successor: Successor { run_id, mut log, spec, deadline_us },
+            mut tree,
+            mut streams,
+        } = self;
         let row = Row { activity: Activity::Leftovers, ..before.row };
         // If this fails, the row still names the new run, which merely goes on holding a slot.
         let _ = runner.roster.write(runner.seat.number, &row);
@@ -108,7 +122,9 @@ impl Handover {
         let mut work = Work {
             row: Row { address, ..row },
             spec: &spec,
-            log: &log,
+            log: &mut log,
+            attempt: 1,
+            deadline_us,
             stored: Vec::new(),
             outputs: &mut outputs,
             spool: false,

@@ -10,12 +10,19 @@ pub enum Cause {
     Idle,
     Memory,
     Cpu,
+    Unhealthy,
+    Restart,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// The program is alive, or has left processes that the run waits for.
     Running,
+    /// The `stop_command` has until then, and the tree has its `grace` after that.
+    Commanding {
+        until: Instant,
+        grace: Duration,
+    },
     Terminating {
         kill_at: Instant,
     },
@@ -29,11 +36,13 @@ pub enum Trigger {
         cause: Option<Cause>,
         grace: Duration,
     },
+    CommandEnded,
     TimePassed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
+    RunCommand,
     Terminate,
     Kill,
 }
@@ -42,30 +51,46 @@ pub enum Step {
 pub struct Lifecycle {
     pub phase: Phase,
     pub cause: Option<Cause>,
+    has_command: bool,
 }
 
 impl Lifecycle {
-    pub const START: Self = Self { phase: Phase::Running, cause: None };
+    pub fn new(has_command: bool) -> Self {
+        Self { phase: Phase::Running, cause: None, has_command }
+    }
 
     /// The run is over when its tree is empty, which can happen in any phase.
     pub fn next(self, event: Trigger, now: Instant) -> (Self, Option<Step>) {
-        let (cause, kill_at, first) = match (self.phase, event) {
-            (Phase::Killing, _) | (Phase::Running, Trigger::TimePassed) => return (self, None),
-            (Phase::Running, Trigger::End { cause, grace }) => (cause, now + grace, true),
-            // The first cause wins. A later one can bring the KILL forward and never put it off.
-            (Phase::Terminating { kill_at }, Trigger::End { grace, .. }) => {
-                (self.cause, kill_at.min(now + grace), false)
-            }
-            (Phase::Terminating { kill_at }, Trigger::TimePassed) => (self.cause, kill_at, false),
+        let terminate =
+            |grace| (Phase::Terminating { kill_at: now + grace }, Some(Step::Terminate));
+        // The first cause wins. A later one can bring the KILL forward and never put it off.
+        let cause = match (self.phase, event) {
+            (Phase::Running, Trigger::End { cause, .. }) => cause,
+            _ => self.cause,
         };
-        if kill_at <= now {
-            (Self { phase: Phase::Killing, cause }, Some(Step::Kill))
-        } else {
-            (
-                Self { phase: Phase::Terminating { kill_at }, cause },
-                first.then_some(Step::Terminate),
-            )
-        }
+        let (phase, step) = match (self.phase, event) {
+            (Phase::Killing, _) => return (self, None),
+            (_, Trigger::End { grace: Duration::ZERO, .. }) => (Phase::Killing, Some(Step::Kill)),
+            (Phase::Running, Trigger::End { cause: Some(_), grace }) if self.has_command => {
+                (Phase::Commanding { until: now + grace, grace }, Some(Step::RunCommand))
+            }
+            (Phase::Running, Trigger::End { grace, .. }) => terminate(grace),
+            (Phase::Commanding { until, grace }, Trigger::End { grace: other, .. }) => {
+                (Phase::Commanding { until: until.min(now + other), grace: grace.min(other) }, None)
+            }
+            (Phase::Commanding { grace, .. }, Trigger::CommandEnded) => terminate(grace),
+            (Phase::Commanding { until, grace }, Trigger::TimePassed) if until <= now => {
+                terminate(grace)
+            }
+            (Phase::Terminating { kill_at }, _) if kill_at <= now => {
+                (Phase::Killing, Some(Step::Kill))
+            }
+            (Phase::Terminating { kill_at }, Trigger::End { grace, .. }) => {
+                (Phase::Terminating { kill_at: kill_at.min(now + grace) }, None)
+            }
+            (_, Trigger::CommandEnded | Trigger::TimePassed) => return (self, None),
+        };
+        (Self { phase, cause, ..self }, step)
     }
 }
 
@@ -79,7 +104,14 @@ mod tests {
 
     /// Plays events at given seconds, and returns the steps with their times, and the cause.
     fn play(events: &[(u64, Trigger)]) -> (Vec<(u64, Step)>, Option<Cause>) {
-        let (start, mut lifecycle, mut steps) = (Instant::now(), Lifecycle::START, Vec::new());
+        play_from(Lifecycle::new(false), events)
+    }
+
+    fn play_from(
+        mut lifecycle: Lifecycle,
+        events: &[(u64, Trigger)],
+    ) -> (Vec<(u64, Step)>, Option<Cause>) {
+        let (start, mut steps) = (Instant::now(), Vec::new());
         for second in 0..60 {
             let due = events.iter().filter(|(at, _)| *at == second).map(|(_, event)| *event);
             for event in due.chain([Trigger::TimePassed]) {
@@ -94,6 +126,20 @@ mod tests {
     #[test]
     fn time_alone_ends_nothing() {
         assert_eq!(play(&[]), (vec![], None));
+    }
+
+    #[test]
+    fn a_stop_command_goes_first_and_has_a_grace_of_its_own() {
+        let steps = |events: &[_]| play_from(Lifecycle::new(true), events).0;
+        let stop = (1, end(Some(Cause::Stop), 10));
+        let [command, term, kill] = [Step::RunCommand, Step::Terminate, Step::Kill];
+        assert_eq!(steps(&[stop]), [(1, command), (11, term), (21, kill)]);
+        assert_eq!(
+            steps(&[stop, (3, Trigger::CommandEnded)]),
+            [(1, command), (3, term), (13, kill)]
+        );
+        assert_eq!(steps(&[stop, (3, end(Some(Cause::Stop), 0))]), [(1, command), (3, kill)]);
+        assert_eq!(steps(&[(1, end(None, 10))]), [(1, term), (11, kill)]);
     }
 
     #[test]

@@ -143,7 +143,12 @@ impl Ending {
         warning += &if self.was_cut_short {
             "; a stop or a time-out cut linger_s short.".to_owned()
         } else if spec.leftovers == Some(Leftovers::Keep) {
-            format!("; the run for {pronoun} could not be stored.")
+            let problem = if spec.restarts() {
+                "restart needs an empty tree"
+            } else {
+                "no run could be stored"
+            };
+            format!("; not kept, since {problem}.")
         } else if self.working.is_empty() {
             format!("; leftovers=\"keep\" would have kept {pronoun} running.")
         } else {

@@ -130,14 +130,22 @@ pub struct Streams {
 impl Streams {
     pub fn open(runner: &mut RunnerContext, work: &mut Work) -> io::Result<Self> {
         let (spec, address) = (work.spec, &work.row.address);
-        let [given_input, out, err] =
-            work.foreground.take().map_or([None, None, None], |all| all.map(Some));
+        // Copies, since another attempt may follow.
+        let [given_input, out, err] = match &work.foreground {
+            Some([input, out, err]) => {
+                [input.try_clone()?, out.try_clone()?, err.try_clone()?].map(Some)
+            }
+            None => [None, None, None],
+        };
         let mode = spec.stdin.unwrap_or_default();
         let (outlets, input, far_input, terminal) = if mode == Stdin::Pty {
             let (ours, theirs) = pty::open(spec.size())?;
             fifo::set_nonblocking(&ours)?;
-            let terminal =
+            let mut terminal =
                 Terminal::new(spec.size(), output::attempt_path(&runner.home, address, "screen"));
+            if address.task.is_none() {
+                terminal.position = work.outputs[0].extent.produced;
+            }
             let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
@@ -163,9 +171,7 @@ impl Streams {
             .then(|| Mailbox::create(&Fifo::Input.path(&runner.home, &runner.seat)))
             .transpose()
             .map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
-        work.outputs
-            .iter_mut()
-            .for_each(|output_file| output_file.begin(address, spec.output_cap()));
+        work.outputs.iter_mut().for_each(|output_file| output_file.begin_for(address, spec));
         let far_input = far_input.map(File::from);
         let input_pipe = far_input.as_ref().and_then(|input| pipe_id(&input.metadata().ok()?));
         Ok(Self { outlets, inlet, far_input, senders, terminal, input_pipe, buffer: Vec::new() })
@@ -321,7 +327,7 @@ impl Streams {
     pub fn redirect(&mut self, runner: &RunnerContext, work: &mut Work) {
         let address = &work.row.address;
         for output in work.outputs.iter_mut() {
-            output.begin(address, work.spec.output_cap());
+            output.begin_for(address, work.spec);
         }
         for outlet in &mut self.outlets {
             outlet.spool = None;

@@ -8,10 +8,12 @@ use super::handover::{self, Handover, Successor};
 use super::lifecycle::{Cause, Lifecycle, Phase, Step, Trigger};
 use super::linger::{Ending, Linger};
 use super::sampler::Sampler;
+use super::service::checks::{Checks, Verdict};
+use super::service::stop_command::StopCommand;
 use super::streams::{Flow, Streams};
 use super::tree::{Remains, Tree};
 use super::{Conclusion, Milestone, Work, program};
-use crate::spec::{self, Leftovers, RunSpec, StopOrder};
+use crate::spec::{self, Leftovers, Restart, StopOrder};
 use crate::status::{Outcome, now_us};
 use crate::store::control::{Action, Termination};
 use crate::store::record::{self, Ended, Started, Usage};
@@ -24,6 +26,7 @@ use crate::sys::signal;
 enum Wake {
     Orders(OrderSource),
     Streams(Flow),
+    Probe,
 }
 
 struct Supervision<'a, 'w> {
@@ -38,6 +41,13 @@ struct Supervision<'a, 'w> {
     sampler: Option<Sampler>,
     reason: Option<String>,
     stop_seen: bool,
+    restart_asked: bool,
+    /// Present for a service until its program exits or its ending begins.
+    checks: Option<Checks>,
+    ready_at: Option<Instant>,
+    stop_command: StopCommand,
+    /// A stop's own signal, kept while the `stop_command` runs.
+    chosen_signal: Option<i32>,
     /// The first signals that have been sent. A stop is repeated until it is acknowledged.
     signals_sent: Vec<i32>,
     /// Present from the program's exit until its leftovers are ended or handed over.
@@ -64,11 +74,13 @@ pub(super) fn run(
         Ok(started) => started,
         Err(failure) => return program::explain(failure, spec).into(),
     };
+    let deadline_us = spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64);
+    work.deadline_us = work.deadline_us.or(deadline_us);
     // Its room was set aside. Should it fail even so, the program must still be supervised.
     let _ = work.record(record::Event::Started(Started {
         pid: leader.pid(),
         output_at: [0, 1].map(|stream| work.outputs[stream].base),
-        ..self::started(runner, spec, at_us)
+        ..self::started(runner, at_us, work.deadline_us)
     }));
     reached(runner, Milestone::Started);
     streams.program_started(work);
@@ -77,14 +89,14 @@ pub(super) fn run(
 }
 
 /// The line of a start, but for its program and its output.
-pub(super) fn started(runner: &RunnerContext, spec: &RunSpec, at_us: u64) -> Started {
+pub(super) fn started(runner: &RunnerContext, at_us: u64, deadline_us: Option<u64>) -> Started {
     Started {
         at_us,
         pid: 0,
         runner_pid: runner.pid,
         seat: runner.seat.clone(),
         whole_tree: runner.args.keeper_args.whole_tree,
-        deadline_us: spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64),
+        deadline_us,
         output_at: [0, 0],
     }
 }
@@ -98,30 +110,41 @@ pub(super) fn until_empty(
     began: Instant,
 ) -> Conclusion {
     let (spec, cpu_before) = (work.spec, tree.cpu);
+    let time_left = |deadline_us: u64| Duration::from_micros(deadline_us.saturating_sub(now_us()));
     let mut supervision = Supervision {
+        deadline: work.deadline_us.map(|deadline_us| Instant::now() + time_left(deadline_us)),
+        checks: Checks::for_work(work),
         runner,
         work,
         tree,
         streams,
-        lifecycle: Lifecycle::START,
-        deadline: spec.timeout().map(|timeout| began + timeout),
+        lifecycle: Lifecycle::new(spec.stop_command.is_some()),
         idle_deadline: spec.idle_timeout().map(|timeout| began + timeout),
         sampler: Sampler::for_spec(spec),
         reason: None,
         stop_seen: false,
+        restart_asked: false,
+        ready_at: None,
+        stop_command: StopCommand::default(),
+        chosen_signal: None,
         signals_sent: Vec::new(),
         linger: None,
         ended_leftovers: None,
         ended_after_exit: false,
         successor: None,
     };
-    while supervision.tree.remains == Remains::Some && supervision.successor.is_none() {
+    while supervision.is_unfinished() {
         supervision.turn();
     }
     supervision.conclude(began, cpu_before)
 }
 
 impl Supervision<'_, '_> {
+    fn is_unfinished(&self) -> bool {
+        self.tree.remains == Remains::Some && self.successor.is_none()
+            || self.stop_command.is_running()
+    }
+
     fn turn(&mut self) {
         let mut poll = Poll::new();
         if let Some(pidfd) = &self.tree.pidfd {
@@ -130,8 +153,14 @@ impl Supervision<'_, '_> {
         }
         self.runner.watch(&mut poll, Wake::Orders, self.work.spec.ends_with_owner());
         self.streams.watch(&mut poll, Wake::Streams);
+        self.stop_command.watch(&mut poll, Wake::Probe);
+        if let Some(checks) = &self.checks {
+            checks.watch(&mut poll, Wake::Probe);
+        }
+
         for wake in poll.wait(self.next_timer()) {
             match wake {
+                Wake::Probe => {}
                 Wake::Orders(source) => {
                     let orders = self.runner.orders(source, &self.work.row.address);
                     // First, so that a program which has exited is not called stopped.
@@ -146,25 +175,57 @@ impl Supervision<'_, '_> {
                             .map(|timeout| Instant::now() + timeout);
                         self.store_screen(Instant::now());
                         self.runner.bells.progressed();
+                        if let Some(checks) = &mut self.checks {
+                            checks.note_output(self.runner, self.work);
+                        }
                     }
                 }
             }
         }
+
+        if self.stop_command.has_just_ended() {
+            self.advance(Trigger::CommandEnded, None);
+        }
         if self.tree.remains == Remains::Some {
             self.check_timers(Instant::now());
+            self.run_checks();
+        }
+    }
+
+    fn run_checks(&mut self) {
+        if self.tree.exit.is_some() && self.work.spec.leftovers != Some(Leftovers::Wait) {
+            self.checks = None;
+        }
+        let Some(checks) = &mut self.checks else { return };
+        match checks.advance(self.runner, self.work, &self.tree) {
+            Some(Verdict::Ready) => {
+                self.ready_at = Some(Instant::now());
+                // Its room was set aside.
+                let _ = self.work.record(record::Event::Ready { at_us: now_us() });
+                self.runner.bells.state_changed();
+            }
+            Some(Verdict::Unhealthy(reason)) => {
+                self.checks = None;
+                self.end(Cause::Unhealthy, self.work.spec.kill_after(), None, Some(reason));
+            }
+            None => {}
         }
     }
 
     fn next_timer(&self) -> Option<Instant> {
+        if self.tree.remains != Remains::Some {
+            return self.stop_command.until();
+        }
         let kill_at = match self.lifecycle.phase {
-            Phase::Terminating { kill_at } => Some(kill_at),
+            Phase::Terminating { kill_at: at } | Phase::Commanding { until: at, .. } => Some(at),
             Phase::Running | Phase::Killing => None,
         };
         let sample_at = self.sampler.as_ref().map(|sampler| sampler.due);
         let store_at = self.streams.terminal.as_ref().and_then(|terminal| terminal.store_at);
         let linger_at = self.linger.as_ref().map(|linger| linger.due);
         let deadlines = [self.deadline, self.idle_deadline];
-        let timers = [kill_at, sample_at, store_at, linger_at, self.tree.sweep_at];
+        let check_at = self.checks.as_ref().and_then(Checks::next_timer);
+        let timers = [kill_at, sample_at, store_at, linger_at, check_at, self.tree.sweep_at];
         timers.into_iter().chain(deadlines).flatten().min()
     }
 
@@ -235,7 +296,7 @@ impl Supervision<'_, '_> {
 
     /// Ends the lingering by handing the leftovers over, or else by ending them.
     fn settle_leftovers(&mut self, was_cut_short: bool) {
-        if self.tree.remains == Remains::Some && self.work.spec.leftovers == Some(Leftovers::Keep) {
+        if self.tree.remains == Remains::Some && self.keeps_leftovers() {
             match handover::publish(self.runner, self.work, &self.tree) {
                 Ok(successor) => {
                     self.successor = Some(successor);
@@ -248,6 +309,16 @@ impl Supervision<'_, '_> {
         self.end_leftovers(was_cut_short, self.work.spec.kill_after(), None);
     }
 
+    /// The next attempt needs an empty tree.
+    fn keeps_leftovers(&self) -> bool {
+        let may_restart = match self.work.spec.restart.unwrap_or_default() {
+            Restart::Never => false,
+            Restart::OnFailure => self.tree.exit != Some(Exit::Code(0)),
+            Restart::Always => true,
+        };
+        self.work.spec.leftovers == Some(Leftovers::Keep) && !may_restart
+    }
+
     fn end_leftovers(&mut self, was_cut_short: bool, grace: Duration, signal: Option<i32>) {
         if let Some(linger) = self.linger.take().filter(|_| self.tree.remains == Remains::Some) {
             self.ended_leftovers = Some(linger.ending(&self.tree, was_cut_short));
@@ -258,9 +329,17 @@ impl Supervision<'_, '_> {
     fn obey(&mut self, order: Action) {
         match order {
             Action::Stop(Termination { kill_after_s, signal }) => {
+                if !self.stop_seen && self.work.spec.restarts() {
+                    // For a runner that takes over from us. Its room was set aside.
+                    let _ = self.work.record(record::Event::StopRequested);
+                }
                 self.stop_seen = true;
                 let grace = kill_after_s.map_or(self.work.spec.kill_after(), spec::seconds);
                 self.end(Cause::Stop, grace, signal.as_deref().and_then(signal::number), None);
+            }
+            Action::Restart { attempt } if attempt == self.work.attempt + 1 => {
+                self.restart_asked = true;
+                self.end(Cause::Restart, self.work.spec.kill_after(), None, None);
             }
             Action::Signal { name, pid } => {
                 if let Some(number) = signal::number(&name) {
@@ -268,7 +347,7 @@ impl Supervision<'_, '_> {
                 }
             }
             Action::Resize { .. } => self.streams.accept(order),
-            Action::Skip | Action::Input(_) | Action::Eof => {}
+            Action::Restart { .. } | Action::Skip | Action::Input(_) | Action::Eof => {}
         }
     }
 
@@ -277,7 +356,9 @@ impl Supervision<'_, '_> {
         // Once the program has exited the outcome is its own, but a limit is on the whole tree.
         match cause {
             _ if self.successor.is_some() => return,
-            Cause::Stop if self.linger.is_some() => return self.end_leftovers(true, grace, signal),
+            Cause::Stop | Cause::Restart if self.linger.is_some() => {
+                return self.end_leftovers(true, grace, signal);
+            }
             Cause::Deadline | Cause::Idle if self.linger.is_some() => {
                 return self.settle_leftovers(true);
             }
@@ -301,9 +382,21 @@ impl Supervision<'_, '_> {
         let step;
         (self.lifecycle, step) = self.lifecycle.next(trigger, now);
 
+        if step.is_some() {
+            self.checks = None;
+            self.stop_command.cut_short(self.work.spec, was_running && step == Some(Step::Kill));
+        }
+        self.chosen_signal = chosen.or(self.chosen_signal);
+        let chosen = self.chosen_signal;
         let is_new = chosen.is_some_and(|number| !self.signals_sent.contains(&number));
         match (step, self.lifecycle.phase) {
             (Some(Step::Kill), _) => self.tree.kill(),
+            (Some(Step::RunCommand), Phase::Commanding { until, .. }) => {
+                self.stop_command.start(self.runner, self.work, until);
+                if !self.stop_command.is_running() {
+                    self.advance(Trigger::CommandEnded, None);
+                }
+            }
             (_, Phase::Terminating { kill_at }) if step.is_some() || is_new => {
                 let spec = self.work.spec;
                 let own = spec.stop_signal.as_deref().and_then(signal::number);
@@ -329,6 +422,8 @@ impl Supervision<'_, '_> {
     fn conclude(self, began: Instant, cpu_before: Duration) -> Conclusion {
         let Self { runner, work, tree, mut streams, lifecycle, reason, stop_seen, .. } = self;
         let Self { ended_leftovers, successor, .. } = self;
+        // A probe that is still going must be gone too, before anyone is told that the run is.
+        drop(self.checks);
         if successor.is_some() {
             streams.drain(runner, work);
         } else {
@@ -354,7 +449,8 @@ impl Supervision<'_, '_> {
             missed.map_or((lifecycle.cause, reason), |(cause, reason)| (Some(cause), Some(reason)));
         let cpu = tree.cpu.max(spec::seconds(sampler.map_or(0.0, |sampler| sampler.cpu_s)));
         let outcome = match (cause, number) {
-            (Some(Cause::Stop), _) => Outcome::Stopped,
+            (Some(Cause::Stop | Cause::Restart), _) => Outcome::Stopped,
+            (Some(Cause::Unhealthy), _) => Outcome::Unhealthy,
             (Some(Cause::Deadline | Cause::Idle), _) => Outcome::Timeout,
             (Some(Cause::Memory | Cause::Cpu), _) => Outcome::Limit,
             (None, Some(number)) if signal::is_crash(number) => Outcome::Crashed,
@@ -384,7 +480,7 @@ impl Supervision<'_, '_> {
                 has_unkillable.then(|| "processes remain that this user may not signal".into())
             }),
             usage: Some(usage),
-            warnings: warning.into_iter().collect(),
+            warnings: warning.into_iter().chain(self.stop_command.warning).collect(),
             leftovers_run_id: successor.as_ref().map(|successor| successor.run_id.clone()),
             ..Ended::default()
         };
@@ -392,6 +488,14 @@ impl Supervision<'_, '_> {
             Some(successor) => (Some(Box::new(Handover { successor, tree, streams })), None),
             None => (None, Some(streams)),
         };
-        Conclusion { ended, stop_seen, has_unkillable, streams, handover }
+        Conclusion {
+            restart_asked: self.restart_asked,
+            ready_for: self.ready_at.map_or(Duration::ZERO, |at| at.elapsed()),
+            ended,
+            stop_seen,
+            has_unkillable,
+            streams,
+            handover,
+        }
     }
 }

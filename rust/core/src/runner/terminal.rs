@@ -15,7 +15,8 @@ const STORE_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Terminal {
     parser: vt100::Parser<Replies>,
-    position: u64,
+    /// How much of the output the screen reflects, with that of earlier attempts.
+    pub position: u64,
     path: PathBuf,
     file: Option<File>,
     stored_at: Option<Instant>,

@@ -34,6 +34,10 @@ pub struct Termination {
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     Stop(Termination),
+    /// Has this attempt of a run begin, if it is the next.
+    Restart {
+        attempt: u32,
+    },
     /// Gives up a task that has not started, or sent to a batch, all such tasks.
     Skip,
     /// To one process of the tree, or without a pid, to the program's group.

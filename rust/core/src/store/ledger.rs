@@ -343,6 +343,7 @@ impl Ledger {
             stopping: entry.stopping,
             input_closed: entry.input_closed,
             ended,
+            history: Default::default(),
         })
     }
 }

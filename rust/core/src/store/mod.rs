@@ -11,6 +11,7 @@ pub(crate) mod machines;
 pub(crate) mod origin;
 pub(crate) mod output;
 pub(crate) mod plan;
+pub(crate) mod ports;
 pub mod prune;
 pub(crate) mod record;
 pub(crate) mod roster;

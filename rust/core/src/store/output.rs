@@ -14,10 +14,13 @@ use super::address::{Address, Seat};
 use super::home::Home;
 use crate::Result;
 use crate::error::{Context, if_present};
+use crate::spec::RunSpec;
 use crate::sys::file;
 
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
 const HEADER_BYTES: u64 = 40;
+/// Set in the header's word for the cap.
+const ALL_RING: u64 = 1 << 63;
 
 /// A run has files of its own. The tasks that pass through one seat share that seat's.
 pub fn stream_path(home: &Home, address: &Address, seat: &Seat, stream: usize) -> PathBuf {
@@ -65,6 +68,8 @@ pub struct Extent {
     /// Tells this attempt's header from that of a later one at the same offset.
     tag: u64,
     cap: u64,
+    /// For a service: the whole cap is the ring, since only what is recent matters.
+    is_all_ring: bool,
     pub produced: u64,
     /// Where storing ended, which is short of `produced` only after a failed write.
     pub stored: u64,
@@ -78,7 +83,7 @@ pub fn tag(address: &Address) -> u64 {
 
 impl Extent {
     fn head_len(&self) -> u64 {
-        self.cap / 2
+        if self.is_all_ring { 0 } else { self.cap / 2 }
     }
 
     fn ring_len(&self) -> u64 {
@@ -111,7 +116,8 @@ impl Extent {
     }
 
     fn write(&self, file: &File, base: u64) -> io::Result<()> {
-        let words = [self.tag, self.cap, self.produced, self.stored, self.claimed];
+        let cap = if self.is_all_ring { self.cap | ALL_RING } else { self.cap };
+        let words = [self.tag, cap, self.produced, self.stored, self.claimed];
         file.write_all_at(words.map(u64::to_le_bytes).as_flattened(), base)
     }
 
@@ -130,7 +136,8 @@ impl Extent {
             [tag, cap, produced, stored, claimed]
                 if tag == expected_tag && stored <= claimed && claimed <= produced =>
             {
-                Self { tag, cap, produced, stored, claimed }
+                let (cap, is_all_ring) = (cap & !ALL_RING, cap & ALL_RING != 0);
+                Self { tag, cap, is_all_ring, produced, stored, claimed }
             }
             _ => Self::default(),
         })
@@ -158,6 +165,26 @@ impl OutputFile {
         }
         self.extent = Extent { tag: tag(address), cap, ..Extent::default() };
         self.error = None;
+    }
+
+    /// A single run's later attempts go on where the one before ended.
+    pub fn begin_for(&mut self, address: &Address, spec: &RunSpec) {
+        if address.task.is_some() || self.extent.tag != tag(address) {
+            self.begin(address, spec.output_cap());
+            self.extent.is_all_ring = spec.restarts();
+        }
+    }
+
+    /// Takes up a stream whose writer has died.
+    pub fn resume(&mut self, address: &Address, spec: &RunSpec) {
+        self.begin_for(address, spec);
+        let found = Stored::open(&self.path, self.base, address).unwrap_or_default().extent;
+        if found.tag == tag(address) {
+            // Positions must stay true, so what it had counted and not stored becomes blank.
+            self.extent = Extent { produced: found.stored, ..found };
+            let missing = (found.produced - found.stored).min(1 << 20) as usize;
+            self.write(&vec![b' '; missing]);
+        }
     }
 
     /// Never fails: what cannot be stored is counted, and the first error is kept.

@@ -28,6 +28,11 @@ pub struct Line {
 pub enum Event {
     Accepted(Box<Accepted>),
     Started(Started),
+    Ready {
+        at_us: u64,
+    },
+    /// No attempt may follow, whoever supervises the run from here on.
+    StopRequested,
     Stopping,
     InputClosed,
     Ended(Ended),
@@ -90,6 +95,14 @@ pub struct Request {
     /// For a run that nobody asked for: the run or task whose leftovers it took over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leftovers_of: Option<String>,
+    /// The number that `port` came to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// For a single run: all else that a restart needs, unless that is among the `unstored`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fields: Option<Box<RunSpec>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unstored: Vec<String>,
 }
 
 impl From<&RunSpec> for Request {
@@ -100,7 +113,29 @@ impl From<&RunSpec> for Request {
             command: spec.command.clone(),
             cwd: spec.cwd.clone(),
             stdin: spec.stdin.unwrap_or_default(),
-            leftovers_of: None,
+            ..Self::default()
+        }
+    }
+}
+
+impl Request {
+    pub fn restartable(spec: &RunSpec, port: Option<u16>) -> Self {
+        let contents = [("env", !spec.env.is_empty()), ("input", spec.input.is_some())];
+        let unstored = contents.into_iter().filter(|(_, is_given)| *is_given);
+        let fields = RunSpec {
+            name: None,
+            argv: None,
+            command: None,
+            cwd: None,
+            env: Vec::new(),
+            input: None,
+            ..spec.canonical()
+        };
+        Self {
+            port,
+            fields: Some(Box::new(fields)),
+            unstored: unstored.map(|(name, _)| name.to_owned()).collect(),
+            ..spec.into()
         }
     }
 }
@@ -143,6 +178,17 @@ pub struct Ended {
     /// Another attempt follows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub again: bool,
+    /// With `again`, for a single run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Restarting>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Restarting {
+    pub at_us: u64,
+    /// Automatic restarts since the run last recovered.
+    pub in_a_row: u32,
+    pub by_hand: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

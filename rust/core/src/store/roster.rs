@@ -28,6 +28,8 @@ const VACANT: u8 = b'-';
 pub enum Activity {
     Queued = b'q',
     Running = b'r',
+    /// A service that waits for others. It is not yet in the queue for the running limit.
+    Awaiting = b'a',
     /// A batch's keeper, which takes no slot of the running limit.
     Keeping = b'k',
     /// The leftovers of the row's work, as a run of their own. They take no slot either.
@@ -98,8 +100,13 @@ impl Row {
     fn decode(row: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*row.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_le_bytes(*row.get(at..)?.first_chunk()?));
-        let activities =
-            [Activity::Queued, Activity::Running, Activity::Keeping, Activity::Leftovers];
+        let activities = [
+            Activity::Queued,
+            Activity::Running,
+            Activity::Keeping,
+            Activity::Leftovers,
+            Activity::Awaiting,
+        ];
         let activity =
             activities.into_iter().find(|&activity| row.first() == Some(&(activity as u8)))?;
         let id = |at: usize| {

@@ -3,12 +3,12 @@
 use super::address::{Address, Seat};
 use super::home::Home;
 use super::output::{self, Stored};
-use super::record::{self, Accepted, Ended, Event, Request, Started};
+use super::record::{self, Accepted, Ended, Event, Line, Request, Started};
 use super::roster;
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::ids::Place;
-use crate::status::{RunStatus, State, Tally};
+use crate::status::{Outcome, RunStatus, State, Tally};
 
 /// All that is known about the latest attempt.
 #[derive(Clone, Debug)]
@@ -24,6 +24,19 @@ pub struct Attempt {
     pub stopping: bool,
     pub input_closed: bool,
     pub ended: Option<Ended>,
+    pub history: History,
+}
+
+/// What a single run has beyond a task. Its address stays that of attempt 1 through every restart,
+/// since one seat supervises all its attempts and they share their output.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub restarts: u32,
+    /// How the attempt before this one ended.
+    pub previous: Option<Ended>,
+    pub earlier_start: Option<Started>,
+    pub ready_us: Option<u64>,
+    pub stop_requested: bool,
 }
 
 /// The record as it stands, with no judgement of whether anyone still supervises the run.
@@ -42,12 +55,12 @@ pub fn is_stored(home: &Home, id: &str) -> bool {
 }
 
 pub fn from_record(run_id: &str, bytes: &[u8]) -> Option<Attempt> {
-    from_events(run_id, record::parse_all(bytes).map(|line| line.event))
+    from_lines(run_id, record::parse_all(bytes))
 }
 
-pub fn from_events(run_id: &str, events: impl IntoIterator<Item = Event>) -> Option<Attempt> {
-    let mut events = events.into_iter();
-    let Event::Accepted(accepted) = events.next()? else { return None };
+pub fn from_lines(run_id: &str, lines: impl IntoIterator<Item = Line>) -> Option<Attempt> {
+    let mut lines = lines.into_iter();
+    let Event::Accepted(accepted) = lines.next()?.event else { return None };
     let Accepted { at_us, place, seat, runner_pid, request } = *accepted;
     let mut attempt = Attempt {
         address: Address { id: run_id.to_owned(), task: None, attempt: 1 },
@@ -60,13 +73,24 @@ pub fn from_events(run_id: &str, events: impl IntoIterator<Item = Event>) -> Opt
         stopping: false,
         input_closed: false,
         ended: None,
+        history: History::default(),
     };
-    for event in events {
-        match event {
+    for line in lines {
+        match line.event {
+            _ if attempt.ended.is_some() => break,
+            Event::Ready { at_us } => attempt.history.ready_us = Some(at_us),
+            Event::StopRequested => attempt.history.stop_requested = true,
+            Event::Ended(ended) if ended.again => {
+                let earlier_start = attempt.started.take().or(attempt.history.earlier_start);
+                let (restarts, previous) = (line.attempt, Some(ended));
+                attempt.history =
+                    History { restarts, previous, earlier_start, ..History::default() };
+                (attempt.stopping, attempt.input_closed) = (false, false);
+            }
             Event::Started(started) => attempt.started = Some(started),
             Event::Stopping => attempt.stopping = true,
             Event::InputClosed => attempt.input_closed = true,
-            Event::Ended(ended) => _ = attempt.ended.get_or_insert(ended),
+            Event::Ended(ended) => attempt.ended = Some(ended),
             _ => {}
         }
     }
@@ -86,7 +110,40 @@ pub fn read(home: &Home, run_id: &str) -> Result<Option<Attempt>> {
     Ok(last_word)
 }
 
+/// As in "attempt 2 exited with code 1".
+pub fn describe_attempt(number: u32, ended: &Ended) -> String {
+    let how = match (ended.outcome, ended.exit_code, &ended.signal, &ended.error) {
+        _ if ended.restart.is_some_and(|restart| restart.by_hand) => {
+            "was restarted by hand".to_owned()
+        }
+        (Outcome::Exited, Some(code), ..) => format!("exited with code {code}"),
+        (Outcome::Crashed | Outcome::Killed, _, Some(signal), _) => {
+            format!("was ended by {signal}")
+        }
+        (.., Some(error)) => format!("failed: {error}"),
+        _ => "failed".to_owned(),
+    };
+    format!("attempt {number} {how}")
+}
+
 impl Attempt {
+    pub fn number(&self) -> u32 {
+        self.address.attempt.saturating_add(self.history.restarts)
+    }
+
+    fn is_service(&self) -> bool {
+        self.request.fields.as_ref().is_some_and(|fields| fields.is_service())
+    }
+
+    /// A run that has no checks is ready while it runs.
+    pub fn is_ready(&self) -> bool {
+        self.state() == State::Running && (self.history.ready_us.is_some() || !self.is_service())
+    }
+
+    fn last_start(&self) -> Option<&Started> {
+        self.started.as_ref().or(self.history.earlier_start.as_ref())
+    }
+
     pub fn state(&self) -> State {
         match self {
             Self { ended: Some(_), .. } => State::Finished,
@@ -104,7 +161,7 @@ impl Attempt {
     }
 
     pub fn stream(&self, home: &Home, stream: usize) -> Result<Stored> {
-        let Some(started) = &self.started else { return Ok(Stored::default()) };
+        let Some(started) = self.last_start() else { return Ok(Stored::default()) };
         let usage = self.ended.as_ref().and_then(|ended| ended.usage.as_ref());
         let produced = usage.map(|usage| usage.produced[stream]);
         if produced == Some(0) {
@@ -118,13 +175,17 @@ impl Attempt {
     }
 
     pub fn status(&self, home: &Home) -> Result<RunStatus> {
-        let Request { name, argv, command, cwd, stdin, leftovers_of } = self.request.clone();
+        let Request { name, argv, command, cwd, stdin, leftovers_of, port, .. } =
+            self.request.clone();
         let mut status = RunStatus {
             run_id: self.public_id(),
             workspace: self.place.workspace.clone(),
             account: self.place.account.clone(),
             state: self.state(),
-            attempt: self.address.attempt,
+            attempt: self.number(),
+            ready: self.is_service().then(|| self.is_ready()),
+            deadline_us: self.last_start().and_then(|started| started.deadline_us),
+            port,
             index: self.address.task,
             created_us: self.created_us,
             runner_pid: self.runner_pid,
@@ -139,7 +200,16 @@ impl Attempt {
         if let Some(started) = &self.started {
             status.pid = Some(started.pid);
             status.started_us = Some(started.at_us);
-            status.deadline_us = started.deadline_us;
+            status.runner_pid = Some(started.runner_pid);
+        }
+        if let Some(previous) = &self.history.previous
+            && let Some(restart) = previous.restart
+        {
+            status.restart_us = (status.state == State::Queued).then_some(restart.at_us);
+            if !restart.by_hand {
+                let reason = describe_attempt(self.history.restarts, previous);
+                status.warnings.push(format!("Restarted, because {reason}."));
+            }
         }
         if let Some(ended) = &self.ended {
             status.success = ended.tally() == Tally::Succeeded;
@@ -147,7 +217,7 @@ impl Attempt {
             status.exit_code = ended.exit_code;
             status.signal = ended.signal.clone();
             status.error = ended.error.clone();
-            status.warnings = ended.warnings.clone();
+            status.warnings.extend(ended.warnings.iter().cloned());
             status.leftovers_run_id = ended.leftovers_run_id.clone();
             status.errno = ended.errno;
             status.ended_us = ended.at_us;

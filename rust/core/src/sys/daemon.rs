@@ -35,14 +35,17 @@ fn close_inherited() {
     if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } == 0 {
         return;
     }
-    let open: Vec<i32> = match std::fs::read_dir("/dev/fd") {
-        Ok(list) => list.flatten().filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect(),
-        Err(_) => (3..4096).collect(),
-    };
-    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+    for descriptor in open_descriptors() {
         // SAFETY: as above.
         unsafe { libc::close(descriptor) };
     }
+}
+
+/// All that may be open but the standard three.
+pub(super) fn open_descriptors() -> Vec<i32> {
+    let Ok(list) = std::fs::read_dir("/dev/fd") else { return (3..4096).collect() };
+    let numbers = list.flatten().filter_map(|fd| fd.file_name().to_str()?.parse().ok());
+    numbers.filter(|&descriptor| descriptor > 2).collect()
 }
 
 /// Keepers and runners are given their socket as standard input, and as standard output a

@@ -10,6 +10,7 @@ pub mod host;
 pub mod kill;
 pub mod limits;
 pub mod memory;
+pub mod net;
 pub mod poll;
 pub mod process_details;
 pub mod processes;
@@ -17,6 +18,7 @@ pub mod pty;
 pub mod reap;
 pub mod seccomp;
 pub mod shared;
+pub mod sibling;
 pub mod signal;
 pub mod spawn;
 

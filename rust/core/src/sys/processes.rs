@@ -115,6 +115,10 @@ fn pids() -> impl Iterator<Item = i32> {
     pids.into_iter()
 }
 
+pub fn all() -> impl Iterator<Item = Process> {
+    pids().filter_map(look_up)
+}
+
 /// Visits the descendants of `root`, leaving out the subtrees of the children that are `spared`.
 /// `visit` gets each with its parent, or with None for a child of `root`.
 ///
@@ -161,7 +165,7 @@ pub fn of_run(runner: i32, leader: i32, whole_tree: bool) -> Vec<Process> {
     if whole_tree {
         visit_descendants(runner, |_| false, |process, _| found.push(*process));
     } else {
-        found.extend(pids().filter_map(look_up).filter(|process| process.group == leader));
+        found.extend(all().filter(|process| process.group == leader));
         found.sort_by_key(|process| process.pid);
         found.dedup_by_key(|process| process.pid);
     }
@@ -205,21 +209,4 @@ pub fn with_argument(text: &str) -> impl Iterator<Item = i32> {
 pub fn open_files(pid: i32) -> impl Iterator<Item = (std::path::PathBuf, std::path::PathBuf)> {
     let links = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     links.filter_map(|link| Some((link.path(), std::fs::read_link(link.path()).ok()?)))
-}
-
-/// The TCP sockets that listen on `port` in the network of `pid`, as `open_files` spells them.
-pub fn listeners(pid: i32, port: u16) -> Vec<std::path::PathBuf> {
-    const LISTEN: &str = "0A";
-    let suffix = format!(":{port:04X}");
-    let mut sockets = Vec::new();
-    for table in ["tcp", "tcp6"] {
-        let text = std::fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
-        for line in text.lines() {
-            let fields: Vec<&str> = line.split_ascii_whitespace().collect();
-            if fields.len() > 9 && fields[3] == LISTEN && fields[1].ends_with(&suffix) {
-                sockets.push(format!("socket:[{}]", fields[9]).into());
-            }
-        }
-    }
-    sockets
 }

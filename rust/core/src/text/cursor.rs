@@ -21,8 +21,14 @@ fn tag(run_id: &str) -> u64 {
     checksum(run_id.as_bytes()) % 1_000_000
 }
 
+/// The attempts of a single run share their output, and so their cursors.
+fn output_attempt(run_id: &str, attempt: u32) -> u32 {
+    if crate::ids::is_id('r', run_id) { 1 } else { attempt }
+}
+
 impl Cursor {
     pub fn new(run_id: Option<&str>, attempt: u32, positions: [u64; 2]) -> Self {
+        let attempt = output_attempt(run_id.unwrap_or_default(), attempt);
         Self { attempt, positions, run: run_id.map(tag) }
     }
 
@@ -30,8 +36,9 @@ impl Cursor {
         self.run.is_none_or(|run| run == tag(run_id))
     }
 
-    /// Where to read on. Another run, or a later attempt, is read from its start.
+    /// Where to read on. Another run, or a later attempt of a task, is read from its start.
     pub fn positions_in(&self, run_id: &str, attempt: u32) -> Result<[u64; 2]> {
+        let attempt = output_attempt(run_id, attempt);
         if !self.is_of(run_id) || self.attempt < attempt {
             Ok([0, 0])
         } else if self.attempt == attempt {

@@ -161,7 +161,8 @@ impl World {
         self.held.remove(&task);
         let outcome = if tally == Tally::Lost { Outcome::Lost } else { Outcome::Exited };
         let exit_code = Some(i32::from(tally != Tally::Succeeded));
-        let warnings = pick.is_multiple_of(3).then(|| format!("about {task}")).into_iter().collect();
+        let warnings =
+            pick.is_multiple_of(3).then(|| format!("about {task}")).into_iter().collect();
         let mut ended = Ended { outcome, exit_code, warnings, ..Ended::default() };
         if tally == Tally::Lost || pick.is_multiple_of(2) {
             return self.step(Event::Ended(task, Box::new(ended)));

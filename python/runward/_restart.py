@@ -1,0 +1,34 @@
+"""A restart by hand: the next attempt of an unfinished run, or a finished one's request anew."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from runward import _fields, _requests
+from runward._ops import Op
+from runward._results import Status
+from runward._service import Given, Ref, Service
+from runward.targets import operations
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
+
+def restart(service: Service, ref: Ref, given: Given, *, detach: bool = False) -> Op[Status]:
+    """With `detach`, a new run does not end with this process, whatever the old one's lifetime."""
+    grace_s = _fields.check_all(_fields.RESTART, given).get("grace_s")
+    request: wire.Restart = {
+        "id": ref.id,
+        "grace_s": _fields.DEFAULT_RESTART_GRACE_S if grace_s is None else grace_s,
+    }
+    reply, target = yield from service._on(ref, operations.RESTART, request)
+    if "spec" not in reply:
+        return Status._from_wire(reply["status"], target=target)
+
+    if detach:
+        reply["spec"].pop("lifetime", None)
+    # It is a start like any other, so that the policy judges it as one.
+    start: wire.Start = {"id": _requests.new_id("r"), "spec": reply["spec"]}
+    home = service.within(reply["status"]["workspace"])
+    started = yield from home.dispatch(service._target(target), operations.START, start)
+    return Status._from_wire(started["status"], target=target)

@@ -1,0 +1,51 @@
+"""`runward restart`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import click
+
+from runward import _fields, _restart
+from runward._ops import run_blocking
+from runward._results import Outcome, State
+from runward._service import Ref
+from runward.cli import common, endings, flags
+from runward.cli.wait import await_condition
+
+
+@click.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@flags.options(
+    _fields.RESTART | {name: _fields.WAITS[name] for name in ("wait_s", "until_ready")},
+    wait_s="Then wait up to this long, as `wait` does.",
+    until_ready="Return once it is ready again.",
+)
+@flags.whereabouts
+@common.json_option
+def restart(
+    ids: tuple[str, ...], workspace: str | None, target: str | None, as_json: bool, **values: Any
+) -> NoReturn:
+    """End the tree of each run and start its program again, and print its id.
+
+    An unfinished run keeps its id and its output. A finished one is started anew, as another run.
+    """
+    waits, codes = flags.take(values, _fields.WAITS), []
+    with common.open_service(workspace) as service:
+        for each in ids:
+            status = run_blocking(_restart.restart(service, Ref(each, target), values, detach=True))
+            if waits:
+                status, code = run_blocking(await_condition(service, status, waits))
+                codes.append(code)
+            elif status.state in (State.QUEUED, State.STOPPING):
+                common.note(f"{status.id} is still {status.state}; the restart goes on")
+                codes.append(endings.OUT_OF_TIME)
+            elif status.outcome not in (None, Outcome.EXITED):
+                endings.explain(status)
+                codes.append(endings.exit_code(status))
+
+            if as_json:
+                common.print_json(status.to_json())
+            else:
+                print(status.id, flush=True)
+    raise SystemExit(next(filter(None, codes), 0))

@@ -1,0 +1,12 @@
+//! What makes a run a service: restarts, readiness, health and waiting for other services.
+
+pub(super) mod attempts;
+pub(super) mod checks;
+pub(super) mod command_probe;
+mod dependencies;
+mod http_probe;
+mod policy;
+pub(super) mod stop_command;
+
+/// How a probe or a stop command went. The error completes a sentence that begins with its field.
+pub(super) type Finding = Result<(), String>;

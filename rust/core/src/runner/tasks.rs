@@ -1,0 +1,146 @@
+//! A runner in a batch: one task after another, from its keeper or from the ring.
+
+use std::fs::File;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::fd::OwnedFd;
+
+use super::context::RunnerContext;
+use super::{Conclusion, Milestone, Work, carry_out, program};
+use crate::error::{Code, Context};
+use crate::protocol::{Assignment, BatchContext, Report};
+use crate::status::Tally;
+use crate::store::address::{Address, Seat};
+use crate::store::control::Bells;
+use crate::store::output::{self, OutputFile};
+use crate::store::plan;
+use crate::store::record::Event;
+use crate::store::roster::Activity;
+use crate::sys::file;
+use crate::task_ring::TaskRing;
+use crate::{Error, Result};
+
+/// What a runner keeps open between the tasks of one batch.
+pub struct Batch {
+    context: BatchContext,
+    environment: Vec<u8>,
+    plan: File,
+    journal: File,
+    outputs: [OutputFile; 2],
+    keeper_bells: Bells,
+    ring: Option<TaskRing>,
+}
+
+impl Batch {
+    pub fn join(
+        runner: &RunnerContext,
+        context: BatchContext,
+        environment: Vec<u8>,
+        ring: Option<&OwnedFd>,
+    ) -> Result<Self> {
+        let directory = runner.home.batch(&context.batch_id);
+        let any_task = Address { id: context.batch_id.clone(), task: Some(0), attempt: 1 };
+        let outputs = [0, 1].map(|stream| {
+            let path = output::stream_path(&runner.home, &any_task, &runner.seat, stream);
+            // An earlier runner may have had this seat.
+            let end = path.metadata().map_or(0, |metadata| metadata.len());
+            OutputFile::new(path, end)
+        });
+        let journal = directory.journal();
+        Ok(Self {
+            plan: File::open(directory.plan()).at("open", &directory.plan())?,
+            journal: file::private().append(true).open(&journal).at("open", &journal)?,
+            keeper_bells: Bells::of(&runner.home, &Seat::of_keeper(&runner.seat.keeper))?,
+            ring: ring.and_then(|memory| TaskRing::open(memory).ok()),
+            context,
+            environment,
+            outputs,
+        })
+    }
+
+    /// Runs this task and any that it can claim next. Returns whether it can take another.
+    pub fn run_tasks(&mut self, runner: &mut RunnerContext, mut assignment: Assignment) -> bool {
+        loop {
+            match self.run_task(runner, assignment) {
+                Continue(next) => assignment = next,
+                Break(reusable) => return reusable,
+            }
+        }
+    }
+
+    fn run_task(
+        &mut self,
+        runner: &mut RunnerContext,
+        assignment: Assignment,
+    ) -> ControlFlow<bool, Assignment> {
+        let Assignment { task, attempt, line, may_retry, limited } = assignment;
+        let address = Address { id: self.context.batch_id.clone(), task: Some(task), attempt };
+        let activity = if limited { Activity::Queued } else { Activity::Running };
+        let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
+            Ok((
+                spec.over(&self.context.defaults),
+                runner.occupy(address, &self.context.workspace, activity)?,
+            ))
+        });
+        let (spec, row) = match prepared {
+            // Readers take a task that no row names for lost as soon as the keeper is dead.
+            Ok(_) if !runner.keeper_is_alive() => return Break(false),
+            Ok(prepared) => prepared,
+            Err(error) => {
+                runner.report(&Report::Refused(error));
+                return Break(false);
+            }
+        };
+        let mut work = Work {
+            row,
+            workspace: &self.context.workspace,
+            spec: &spec,
+            environment: &self.environment,
+            log: &mut self.journal,
+            stored: Vec::new(),
+            attempt,
+            deadline_us: None,
+            outputs: &mut self.outputs,
+            foreground: None,
+            spool: self.context.spool,
+        };
+
+        let conclusion = carry_out(runner, &mut work, &mut |runner, milestone| {
+            if limited && milestone == Milestone::Started {
+                runner.report(&Report::Admitted);
+                runner.bells.state_changed();
+            }
+            self.keeper_bells.progressed();
+        });
+        let Conclusion { mut ended, stop_seen, has_unkillable, handover, .. } = conclusion;
+        if ended.errno.is_some_and(|errno| program::SHORTAGES.contains(&errno)) {
+            // The task goes back into the queue, and our exit frees a process for it.
+            runner.vacate();
+            let cause = ended.error.unwrap_or_default();
+            runner.report(&Report::Refused(Error::new(Code::LimitExceeded, cause, "")));
+            return Break(false);
+        }
+
+        let failed = ended.tally() == Tally::Failed;
+        ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
+        let result = (ended.tally(), ended.again, ended.warnings.first().cloned());
+        let (tally, again, warning) =
+            work.record(Event::Ended(ended)).map_or((Tally::Lost, false, None), |()| result);
+        if let Some(handover) = handover {
+            runner.report(&Report::Done { tally, again, retiring: true, warning });
+            handover.complete(runner, work);
+            return Break(false);
+        }
+
+        let is_vacated = runner.vacate();
+        // Unlike a client, a keeper has no better place for the work if our files have been deleted.
+        let retiring = !is_vacated || has_unkillable || runner.inbox.told_to_quit();
+        runner.bells.state_changed();
+        // Before the report, so that the keeper never takes us for idle when we are not.
+        let next = self
+            .ring
+            .filter(|_| !retiring && !again)
+            .and_then(|ring| ring.claim(runner.seat.number));
+        runner.report(&Report::Done { tally, again, retiring, warning });
+        next.map_or(Break(!retiring), Continue)
+    }
+}
