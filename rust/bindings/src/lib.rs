@@ -13,7 +13,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use runward_core::client::{Start, Stop, Wait, parse, to_json};
+use runward_core::client::{Restart, Start, Stop, Wait, parse, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
 use serde::{Deserialize, Serialize};
@@ -142,6 +142,10 @@ impl Client {
 
     fn wait(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
         self.begin(py, scope, |scope| Wait::new(scope, parse(request)?))
+    }
+
+    fn restart(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
+        self.begin(py, scope, |scope| Ok(Restart::new(scope, parse(request)?)))
     }
 
     fn stop(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
