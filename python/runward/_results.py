@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from runward._errors import Error
 from runward._ops import Json
@@ -262,6 +262,8 @@ StatusT = TypeVar("StatusT", bound=Status | BatchStatus, covariant=True)
 
 @dataclass(frozen=True, kw_only=True)
 class StopResult(_Record, Generic[StatusT]):
+    """What a stop achieved."""
+
     status: StatusT
     #: The work is finished. If false, it did not finish within `grace_s` and the stop goes on.
     acknowledged: bool
@@ -308,6 +310,8 @@ class Process(_Record):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetInfo(_Record):
+    """A target and what it can do, or why it did not answer."""
+
     name: str
     kind: str
     reachable: bool
@@ -318,6 +322,8 @@ class TargetInfo(_Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Pruned(_Record):
+    """What a prune removed, or with `dry_run` would remove."""
+
     removed: int
     outputs_removed: int
     freed_bytes: int
@@ -326,15 +332,13 @@ class Pruned(_Record):
     warnings: list[str] = _warnings()
 
 
-@dataclass(frozen=True)
-class Page(Generic[StatusT]):
+class Page(NamedTuple, Generic[StatusT]):
     items: list[StatusT]
     #: None on the last page.
     cursor: str | None
 
 
-@dataclass(frozen=True)
-class TaskPage:
+class TaskPage(NamedTuple):
     status: BatchStatus
     tasks: list[Status]
     next: int

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
 from runward._fields import TALLIES, UNFINISHED
 from runward._ops import run_blocking
@@ -65,7 +64,7 @@ def _up_to_first_unfinished(page: TaskPage) -> TaskPage:
     ready = list(itertools.takewhile(lambda task: task.state is State.FINISHED, page.tasks))
     if len(ready) == len(page.tasks):
         return page
-    return replace(page, tasks=ready, next=page.tasks[len(ready)].index or 0, more=False)
+    return page._replace(tasks=ready, next=page.tasks[len(ready)].index or 0, more=False)
 
 
 def print_output(service: Service, task: Status, tag: str | None) -> bool:

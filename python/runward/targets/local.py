@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from runward import _native
 from runward._errors import InvalidArgumentError, UnsupportedError
-from runward._ops import Json, Op, blocking, ready
+from runward._ops import Op, blocking, ready
 from runward._requests import base_directory, resolve_directory
 from runward.targets import local_input
 from runward.targets.base import Target
@@ -53,17 +53,12 @@ class LocalTarget(Target):
     def call(
         self, operation: Operation[Request, Reply], scope: wire.Scope, request: Request
     ) -> Op[Reply]:
-        return cast("Op[Reply]", self.call_decoded(operation.name, scope, request))
-
-    def call_decoded(self, name: str, scope: Any, request: Any) -> Op[Json]:
-        """`call`, for a message that has come from another machine.
-
-        An operation with no method of its name here is one call to the core.
-        """
+        """An operation with no method of its name here is one call to the core."""
         encoded_scope = _encode_scope(*scope.items())
-        if method := getattr(self, f"_{name}", None):
-            return cast("Op[Json]", method(encoded_scope, request))
-        carry_out = partial(self.client.carry_out, name, encoded_scope, _encode(request))
+        if method := getattr(self, f"_{operation.name}", None):
+            op: Op[Reply] = method(encoded_scope, request)
+            return op
+        carry_out = partial(self.client.carry_out, operation.name, encoded_scope, _encode(request))
         return _decode(blocking(carry_out))
 
     def close(self) -> None:
