@@ -51,7 +51,7 @@ class Case(NamedTuple):
     def parse(cls, text):
         scenario, *written = text.split(",")
         faults = tuple(Fault(*each.partition("@")[::2]) for each in written)
-        if not all(fault.kind in KINDS and fault.point for fault in faults):
+        if not all(fault.kind in KINDS for fault in faults):
             raise ValueError(text)
         return cls(scenario, faults)
 

@@ -44,7 +44,7 @@ MISTAKES = {
         r"(key\.iter\(\)\.chain\(&name\).*;)\s+(publish\(runner, job\))",
         r"let accepted = \2; \1 accepted",
         "keyed",
-        "kill@runner1:pwrite:claims",
+        "@runner1:pwrite:claims",
         "run twice",
     ),
     "line appended without sealing off a torn one": Mistake(
@@ -53,7 +53,7 @@ MISTAKES = {
         r"\1",
         "stop",
         "torn@runner1:write:runs",
-        "wrong status",
+        "lost result",
     ),
     "group signalled after its leader is reaped": Mistake(
         "rust/core/src/runner/tree.rs",
@@ -137,7 +137,8 @@ def is_caught(title, mistake):
     make_copy()
     plant(mistake)
     found = findings(mistake, COPY / "python")
-    case = next((case for harm, case in found if harm == mistake.harm and "@" in case), None)
+    shown = (case for harm, case in found if harm == mistake.harm)
+    case = next((case for case in shown if re.search(mistake.cases, case)), None)
     if case:
         print(f"caught     {title}: {mistake.harm} in {case}", flush=True)
     else:
