@@ -13,6 +13,7 @@ from runward.guard.policy import Policy
 from runward.guard.service import Caller, Guard, GuardedService
 from runward.targets import operations
 from runward.targets.operations import OPERATIONS, Operation
+from runward.targets.ssh import server
 
 SHAPES = {
     getattr(operations, name): typing.get_args(hint)
@@ -39,8 +40,16 @@ def test_every_operation_has_its_types():
     assert SHAPES.keys() == set(OPERATIONS.values())
 
 
-def test_a_spec_has_fields_and_what_the_service_alone_sets():
-    assert _wire.Spec.__annotations__.keys() - _fields.TASK.keys() == {"leftovers_timeout_s"}
+def test_the_core_and_an_ssh_server_know_every_key_of_a_spec():
+    keys = _wire.Spec.__annotations__.keys() | _fields.RUN.keys() - _fields.PLACEMENT.keys()
+    assert keys <= server._SPEC_KEYS
+
+    # The core lists the fields that it knows when it refuses another.
+    service, request = Service(), {"id": "r-0123456789ab", "spec": {"no_such_field": 1}}
+    with pytest.raises(runward.InvalidArgumentError, match="no_such_field") as refusal:
+        run_blocking(service.dispatch(service.registry.local, operations.START, request))
+    service.close()
+    assert keys <= set(refusal.value.message.split("`"))
 
 
 def test_real_requests_and_replies_fit_their_types():

@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from runward._fields import SIDE_COMMANDS
 from runward._files import open_private, storing
 from runward._ops import Json
 from runward.guard.files import FORMAT, locked, timestamp
