@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import os
 import struct
 from pathlib import Path
 
