@@ -14,7 +14,7 @@ from support.mcp_client import serve
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = ["README.md", "docs/python.md", "docs/endings.md"]
+WITH_EXAMPLES = ["README.md", "docs/python.md", "docs/endings.md", "docs/services.md"]
 
 
 def blocks(page, language):
