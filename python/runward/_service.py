@@ -87,6 +87,9 @@ class Service(Router):
         spool: bool = False,
         id_only: bool = False,
     ) -> Op[tuple[wire.Status, str]]:
+        data = fields.get("input") if fields.get("target") in (None, "local") else None
+        if isinstance(data, bytes):
+            fields = {**fields, "input": None}
         spec, (workspace, target_name, key) = _requests.check_run(fields)
         service, target = self.within(workspace), self._target(target_name)
         request: wire.Start = {
@@ -97,6 +100,8 @@ class Service(Router):
             "spool": spool,
             "id_only": id_only,
         }
+        if isinstance(data, bytes):
+            request["input_bytes"] = data
         reply = yield from service.dispatch(target, operations.START, request)
         return reply["status"], target.name
 

@@ -120,7 +120,9 @@ class Launch(About, total=False):
 
 class Start(Launch):
     spec: Spec
-    #: Standard input and two pipes, as descriptors.
+    #: In place of the spec's `input`, for this machine alone: bytes are slow to turn into text.
+    input_bytes: NotRequired[bytes]
+    #: Descriptors: standard input, two pipes, and any that the program inherits by their numbers.
     foreground: NotRequired[list[int]]
     #: The reply's status need hold nothing but `run_id`.
     id_only: NotRequired[bool]

@@ -110,7 +110,7 @@ def _see_through(
         if is_local:
             source = 0 if wants_input else theirs.enter_context(open(os.devnull)).fileno()
             pipes, writers = _open_pipes(resources, theirs)
-            foreground = [source, *writers]
+            foreground = [source, *writers, *_inherited_descriptors()]
         spool = not (is_local or quiet)
         status = yield from service.start(fields, run_id=run_id, foreground=foreground, spool=spool)
     signals.apply_to(status)
@@ -141,6 +141,18 @@ def _has_input() -> bool:
         # Job control cannot hold back a program in another session from taking the shell's keys.
         return os.tcgetpgrp(0) == os.getpgrp()
     return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+
+
+def _inherited_descriptors() -> list[int]:
+    """Those above 2 that the shell gave us, as for `<(...)`. Our own are not inheritable."""
+    inherited = []
+    with contextlib.suppress(FileNotFoundError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            # The listing's own descriptor is closed by now.
+            with contextlib.suppress(OSError):
+                if descriptor > 2 and os.get_inheritable(descriptor):
+                    inherited.append(descriptor)
+    return inherited
 
 
 def _open_pipes(

@@ -9,13 +9,12 @@ from functools import cache, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
+from runward import _native
 from runward._requests import base_directory, resolve_directory
 
 if TYPE_CHECKING:
     from runward import _wire as wire
 
-#: Where the runner looks when a run has no PATH.
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 #: No program is executed with a longer name or PATH, and a search of one would take seconds.
 _MOST_CHARS = (128 << 10) + 4096
 #: Variables that make a program's name stand for other code.
@@ -55,7 +54,7 @@ class Launch(NamedTuple):
 
 
 def folders_of(search_path: str | None) -> list[str]:
-    return (_DEFAULT_PATH if search_path is None else search_path).split(":")
+    return (_native.DEFAULT_PATH if search_path is None else search_path).split(":")
 
 
 def find_program(
@@ -64,12 +63,14 @@ def find_program(
     """Where it is found, and the file that this leads to."""
     if len(word) + len(search_path or "") > _MOST_CHARS:
         return None, None
-    for folder in [""] if "/" in word else folders_of(search_path):
-        # Unlike normpath this keeps `..`, which a link before it gives another meaning.
-        path = str(PurePath(directory, folder, word))
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return path, os.path.realpath(path)
-    return None, None
+    folders = _native.DEFAULT_PATH if search_path is None else search_path
+    place = _native.find_program(os.fsencode(word), os.fsencode(folders), directory)
+    if place is None:
+        return None, None
+
+    # Unlike normpath this keeps `..`, which a link before it gives another meaning.
+    path = str(PurePath(directory, place))
+    return path, os.path.realpath(path)
 
 
 def steering_variable(env: Iterable[str]) -> str | None:

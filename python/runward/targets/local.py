@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runward-runner")
 # At once, since `uvx` and `pipx` may delete the file before the first call.
 _native.retain_executable(RUNNER)
-#: Reads beyond this size are worth a thread's hand-over, to keep an event loop free.
-_QUICK_READ_BYTES = 256 << 10
+#: Reads and input beyond this size are worth a thread's hand-over, to keep an event loop free.
+_QUICK_BYTES = 256 << 10
 _ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -82,10 +82,16 @@ class LocalTarget(Target):
         spec = request["spec"]
         self._require_support(spec)
         spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
+        text, data = spec.pop("input", None), request.get("input_bytes")
+        if text is not None:
+            data = text.encode("utf-8", "surrogateescape")
         key, spool = request.get("key"), bool(request.get("spool"))
         job = _encode({"id": request["id"], "key": key, "spool": spool, "spec": spec})
         defaults, foreground = _env_block(request), request.get("foreground") or []
-        run_id = yield from drive(self.client.start(scope, job, defaults, foreground))
+
+        prepare = partial(self.client.start, scope, job, defaults, foreground, data)
+        start = prepare() if len(data or b"") <= _QUICK_BYTES else (yield from blocking(prepare))
+        run_id = yield from drive(start)
         if request.get("id_only"):
             return {"status": cast("wire.Status", {"run_id": run_id})}
         return self._reply(scope, run_id)
@@ -152,7 +158,7 @@ class LocalTarget(Target):
             "paged": request["view"] == "page",
         }
         read = partial(self.client.read_text, scope, request["id"], _encode(query))
-        is_quick = "grep" not in query and request["max_bytes"] <= _QUICK_READ_BYTES
+        is_quick = "grep" not in query and request["max_bytes"] <= _QUICK_BYTES
         reply: wire.ReadReply = decode(read() if is_quick else (yield from blocking(read)))
         return reply
 
@@ -162,7 +168,7 @@ class LocalTarget(Target):
         data = self.client.read_spool(*arguments) if request.get("spool") else None
         if data is None:
             read = partial(self.client.read_bytes, *arguments)
-            position, data = read() if limit <= _QUICK_READ_BYTES else (yield from blocking(read))
+            position, data = read() if limit <= _QUICK_BYTES else (yield from blocking(read))
         return {"position": position, "data": data}
 
     def _list(self, scope: str, request: wire.List) -> Op[wire.ListReply]:

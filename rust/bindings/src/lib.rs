@@ -6,14 +6,15 @@ mod cluster;
 mod operations;
 mod text;
 
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::ffi::OsString;
+use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use runward_core::client::{Restart, Start, Stop, Wait, parse, to_json};
+use runward_core::client::{Restart, Start, Stop, Wait, parse, search_path, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
 use serde::{Deserialize, Serialize};
@@ -41,16 +42,6 @@ fn environment(defaults: &[u8]) -> Vec<u8> {
         block = kept.chain([default]).collect::<Vec<_>>().concat();
     }
     block
-}
-
-fn duplicate(descriptor: i32) -> Result<OwnedFd> {
-    if descriptor < 0 {
-        return Err(Error::invalid(format!("{descriptor} is not a descriptor"), ""));
-    }
-    // SAFETY: the caller keeps it open for the call.
-    #[allow(unsafe_code)]
-    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    borrowed.try_clone_to_owned().map_err(|cause| Error::system("pass on a descriptor", &cause))
 }
 
 /// What every request about existing work has.
@@ -112,10 +103,18 @@ impl Client {
         request: &str,
         defaults: &[u8],
         foreground: Vec<i32>,
+        input: Option<&[u8]>,
     ) -> PyResult<Operation> {
         let environment = environment(defaults);
-        let foreground = foreground.into_iter().map(duplicate).collect::<Result<_>>();
-        self.begin(py, scope, |scope| Start::run(scope, parse(request)?, environment, foreground?))
+        let borrow = |descriptor: i32| {
+            // SAFETY: the caller keeps these open for the call, and -1 was filtered out.
+            #[allow(unsafe_code)]
+            unsafe {
+                BorrowedFd::borrow_raw(descriptor)
+            }
+        };
+        let open: Vec<_> = foreground.into_iter().filter(|&it| it >= 0).map(borrow).collect();
+        self.begin(py, scope, |scope| Start::run(scope, parse(request)?, environment, &open, input))
     }
 
     fn start_batch(
@@ -288,6 +287,17 @@ impl Client {
     }
 }
 
+/// Where a runner would find `word`, from `directory`.
+#[pyfunction]
+fn find_program(
+    py: Python,
+    word: &[u8],
+    search_path: &[u8],
+    directory: PathBuf,
+) -> Option<OsString> {
+    py.detach(|| search_path::programs(word, search_path, &directory).next().map(Into::into))
+}
+
 #[pyfunction]
 fn check_pattern(py: Python, pattern: &str) -> PyResult<()> {
     detached(py, || client::OutputWait::new(pattern, None).map(drop))
@@ -334,6 +344,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(retain_executable, module)?)?;
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;
     module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;
+    module.add_function(wrap_pyfunction!(find_program, module)?)?;
+    module.add("DEFAULT_PATH", search_path::DEFAULT)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_KILL_AFTER_S", spec::DEFAULT_KILL_AFTER_S)?;
     module.add("DEFAULT_LINGER_S", spec::DEFAULT_LINGER_S)?;

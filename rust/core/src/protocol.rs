@@ -83,6 +83,10 @@ pub struct Job {
     pub key: Option<String>,
     pub spec: RunSpec,
     pub spool: bool,
+    /// The numbers of the descriptors that follow a foreground run's three.
+    pub passed: Vec<i32>,
+    /// The last descriptor is a file of the input. The spec's then only tells requests apart.
+    pub has_staged_input: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

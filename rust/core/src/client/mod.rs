@@ -39,6 +39,7 @@ use crate::store::prune;
 use crate::store::running_limit;
 pub use crate::sys::executable::retain as retain_executable;
 pub use crate::sys::host::environment;
+pub use crate::sys::search_path;
 use crate::sys::{daemon, host, processes, seccomp};
 
 pub struct Client {

@@ -1,21 +1,26 @@
 //! Handing a run to a runner, or a batch to a keeper, again and again until one answers.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use super::draft::{BatchRequest, check_id};
 use super::observe::Observed;
 use super::pool::{Followed, Link};
 use super::step::{Operation, Step, has_passed, parse};
 use super::{Client, lock};
-use crate::error::Code;
+use crate::error::{Code, Context};
 use crate::ids::{self, Scope};
+use crate::os_text::OsText;
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
 use crate::spec::{self, Lifetime, RunSpec};
 use crate::store::address::Address;
+use crate::sys::channel::MAX_DESCRIPTORS;
 use crate::sys::poll::{self, Poll};
+use crate::sys::staging;
 use crate::{Error, Result};
 
 const ATTEMPTS: u32 = 5;
@@ -67,17 +72,41 @@ pub struct Start {
 }
 
 impl Start {
-    /// `foreground` is empty, or standard input and the two pipes that get all output.
+    /// `foreground` is empty, or standard input, the two pipes that get all output, and any that
+    /// the program is to have by the same numbers. `input` is the spec's, spared the way through JSON.
     pub fn run(
         scope: Scope,
         request: RunRequest,
         environment: Vec<u8>,
-        foreground: Vec<OwnedFd>,
+        foreground: &[BorrowedFd],
+        input: Option<&[u8]>,
     ) -> Result<Self> {
-        let RunRequest { id, key, spec, spool } = request;
+        let RunRequest { id, key, mut spec, spool } = request;
         check_id('r', &id)?;
-        let job = Box::new(Job { run_id: id, place: scope.place.clone(), key, spec, spool });
-        Ok(Self::new(scope, Order::Run { job, descriptors: foreground }, environment))
+        if foreground.len() > MAX_DESCRIPTORS - 3 {
+            let message = format!("a run inherits at most {} open files", MAX_DESCRIPTORS - 3);
+            return Err(Error::new(Code::LimitExceeded, message, "Close those it does not need."));
+        }
+        let passed = foreground.iter().skip(3).map(AsRawFd::as_raw_fd).collect();
+        let copies = foreground.iter().map(BorrowedFd::try_clone_to_owned);
+        let mut descriptors =
+            copies.collect::<io::Result<Vec<_>>>().doing("pass on a descriptor")?;
+
+        let staged = input.and_then(staging::stage);
+        let has_staged_input = staged.is_some();
+        descriptors.extend(staged.map(OwnedFd::from));
+        if let Some(input) = input {
+            spec.input =
+                Some(OsText(match (has_staged_input, key.is_some() || spec.name.is_some()) {
+                    (false, _) => input.to_vec(),
+                    (true, true) => Sha256::digest(input).to_vec(),
+                    (true, false) => Vec::new(),
+                }));
+        }
+
+        let place = scope.place.clone();
+        let job = Box::new(Job { run_id: id, place, key, spec, spool, passed, has_staged_input });
+        Ok(Self::new(scope, Order::Run { job, descriptors }, environment))
     }
 
     pub fn batch(scope: Scope, request: String, environment: Vec<u8>) -> Self {
@@ -102,7 +131,7 @@ impl Start {
             (Some(Report::Taken(seat)), Order::Run { job, descriptors }) => {
                 let address = Address { id: job.run_id.clone(), task: None, attempt: 1 };
                 // In the foreground, a runner is idle only once the caller has read all output.
-                if descriptors.is_empty() {
+                if descriptors.len() == usize::from(job.has_staged_input) {
                     link.run = Some(Followed { address, place: job.place.clone(), seat });
                 }
                 Ok(Some(job.run_id.clone()))

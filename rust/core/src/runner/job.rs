@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::os::fd::OwnedFd;
 
 use super::accept::{self, Acceptance};
+use super::attachments::Attachments;
 use super::context::RunnerContext;
 use super::service::attempts;
 use super::streams::{self, Streams};
@@ -23,8 +24,9 @@ pub fn run(
     runner: &mut RunnerContext,
     job: &Job,
     environment: &[u8],
-    descriptors: Vec<OwnedFd>,
+    mut descriptors: Vec<OwnedFd>,
 ) -> bool {
+    let attachments = Attachments::of_job(job, &mut descriptors);
     let (row, mut log, first, port) = match accept::accept(runner, job) {
         Ok(Acceptance::New { row, log, first, port }) => (row, log, first, port),
         other => {
@@ -54,6 +56,7 @@ pub fn run(
         deadline_us: None,
         outputs: &mut outputs,
         foreground: descriptors.try_into().ok(),
+        attachments: &attachments,
         spool: job.spool,
     };
 
@@ -74,8 +77,9 @@ pub fn resume(
     runner: &mut RunnerContext,
     job: &Job,
     environment: &[u8],
-    descriptors: Vec<OwnedFd>,
+    mut descriptors: Vec<OwnedFd>,
 ) -> bool {
+    let attachments = Attachments::of_job(job, &mut descriptors);
     let bytes = std::fs::read(runner.home.run_record(&job.run_id)).unwrap_or_default();
     let (Some(found), Ok(Some(row)), Ok(mut log)) = (
         run::from_record(&job.run_id, &bytes),
@@ -110,6 +114,7 @@ pub fn resume(
         deadline_us: last_start.and_then(|started| started.deadline_us),
         outputs: &mut outputs,
         foreground: descriptors.try_into().ok(),
+        attachments: &attachments,
         spool: false,
     };
     let conclusion = attempts::resume(runner, &mut work, &found);

@@ -4,6 +4,7 @@
 //! empty. Only then does it take another run.
 
 mod accept;
+mod attachments;
 mod context;
 mod first_signal;
 mod gate;
@@ -24,6 +25,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use self::attachments::Attachments;
 use self::context::RunnerContext;
 use self::handover::Handover;
 use self::streams::Streams;
@@ -54,6 +56,7 @@ struct Work<'a> {
     outputs: &'a mut [OutputFile; 2],
     /// A foreground caller's standard input, and pipes for a copy of all output.
     foreground: Option<[OwnedFd; 3]>,
+    attachments: &'a Attachments,
     spool: bool,
 }
 

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -13,17 +13,22 @@ use crate::status::Outcome;
 use crate::store::record::{Ended, clip};
 use crate::sys::signal::Child;
 use crate::sys::spawn::{self, Failure, Launch, SpawnStep};
+use crate::sys::{memory, search_path};
 
 /// Failures to start that say nothing of the program, and that may pass when another one ends.
 pub const SHORTAGES: [i32; 2] = [libc::EAGAIN, libc::ENFILE];
-const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+/// Linux takes no argument of 128 KiB or more.
+const LONGEST_WORD: usize = (128 << 10) - 1;
+
+type Started = (Child, Option<OwnedFd>);
 
 pub fn start(
     spec: &RunSpec,
     inherited: &[u8],
     stdio: [BorrowedFd; 3],
+    passed: &[(RawFd, OwnedFd)],
     args: &RunnerArgs,
-) -> Result<(Child, Option<OwnedFd>), Failure> {
+) -> Result<Started, Failure> {
     let text = |bytes: &[u8]| CString::new(bytes).map_err(io::Error::from);
     let directory = text(spec.cwd.as_ref().map_or(b"/", |cwd| &cwd.0))?;
     let mut environment =
@@ -50,19 +55,26 @@ pub fn start(
             shell_words(command.as_ref().map_or(b"", |command| &command.0), inherited)
         }
     };
-    let program = words.first().map_or(&[][..], Vec::as_slice);
-    let paths = candidates(program, variable(&environment, b"PATH").unwrap_or(DEFAULT_PATH));
-    let launch = Launch {
-        candidates: &paths.iter().map(|path| text(path)).collect::<io::Result<Vec<_>>>()?,
-        argv: &words.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?,
-        environment: &environment,
-        directory: &directory,
-        stdio,
-        controlling_terminal: spec.stdin == Some(Stdin::Pty),
-        no_network: spec.no_network == Some(true),
-        limits: &args.caller_limits,
+    let argv = words.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?;
+    let execute = |program: &Path| {
+        let launch = Launch {
+            program: &text(program.as_os_str().as_bytes())?,
+            argv: &argv,
+            environment: &environment,
+            directory: &directory,
+            stdio,
+            passed,
+            controlling_terminal: spec.stdin == Some(Stdin::Pty),
+            no_network: spec.no_network == Some(true),
+            limits: &args.caller_limits,
+        };
+        spawn::spawn(&launch, args.keeper_args.whole_tree)
     };
-    spawn::spawn(&launch, args.keeper_args.whole_tree)
+
+    memory::forget_growth();
+    let word = words.first().map_or(&[][..], Vec::as_slice);
+    let path = variable(&environment, b"PATH").unwrap_or(search_path::DEFAULT.as_bytes());
+    search(word, path, as_path(directory.to_bytes()), execute)
 }
 
 fn entries(mut block: &[u8]) -> Vec<&CStr> {
@@ -87,30 +99,76 @@ fn is_same_directory(one: &[u8], other: &[u8]) -> bool {
     one == other || identity(one) == identity(other)
 }
 
-fn candidates(program: &[u8], search_path: &[u8]) -> Vec<Vec<u8>> {
-    if program.contains(&b'/') || program.is_empty() {
-        return vec![program.to_vec()];
+/// Executes the first program of that name that can be, as `execvp` does.
+fn search(
+    word: &[u8],
+    path: &[u8],
+    directory: &Path,
+    execute: impl Fn(&Path) -> Result<Started, Failure>,
+) -> Result<Started, Failure> {
+    if word.contains(&b'/') {
+        return execute(as_path(word));
     }
-    let within = |directory: &[u8]| {
-        [if directory.is_empty() { b"." } else { directory }, b"/", program].concat()
-    };
-    search_path.split(|&byte| byte == b':').map(within).collect()
+    let mut last_failure = None;
+    for program in search_path::programs(word, path, directory) {
+        match execute(&program) {
+            // Its interpreter is missing, or may not be executed.
+            Err(failure @ Failure { errno: libc::ENOENT | libc::EACCES, .. }) => {
+                last_failure = Some(failure);
+            }
+            result => return result,
+        }
+    }
+    if let Some(failure) = last_failure {
+        return Err(failure);
+    }
+
+    // An attempt gives the reason: no such directory, no such file, or no permission.
+    let places = || search_path::places(word, path);
+    let likeliest = places().find(|place| directory.join(place).exists());
+    execute(&likeliest.or_else(|| places().next()).unwrap_or_default())
 }
 
 /// The shell is not looked for on the run's own `PATH`, which may be empty or anything.
 fn shell_words(command: &[u8], inherited: &[u8]) -> Vec<Vec<u8>> {
-    let exists = |path: &Vec<u8>| path.starts_with(b"/") && as_path(path).is_file();
-    let bash = candidates(b"bash", b"/bin:/usr/bin").into_iter().find(exists).or_else(|| {
-        candidates(b"bash", variable(&entries(inherited), b"PATH")?).into_iter().find(exists)
-    });
-    let mut words =
-        bash.map_or_else(|| vec![b"/bin/sh".to_vec()], |bash| vec![bash, b"--norc".to_vec()]);
+    let bash_on =
+        |path| search_path::places(b"bash", path).find(|it| it.is_absolute() && it.is_file());
+    let bash =
+        bash_on(b"/bin:/usr/bin").or_else(|| bash_on(variable(&entries(inherited), b"PATH")?));
+    let mut words = match bash {
+        Some(bash) => vec![bash.into_os_string().into_vec(), b"--norc".to_vec()],
+        None => vec![b"/bin/sh".to_vec()],
+    };
     words.push(b"-c".to_vec());
+
+    if command.len() > LONGEST_WORD {
+        // The shell joins the parts, and forgets them before the command begins.
+        let parts = split_for_arguments(command);
+        let joined: String = (1..=parts.len()).map(|part| format!("${{{part}}}")).collect();
+        words.push(format!("eval \"set --; {joined}\"").into_bytes());
+        words.push(words[0].clone());
+        words.extend(parts);
+        return words;
+    }
+
     if matches!(command.first(), Some(b'-' | b'+')) {
         words.push(b"--".to_vec());
     }
     words.push(command.to_vec());
     words
+}
+
+fn split_for_arguments(mut rest: &[u8]) -> Vec<Vec<u8>> {
+    let mut parts = Vec::new();
+    while rest.len() > LONGEST_WORD {
+        let starts_a_character = |at: &usize| rest[*at] & 0xc0 != 0x80;
+        let cut =
+            (LONGEST_WORD - 3..=LONGEST_WORD).rfind(starts_a_character).unwrap_or(LONGEST_WORD);
+        parts.push(rest[..cut].to_vec());
+        rest = &rest[cut..];
+    }
+    parts.push(rest.to_vec());
+    parts
 }
 
 pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
@@ -131,6 +189,9 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
                 libc::ENOENT if !program.contains(&b'/') => "; it was looked for on the run's PATH",
                 libc::ENOENT if cwd.as_path().join(as_path(program)).exists() => {
                     "; the file exists, so the interpreter that it names does not"
+                }
+                libc::E2BIG => {
+                    "; pass long text as input or in a file, not as an argument or a variable"
                 }
                 libc::ENOEXEC => "; a script needs a #! line",
                 _ => "",

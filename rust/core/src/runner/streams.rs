@@ -164,8 +164,10 @@ impl Streams {
         };
         let mut inlet =
             input.map(|pipe| Inlet::new(pipe, terminal.is_some(), mode == Stdin::Closed));
-        if let (Some(inlet), Some(first)) = (&mut inlet, &spec.input) {
-            inlet.add(&first.0);
+        match (&mut inlet, &work.attachments.input, &spec.input) {
+            (Some(inlet), Some(staged), _) => inlet.begin_with(staged.try_clone()?)?,
+            (Some(inlet), None, Some(first)) => inlet.add(&first.0),
+            _ => {}
         }
         let senders = (mode != Stdin::Closed)
             .then(|| Mailbox::create(&Fifo::Input.path(&runner.home, &runner.seat)))

@@ -66,8 +66,13 @@ pub(super) fn run(
     let spec = work.spec;
     let (at_us, began) = (now_us(), Instant::now());
     let started = Streams::open(runner, work).map_err(Into::into).and_then(|streams| {
-        let spawned =
-            program::start(spec, work.environment, streams.far_ends(&runner.null), &runner.args)?;
+        let spawned = program::start(
+            spec,
+            work.environment,
+            streams.far_ends(&runner.null),
+            &work.attachments.passed,
+            &runner.args,
+        )?;
         Ok((streams, spawned))
     });
     let (mut streams, (leader, pidfd)) = match started {

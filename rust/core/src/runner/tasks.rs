@@ -4,6 +4,7 @@ use std::fs::File;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
 
+use super::attachments::Attachments;
 use super::context::RunnerContext;
 use super::{Conclusion, Milestone, Work, carry_out, program};
 use crate::error::{Code, Context};
@@ -22,6 +23,8 @@ use crate::{Error, Result};
 /// What a runner keeps open between the tasks of one batch.
 pub struct Batch {
     context: BatchContext,
+    /// Those of the defaults.
+    attachments: Attachments,
     environment: Vec<u8>,
     plan: File,
     journal: File,
@@ -33,7 +36,7 @@ pub struct Batch {
 impl Batch {
     pub fn join(
         runner: &RunnerContext,
-        context: BatchContext,
+        mut context: BatchContext,
         environment: Vec<u8>,
         ring: Option<&OwnedFd>,
     ) -> Result<Self> {
@@ -51,6 +54,7 @@ impl Batch {
             journal: file::private().append(true).open(&journal).at("open", &journal)?,
             keeper_bells: Bells::of(&runner.home, &Seat::of_keeper(&runner.seat.keeper))?,
             ring: ring.and_then(|memory| TaskRing::open(memory).ok()),
+            attachments: Attachments::out_of(&mut context.defaults),
             context,
             environment,
             outputs,
@@ -75,7 +79,10 @@ impl Batch {
         let Assignment { task, attempt, line, may_retry, limited } = assignment;
         let address = Address { id: self.context.batch_id.clone(), task: Some(task), attempt };
         let activity = if limited { Activity::Queued } else { Activity::Running };
-        let prepared = plan::read_task(&self.plan, task, line).and_then(|spec| {
+        let mut task_spec = plan::read_task(&self.plan, task, line);
+        let with_input = task_spec.as_mut().ok().filter(|spec| spec.input.is_some());
+        let own_attachments = with_input.map(Attachments::out_of);
+        let prepared = task_spec.and_then(|spec| {
             Ok((
                 spec.over(&self.context.defaults),
                 runner.occupy(address, &self.context.workspace, activity)?,
@@ -101,6 +108,7 @@ impl Batch {
             deadline_us: None,
             outputs: &mut self.outputs,
             foreground: None,
+            attachments: own_attachments.as_ref().unwrap_or(&self.attachments),
             spool: self.context.spool,
         };
 

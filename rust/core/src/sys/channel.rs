@@ -1,4 +1,4 @@
-//! Framed messages on a socket pair: a JSON head, a body of bytes, and up to three descriptors.
+//! Framed messages on a socket pair: a JSON head, a body of bytes, and descriptors.
 //!
 //! Sandboxes that cut off the network, such as Codex's, deny most socket calls even on a pair. So
 //! on Linux nothing here depends on any but `socketpair`, `sendmsg` and the calls that receive.
@@ -21,7 +21,9 @@ use super::poll::Poll;
 
 /// A frozen peer must not freeze us once the socket is full.
 const SEND_PATIENCE: Duration = Duration::from_secs(5);
-const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
+/// As many as Linux takes in one message.
+pub const MAX_DESCRIPTORS: usize = 253;
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 // macOS has neither flag. There, `Channel::pair` sets SO_NOSIGPIPE.
 #[cfg(target_os = "linux")]

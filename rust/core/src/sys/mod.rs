@@ -16,11 +16,13 @@ pub mod process_details;
 pub mod processes;
 pub mod pty;
 pub mod reap;
+pub mod search_path;
 pub mod seccomp;
 pub mod shared;
 pub mod sibling;
 pub mod signal;
 pub mod spawn;
+pub mod staging;
 
 /// Converts C's "-1 and errno".
 fn check(result: libc::c_int) -> std::io::Result<libc::c_int> {

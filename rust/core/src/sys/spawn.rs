@@ -2,20 +2,22 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use super::limits::SoftLimits;
 use super::signal::Child;
 use super::{check, seccomp};
 
 pub struct Launch<'a> {
-    /// The paths to try in turn, from `directory`.
-    pub candidates: &'a [CString],
+    /// From `directory`.
+    pub program: &'a CStr,
     pub argv: &'a [CString],
     pub environment: &'a [&'a CStr],
     pub directory: &'a CStr,
     /// All must be above 2.
     pub stdio: [BorrowedFd<'a>; 3],
+    /// Further descriptors, each with the number above 2 that the program gets it by.
+    pub passed: &'a [(RawFd, OwnedFd)],
     pub controlling_terminal: bool,
     pub no_network: bool,
     pub limits: &'a SoftLimits,
@@ -46,14 +48,25 @@ struct Prepared<'a> {
     launch: &'a Launch<'a>,
     argv: Vec<*const c_char>,
     environment: Vec<*const c_char>,
+    passed: Vec<(RawFd, OwnedFd)>,
     parent: libc::pid_t,
+}
+
+impl Launch<'_> {
+    /// A copy that placing the passed descriptors does not overwrite.
+    fn out_of_the_way(&self, descriptor: impl AsFd) -> io::Result<OwnedFd> {
+        let above = self.passed.iter().map(|(number, _)| number + 1).max().unwrap_or(3);
+        Ok(rustix::io::fcntl_dupfd_cloexec(descriptor, above)?)
+    }
 }
 
 /// Returns once the program is executing or has failed to, with a pidfd if `whole_tree` and the
 /// kernel has them. The calling process must have one thread.
 pub fn spawn(launch: &Launch, whole_tree: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
     let null = [std::ptr::null()];
+    let passed = launch.passed.iter().map(|(number, it)| Ok((*number, launch.out_of_the_way(it)?)));
     let prepared = Prepared {
+        passed: passed.collect::<io::Result<_>>()?,
         launch,
         argv: launch.argv.iter().map(|word| word.as_ptr()).chain(null).collect(),
         environment: launch.environment.iter().map(|entry| entry.as_ptr()).chain(null).collect(),
@@ -107,7 +120,8 @@ fn by_clone(prepared: &Prepared) -> io::Result<Spawned> {
 }
 
 fn by_fork(prepared: &Prepared) -> io::Result<Spawned> {
-    let (mut reader, writer) = io::pipe()?;
+    let (mut reader, first_writer) = io::pipe()?;
+    let writer = prepared.launch.out_of_the_way(first_writer)?;
     // SAFETY: the process has one thread.
     let pid = check(unsafe { libc::fork() })?;
     if pid == 0 {
@@ -136,23 +150,11 @@ fn become_program(prepared: &Prepared) -> Failure {
     if let Err(cause) = rustix::process::chdir(launch.directory) {
         return Failure { step: SpawnStep::EnterDirectory, errno: cause.raw_os_error() };
     }
-    let mut errno = libc::ENOENT;
-    let searching = launch.candidates.len() > 1;
-    for path in launch.candidates {
-        // A failed `execve` first builds an address space, which a look does not.
-        if searching && rustix::fs::access(&**path, rustix::fs::Access::EXISTS).is_err() {
-            continue;
-        }
-        // SAFETY: both arrays end in null and point to terminated strings.
-        unsafe {
-            libc::execve(path.as_ptr(), prepared.argv.as_ptr(), prepared.environment.as_ptr())
-        };
-        errno = Failure::from(io::Error::last_os_error()).errno;
-        if !matches!(errno, libc::ENOENT | libc::EACCES) {
-            break;
-        }
-    }
-    Failure { step: SpawnStep::Execute, errno }
+    // SAFETY: both arrays end in null and point to terminated strings.
+    unsafe {
+        libc::execve(launch.program.as_ptr(), prepared.argv.as_ptr(), prepared.environment.as_ptr())
+    };
+    Failure { step: SpawnStep::Execute, ..io::Error::last_os_error().into() }
 }
 
 fn prepare(prepared: &Prepared) -> io::Result<()> {
@@ -175,6 +177,11 @@ fn prepare(prepared: &Prepared) -> io::Result<()> {
     }
     if launch.no_network {
         seccomp::forbid_network()?;
+    }
+    // After every use of our own descriptors, which these may replace.
+    for (number, source) in &prepared.passed {
+        // SAFETY: as above.
+        check(unsafe { libc::dup2(source.as_raw_fd(), *number) })?;
     }
     Ok(launch.limits.restore()?)
 }

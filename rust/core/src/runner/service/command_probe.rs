@@ -110,7 +110,7 @@ fn run(
     let null = File::open("/dev/null")?;
     let (output, far_end) = streams::output_pipe()?;
     let stdio = [null.as_fd(), far_end.as_fd(), far_end.as_fd()];
-    let (leader, pidfd) = match program::start(spec, environment, stdio, args) {
+    let (leader, pidfd) = match program::start(spec, environment, stdio, &[], args) {
         Ok(started) => started,
         Err(failure) => {
             let reason = program::explain(failure, spec).error.unwrap_or_default();
