@@ -26,6 +26,7 @@ use crate::{Error, Result};
 const ATTEMPTS: u32 = 5;
 /// How long a runner may leave a request unanswered before we take it for frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
+const BRIEF_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The caller chooses the id, so that sending a request again can never make a second run.
 #[derive(Deserialize)]
@@ -187,7 +188,9 @@ impl Operation for Start {
     /// An interrupted caller may want to stop the work, so this blocks until it can be found.
     fn close(&mut self, client: &Client) {
         let Some(link) = self.awaited.take() else { return };
-        let deadline = Some(Instant::now() + PATIENCE);
+        // A large plan takes its keeper seconds, which is too long to hold up an event loop.
+        let is_run = matches!(self.order, Order::Run { .. });
+        let deadline = Some(Instant::now() + if is_run { PATIENCE } else { BRIEF_PATIENCE });
         let mut is_there = false;
         while !is_there && !has_passed(deadline) {
             let mut poll = Poll::new();
