@@ -59,6 +59,10 @@ def unknown_argument(name: object, known: Iterable[str]) -> InvalidArgumentError
         hint = "It is for a single run or a stack's service. A batch's tasks have retries."
         return InvalidArgumentError(f"{name} does not apply here", hint)
 
+    if name == "session" and ("retries" in known or "depends_on" in known):
+        hint = "Tasks run side by side, so none follows another. Give cwd and env."
+        return InvalidArgumentError("session is for single runs", hint)
+
     close = difflib.get_close_matches(str(name)[:80], list(known), n=1)
     hint = f"Did you mean {close[0]}?" if close else f"Known ones: {', '.join(known) or 'none'}."
     return InvalidArgumentError(f"unknown argument {name!r:.80}", hint)
@@ -237,6 +241,7 @@ PROGRAM = table(
     Field("command", "text", "A line for bash -c. Give this or argv."),
     Field("cwd", "text", "Working directory."),
     Field("env", "env", "Variables laid over the inherited ones."),
+    Field("env_file", "text", "A dotenv file, read at each start, beneath env."),
     Field("clear_env", "boolean", "Inherit no variables."),
     Field("name", "name", "A name usable as its id."),
     Field("timeout_s", "number", "End the tree after this long; 0 for never."),
@@ -323,7 +328,11 @@ KEY = Field(
 REFERENCE = Field("id", "word", "A run's id or name, a batch's id, or BATCH_ID/TASK.")
 PLACEMENT = table(WORKSPACE, TARGET, KEY)
 
-RUN = PROGRAM | SERVICE | PLACEMENT
+SESSION = Field(
+    "session", "name", "Begin with the directory and exports that this session's commands left."
+)
+
+RUN = PROGRAM | table(SESSION) | SERVICE | PLACEMENT
 TASK = PROGRAM | table(Field("depends_on", "names", "Tasks that must succeed first."))
 
 BATCH_OPTIONS = table(
@@ -351,8 +360,8 @@ READ = table(
     Field(
         "view",
         "choice",
-        "summary (default): head and tail. page: all, in order. screen: a pty's screen.",
-        choices=("summary", "page", "screen"),
+        "summary (default): both ends. tail: the end. page: all, in order. screen: of a pty.",
+        choices=("summary", "tail", "page", "screen"),
     ),
     Field("grep", "pattern", "Regex: only matching lines, numbered, with context."),
     Field("max_bytes", "integer", f"Output budget (default {DEFAULT_MAX_BYTES}).", 1, 64 << 20),
@@ -388,6 +397,7 @@ LIST = table(
         "Only those in this state.",
         choices=(*UNFINISHED, "finished", "unfinished"),
     ),
+    Field("name", "name", "Only those of this name."),
     Field("limit", "integer", "How many at most.", 1),
     CURSOR._replace(help="From the last result, for the next page."),
 )

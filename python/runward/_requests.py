@@ -27,6 +27,7 @@ _PATH_MAX = 4096
 class _SharedFields(TypedDict, total=False):
     cwd: Word | None
     env: Mapping[str, Word] | None
+    env_file: Word | None
     clear_env: bool
     timeout_s: float | None
     kill_after_s: float | None
@@ -54,6 +55,7 @@ class RunFields(_SharedFields, total=False):
     argv: Sequence[Word]
     command: str | bytes
     name: str | None
+    session: str | None
     restart: Literal["never", "on_failure", "always"]
     restart_delay_s: float | None
     max_restarts: int | None
@@ -83,7 +85,7 @@ class Until(TypedDict, total=False):
 
 
 class Reading(TypedDict, total=False):
-    view: Literal["summary", "page", "screen"]
+    view: Literal["summary", "tail", "page", "screen"]
     grep: str | None
     max_bytes: int
 
@@ -204,8 +206,8 @@ def check_poll(
 ) -> wire.Polling:
     """Checks a wait and a read in full, so that it can be done before a start or an input."""
     checked: wire.Polling = _fields.check_all(fields, given)
-    if checked.get("view") == "screen" and "grep" in checked:
-        raise InvalidArgumentError("grep does not apply to the screen view", "Leave one out.")
+    if (view := checked.get("view")) in ("screen", "tail") and "grep" in checked:
+        raise InvalidArgumentError(f"grep does not apply to the {view} view", "Leave one out.")
     for pattern in filter(None, (checked.get("until_output"), checked.get("grep"))):
         _native.check_pattern(pattern)
     return checked

@@ -131,6 +131,9 @@ class Status(_Record):
     account: str | None = None
     index: int | None = None
     attempt: int = 1
+    #: How the attempt before this one ended, for a run that was restarted.
+    previous_outcome: str | None = None
+    previous_exit_code: int | None = None
     ready: bool | None = None
     port: int | None = None
     pid: int | None = None
@@ -154,6 +157,8 @@ class Status(_Record):
     leftovers_of: str | None = None
     tree_clean: bool | None = None
     warnings: list[str] = _warnings()
+    #: True from a start that returned existing work.
+    reused: bool | None = field(default=None, compare=False)
     #: Set by a wait that was given an `until_` condition.
     woke_on: str | None = field(default=None, compare=False)
 
@@ -227,6 +232,8 @@ class BatchStatus(_Record):
     target: str
     account: str | None = None
     keeper_pid: int | None = None
+    #: True from a start that returned existing work.
+    reused: bool | None = field(default=None, compare=False)
     warnings: list[str] = _warnings()
     created_at: datetime = _time()
     ended_at: datetime | None = _time()

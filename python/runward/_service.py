@@ -20,6 +20,7 @@ from runward._errors import (
     LimitExceededError,
 )
 from runward._fields import check_all
+from runward._missing_program import about_missing_program, may_lack_program
 from runward._ops import Op, blocking, together
 from runward._results import (
     BatchStatus,
@@ -70,8 +71,9 @@ class Service(Router):
         foreground: Sequence[int] = (),
         spool: bool = False,
     ) -> Op[Status]:
+        run_id = run_id or _requests.new_id("r")
         status, target = yield from self._start(fields, run_id, foreground, spool=spool)
-        return Status._from_wire(status, target=target)
+        return Status._from_wire(status, target=target, reused=id_of(status) != run_id or None)
 
     def launch(self, fields: Given, run_id: str | None = None) -> Op[Ref]:
         """`start` for a caller that has no use for the first status, which costs a read."""
@@ -107,7 +109,7 @@ class Service(Router):
 
     def run(self, fields: Given, *, check: bool) -> Op[Completed]:
         """Starts a run and sees it to its end. If the caller is interrupted, it is stopped."""
-        ref = Ref(_requests.new_id("r"), fields.get("target") or "local")
+        ref = asked = Ref(_requests.new_id("r"), fields.get("target") or "local")
         try:
             lifetime = fields.get("lifetime") or self.foreground_lifetime(ref.target)
             ref = yield from self.launch({**fields, "lifetime": lifetime}, ref.id)
@@ -126,7 +128,12 @@ class Service(Router):
                 )
             except LimitExceededError as error:
                 streams.append(error)
-        done = Completed._from_wire({}, **vars(status), _streams=tuple(streams))
+        if may_lack_program(status):
+            said = b"".join(each[-4096:] for each in streams if isinstance(each, bytes))
+            hints = about_missing_program(status, said.decode(errors="replace"))
+            status = _hints.with_warnings(status, hints)
+        values = {**vars(status), "reused": ref.id != asked.id or None}
+        done = Completed._from_wire({}, **values, _streams=tuple(streams))
         if check and not done.success:
             failure = RunFailedError(
                 f"{done.run_id} {done.describe_ending()}", "Its status is in `.status`."
@@ -146,7 +153,8 @@ class Service(Router):
         """A `lifetime` given beside the fields holds for this round, and not for a retry."""
         service, target, request = yield from self._batch_request(tasks, fields, spool, lifetime)
         reply = yield from service.dispatch(target, operations.START_BATCH, request)
-        return expect(BatchStatus, status_from_wire(reply["status"], target.name))
+        status = expect(BatchStatus, status_from_wire(reply["status"], target.name))
+        return status if status.id == request["id"] else dataclasses.replace(status, reused=True)
 
     def check_batch(self, tasks: Iterable[_requests.Task], fields: Given) -> Op[None]:
         """Refuses what a start in the foreground would, and starts nothing."""
@@ -238,7 +246,13 @@ class Service(Router):
         output = yield from self._read(ref, given, woke_on)
         if output.matches is None:
             self._last_reads.note(self.scope["account"], output)
-        return _hints.annotated(output, _hints.about_cursor(output.status, output._since))
+        missing = about_missing_program(output.status, f"{output.stdout}\n{output.stderr}")
+        hints = _hints.about_cursor(output.status, output._since)
+        return _hints.annotated(output, [*hints, *missing])
+
+    def last_read(self, run_id: str) -> str | None:
+        """The cursor at which this caller's last read of an unfinished run ended."""
+        return self._last_reads.get(self.scope["account"], run_id)
 
     def read_again(self, earlier: Output, given: Given) -> Op[Output]:
         """Reads from the same cursor, and keeps what the wait or the input had to say."""
@@ -289,7 +303,7 @@ class Service(Router):
             _fields.INPUT, {name: given.get(name) for name in _fields.INPUT}
         )
         ref, cursor = yield from self.deliver(ref, sent)
-        last_read = self._last_reads.get(self.scope["account"], ref.id)
+        last_read = self.last_read(ref.id)
 
         exchange = Exchange(
             partial(self._wait_for_run, ref), partial(self._read, ref), cursor, sent

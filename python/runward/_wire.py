@@ -24,6 +24,12 @@ class Spec(TypedDict, total=False):
     cwd: str
     #: `NAME=value` entries.
     env: list[str]
+    env_file: str
+    session: str
+    #: These three are added on the target, by `_environment`.
+    env_from_file: list[str]
+    session_id: str
+    cwd_in_session: str
     clear_env: bool
     name: str
     leftovers: str
@@ -240,11 +246,15 @@ class List(TypedDict):
     states: Sequence[str]
     limit: int
     cursor: NotRequired[str | None]
+    name: NotRequired[str]
+    count_elsewhere: NotRequired[bool]
 
 
 class ListReply(TypedDict):
     items: list[Status]
     cursor: str | None
+    #: With `count_elsewhere`: the unfinished runs and batches of each other workspace.
+    elsewhere: NotRequired[dict[str, int]]
 
 
 class Tasks(About):

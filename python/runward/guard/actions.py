@@ -6,8 +6,10 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from runward._environment import resolve_batch, resolve_run
 from runward._fields import SIDE_COMMANDS, TALLIES
 from runward._keys import SIGNAL_KEYS, encode_key
 from runward._ops import Op, blocking
@@ -16,7 +18,7 @@ from runward._results import BatchStatus, Status, id_of, status_from_wire
 from runward._service import expect
 from runward.guard.audit import summary_of
 from runward.guard.files import Records
-from runward.guard.launch import Launch, launches_of, steering_variable
+from runward.guard.launch import Launch, doubt_about_variables, launches_of, variables_of
 from runward.guard.policy import Policy, Verdict, strictest
 from runward.targets import operations
 from runward.targets.base import Target
@@ -77,9 +79,16 @@ class Examiner:
         request: Mapping[str, object],
     ) -> Op[Action]:
         """A name in `request` becomes the id that was judged. What has no rules is denied."""
+        # What is read here stays in the request, so a file cannot change between verdict and start.
         if operations.START.matches(request, operation):
+            if isinstance(target, LocalTarget):
+                request["spec"] = resolve_run(request["spec"], target.home, scope)
             return (yield from self._start(target, request, [request["spec"]]))
         if operations.START_BATCH.matches(request, operation):
+            if isinstance(target, LocalTarget):
+                resolve = partial(resolve_batch, request["options"]["defaults"], request["tasks"])
+                defaults, request["tasks"] = yield from blocking(resolve)
+                request["options"] = {**request["options"], "defaults": defaults}
             return (yield from self._start(target, request, request["tasks"], request["options"]))
         default = Verdict(self._policy.default, f"the default is {self._policy.default}")
         if operation.follows_default and "id" not in request:
@@ -134,11 +143,11 @@ class Examiner:
             if options is None:
                 verdict = yield from self._with_side_commands(target, specs[0], verdict)
         decisive: wire.Spec = spelled[position] if spelled else {}
-        env = [*defaults.get("env", ()), *decisive.get("env", ())]
+        env = variables_of(decisive, defaults)
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
         if options is None:
             exact = {**decisive, "idempotency_key": request.get("key")}
-            return Action(verdict, _without(exact), summary, 1)
+            return Action(verdict, _without(exact, "session_id", "cwd_in_session"), summary, 1)
         exact = {**_without(options, "defaults"), **defaults, "idempotency_key": request.get("key")}
         return Action(
             _naming_task(verdict, decisive.get("name", position)),
@@ -159,7 +168,7 @@ class Examiner:
 
     def mark_if_plain(self, work_id: str, specs: list[wire.Spec]) -> None:
         """For a start that is about to be made."""
-        steered = (s.get("clear_env") or steering_variable(s.get("env", ())) for s in specs)
+        steered = (s.get("clear_env") or doubt_about_variables(s, {}) for s in specs)
         if self._policy.allows_by_program and not any(steered):
             self._plain.put(work_id, {}, time.time() + _MARK_S)
 

@@ -54,7 +54,7 @@ def _lines(fields: Json, with_env_values: bool, indent: str = "") -> Iterator[st
                 yield f"task {index}:"
                 yield from _lines(task, with_env_values, "  ")
             continue
-        if name == "env" and not with_env_values:
+        if name in ("env", "env_from_file") and not with_env_values:
             value = [entry.partition("=")[0] for entry in value]
         yield f"{indent}{name}: {json.dumps(value)}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
@@ -73,8 +73,21 @@ def find_program(
     return path, os.path.realpath(path)
 
 
-def steering_variable(env: Iterable[str]) -> str | None:
-    return next((found[1] for entry in env if (found := _STEERING.match(entry))), None)
+def variables_of(spec: wire.Spec, defaults: wire.Spec) -> list[str]:
+    """The entries that a request is known to set. A later one wins."""
+    from_file = spec.get("env_from_file", defaults.get("env_from_file", ()))
+    return [*from_file, *defaults.get("env", ()), *spec.get("env", ())]
+
+
+def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
+    """Why its variables could make a program's name stand for other code, if they could."""
+    if found := next(filter(None, map(_STEERING.match, variables_of(spec, defaults))), None):
+        return f"it sets {found[1]}"
+    if "session" in spec:
+        return "its session may have set any variable"
+    if any("env_file" in each and "env_from_file" not in each for each in (spec, defaults)):
+        return "its env_file is on another machine, and may set any variable"
+    return None
 
 
 def launches_of(
@@ -86,7 +99,7 @@ def launches_of(
     inherited_path = os.environ.get("PATH")
     launches = []
     for spec in specs:
-        env = [*defaults.get("env", ()), *spec.get("env", ())]
+        env = variables_of(spec, defaults)
         word = spec["argv"][0] if spec.get("argv") else None
         directory = resolve(spec.get("cwd")) if is_local else None
         path = program = None
@@ -95,8 +108,7 @@ def launches_of(
             paths = [entry[5:] for entry in env if entry.startswith("PATH=")]
             search_path = paths[-1] if paths else None if cleared else inherited_path
             path, program = find(word, search_path, directory)
-        steering = steering_variable(env)
-        why = f"it sets {steering}" if steering else doubt
+        why = doubt_about_variables(spec, defaults) or doubt
         launch = Launch(word, path, program, directory, why)
         if launch.is_shell or os.path.basename(word or "") in _WRAPPERS:
             words = spec["argv"][1:] if word else [spec.get("command") or ""]

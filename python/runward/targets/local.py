@@ -10,6 +10,7 @@ from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from runward import _native
+from runward._environment import resolve_batch, resolve_run
 from runward._errors import InvalidArgumentError, UnsupportedError
 from runward._ops import Op, blocking, ready
 from runward._requests import base_directory, resolve_directory
@@ -81,7 +82,7 @@ class LocalTarget(Target):
     def _start(self, scope: str, request: wire.Start) -> Op[wire.StatusReply]:
         spec = request["spec"]
         self._require_support(spec)
-        spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
+        spec = resolve_run(spec, self.home, decode(scope))
         text, data = spec.pop("input", None), request.get("input_bytes")
         if text is not None:
             data = text.encode("utf-8", "surrogateescape")
@@ -97,11 +98,11 @@ class LocalTarget(Target):
         return self._reply(scope, run_id)
 
     def _encode_batch(self, request: wire.StartBatch) -> str:
-        defaults = request["options"]["defaults"]
+        defaults, tasks = resolve_batch(request["options"]["defaults"], request["tasks"])
         self._require_support(defaults)
         base = base_directory(defaults, request["tasks"])
         resolve = cache(partial(resolve_directory, base=base))
-        tasks = list(request["tasks"])
+        tasks = list(tasks)
         is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
         for index, task in enumerate(tasks):
             if len(task) > 1:
@@ -155,7 +156,7 @@ class LocalTarget(Target):
             return (yield from local_input.read_screen(self.client, scope, request))
         query = {
             **_pick(request, "cursor", "grep", "max_bytes"),
-            "paged": request["view"] == "page",
+            "view": request["view"],
         }
         read = partial(self.client.read_text, scope, request["id"], _encode(query))
         is_quick = "grep" not in query and request["max_bytes"] <= _QUICK_BYTES

@@ -63,7 +63,14 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
     let scope = Scope::parse(r#"{"workspace": "default"}"#).unwrap();
     let mut ids = vec!["named".to_owned()];
     for batches in [false, true] {
-        let query = ListQuery { batches, states: Vec::new(), limit: 50, cursor: cursor.clone() };
+        let query = ListQuery {
+            batches,
+            states: Vec::new(),
+            limit: 50,
+            cursor: cursor.clone(),
+            name: None,
+            count_elsewhere: true,
+        };
         for status in client.list(&scope, &query).map(|listing| listing.items).unwrap_or_default() {
             let status = serde_json::to_string(&status).unwrap();
             ids.push(status.split('"').nth(3).unwrap().to_owned());
@@ -86,8 +93,11 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
         }
     }
     for id in &ids {
-        for (paged, grep) in [(false, None), (true, None), (false, Some("1".to_owned()))] {
-            let query = ReadQuery { cursor: cursor.clone(), paged, grep, max_bytes: 200 };
+        let views = [("summary", None), ("tail", None), ("page", None), ("summary", Some("1"))];
+        for (view, grep) in views {
+            let view = serde_json::from_value(view.into()).unwrap();
+            let grep = grep.map(str::to_owned);
+            let query = ReadQuery { cursor: cursor.clone(), view, grep, max_bytes: 200 };
             if let Ok(text) = client.read_text(&scope, id, &query) {
                 assert!(text.stdout.len() + text.stderr.len() <= 200);
             }

@@ -125,6 +125,14 @@ run_spec! {
     command: OsText,
     cwd: OsText,
     clear_env: bool,
+    // The caller has read the file. Its entries lie beneath `env`, and only its path is stored.
+    env_file: OsText,
+    env_from_file: Vec<OsText>,
+    // The caller has found the session: the name of its file, and the relative `cwd` or the empty
+    // one that was given, if `cwd` was resolved from the session's directory.
+    session: String,
+    session_id: String,
+    cwd_in_session: OsText,
     name: String,
     timeout_s: f64,
     kill_after_s: f64,
@@ -167,6 +175,11 @@ run_spec! {
 }
 
 impl RunSpec {
+    /// The entries that the request lays over the inherited ones. A later one wins.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = &OsText> {
+        self.env_from_file.iter().flatten().chain(&self.env)
+    }
+
     pub(crate) fn timeout(&self) -> Option<Duration> {
         self.timeout_s.filter(|&limit| limit > 0.0).map(seconds)
     }
@@ -225,6 +238,10 @@ impl RunSpec {
             value.filter(|value| *value != default)
         }
         Self {
+            // A command that has moved its session is still the same request.
+            cwd: self.cwd_in_session.clone().or_else(|| self.cwd.clone()),
+            cwd_in_session: None,
+            session_id: None,
             clear_env: unless(self.clear_env, false),
             timeout_s: unless(self.timeout_s, 0.0),
             kill_after_s: unless(self.kill_after_s, DEFAULT_KILL_AFTER_S),

@@ -76,6 +76,9 @@ run_status! {
     deadline_us: u64,
     /// When the next attempt is due.
     restart_us: u64,
+    /// How the attempt before this one ended, for a run that was restarted.
+    previous_outcome: Outcome,
+    previous_exit_code: i32,
     ready: bool,
     port: u16,
     ended_us: u64,

@@ -178,6 +178,9 @@ def _refuse_what_it_cannot_do(operation: Operation[Request, Any], request: Reque
     if operations.LIMIT.matches(request, operation) and request.get("max_running") is not None:
         hint = "Give each batch a concurrency, which is a total across the nodes."
         raise UnsupportedError("a Ray target has no running limit", hint)
+    if any("env_file" in spec for spec in operation.specs(request)):
+        hint = "Give its variables as env, or have the command read the file on its node."
+        raise UnsupportedError("env_file is not available on Ray", hint)
     if operation.asks_for_owner(request):
         raise UnsupportedError(
             "lifetime=owner is not available on Ray, where a batch outlives its client",

@@ -1,6 +1,6 @@
 //! Pages of runs, of batches, and of a batch's tasks.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,12 +18,18 @@ pub struct ListQuery {
     pub states: Vec<State>,
     pub limit: usize,
     pub cursor: Option<String>,
+    pub name: Option<String>,
+    #[serde(default)]
+    pub count_elsewhere: bool,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Listing {
     pub items: Vec<Status>,
     pub cursor: Option<String>,
+    /// The unfinished runs and batches of each other workspace, if they were asked for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub elsewhere: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -57,9 +63,18 @@ fn state_and_birth(status: &Status) -> (State, u64) {
     }
 }
 
+fn name_of(status: &Status) -> Option<&String> {
+    match status {
+        Status::Run(run) => run.name.as_ref(),
+        Status::Batch(_) => None,
+    }
+}
+
 impl Client {
     /// Newest first.
     pub fn list(&self, scope: &Scope, query: &ListQuery) -> Result<Listing> {
+        let elsewhere =
+            if query.count_elsewhere { self.unfinished_elsewhere(scope)? } else { BTreeMap::new() };
         let (workspace, kind) = (&scope.place.workspace, if query.batches { 'b' } else { 'r' });
         // A request that was sent twice can be in the index twice.
         let mut seen = HashSet::new();
@@ -67,7 +82,9 @@ impl Client {
             if !seen.insert(id.to_owned()) {
                 return Ok(None);
             }
-            let status = self.listed_status(scope, id)?;
+            let is_named =
+                |status: &Status| query.name.is_none() || name_of(status) == query.name.as_ref();
+            let status = self.listed_status(scope, id)?.filter(is_named);
             Ok(status.filter(|status| {
                 query.states.is_empty() || query.states.contains(&state_and_birth(status).0)
             }))
@@ -81,7 +98,7 @@ impl Client {
                     items.extend(has_room.then_some(status));
                     Ok(has_room)
                 })?;
-            return Ok(Listing { items, cursor });
+            return Ok(Listing { items, cursor, elsewhere });
         }
         // Unfinished work is found through the rosters, however much has finished since it began.
         let newest = query.cursor.as_deref().map_or(Ok((u64::MAX, 0)), index::parse_cursor)?.0;
@@ -94,7 +111,32 @@ impl Client {
         items.sort_by_key(|status| std::cmp::Reverse(state_and_birth(status).1));
         let cursor = items.get(query.limit).map(|next| format!("{}.0", state_and_birth(next).1));
         items.truncate(query.limit);
-        Ok(Listing { items, cursor })
+        Ok(Listing { items, cursor, elsewhere })
+    }
+
+    fn unfinished_elsewhere(&self, scope: &Scope) -> Result<BTreeMap<String, u64>> {
+        let here = roster::workspace_tag(&scope.place.workspace);
+        let rows = roster::all_unfinished(&self.home)?.into_iter().map(|(_, row)| row);
+        let ids: HashSet<_> = rows
+            .filter(|row| row.workspace_tag != here)
+            .flat_map(|row| [row.address.id].into_iter().chain(row.leftovers_id))
+            .collect();
+
+        let anywhere = Scope { strict: false, ..scope.clone() };
+        let mut counts = BTreeMap::new();
+        for id in ids {
+            // Damage in another workspace is for that one's own listing to show.
+            let Ok(Some(observed)) = self.find(&anywhere, &id) else { continue };
+            let (workspace, state) = match self.describe(&observed) {
+                Ok(Status::Run(run)) => (run.workspace, run.state),
+                Ok(Status::Batch(batch)) => (batch.workspace, batch.state),
+                Err(_) => continue,
+            };
+            if state != State::Finished {
+                *counts.entry(workspace).or_default() += 1;
+            }
+        }
+        Ok(counts)
     }
 
     /// Work that cannot be read is listed with the reason as its error, and spoils nothing else.

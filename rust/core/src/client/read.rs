@@ -21,10 +21,18 @@ use crate::text::{self, Cursor, Excerpt, Scanner, Source};
 /// The longest character, so that a page always gets somewhere.
 const LEAST_BUDGET: usize = 4;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum View {
+    Summary,
+    Tail,
+    Page,
+}
+
 #[derive(Debug, Deserialize)]
 pub struct ReadQuery {
     pub cursor: Option<String>,
-    pub paged: bool,
+    pub view: View,
     pub grep: Option<String>,
     /// For both streams together.
     pub max_bytes: usize,
@@ -83,16 +91,17 @@ impl Client {
         };
         let read = |stream: usize, budget: usize| -> Result<Excerpt> {
             let source = Source { stored: &streams[stream], live: attempt.ended.is_none() };
-            let from = from[stream];
+            let (from, paged) = (from[stream], query.view == View::Page);
             match &pattern {
                 _ if budget < LEAST_BUDGET => {
                     Ok(Excerpt { next: from, more: unread(stream) > Some(0), ..Excerpt::default() })
                 }
-                Some(pattern) => text::grep(&source, from, budget, pattern, query.paged),
+                Some(pattern) => text::grep(&source, from, budget, pattern, paged),
                 // On a terminal, a line that is drawn over is usually a prompt, and is wanted now.
-                None if query.paged => {
+                None if paged => {
                     text::page(&source, from, budget, attempt.request.stdin != Stdin::Pty)
                 }
+                None if query.view == View::Tail => text::tail(&source, from, budget),
                 None => text::summary(&source, from, budget),
             }
         };

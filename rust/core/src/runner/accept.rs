@@ -65,11 +65,15 @@ pub fn accept(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
             ));
         }
         if holder.request != request {
+            let cwd = attempt.request.cwd.unwrap_or_default();
             return Err(Error::new(
                 Code::Conflict,
                 format!(
-                    "the name {name:?} belongs to {}, which is unfinished and runs another request",
-                    holder.id
+                    "the name {name:?} belongs to {}, which is unfinished and runs another request \
+                     in {} (workspace {})",
+                    holder.id,
+                    cwd.as_path().display(),
+                    place.workspace,
                 ),
                 "Stop that run first, or choose another name.",
             ));

@@ -4,6 +4,7 @@
 //! empty. Only then does it take another run.
 
 mod accept;
+mod advice;
 mod attachments;
 mod context;
 mod first_signal;
@@ -15,6 +16,7 @@ mod linger;
 mod program;
 mod sampler;
 mod service;
+mod session;
 mod streams;
 mod supervise;
 mod tasks;

@@ -39,7 +39,7 @@ pub fn start(
     {
         overrides.push(text(&[b"PWD=", directory.to_bytes()].concat())?);
     }
-    for entry in &spec.env {
+    for entry in spec.variables() {
         overrides.push(text(&entry.0)?);
     }
     for entry in &overrides {

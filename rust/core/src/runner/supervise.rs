@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::advice;
 use super::context::{OrderSource, RunnerContext};
 use super::first_signal::FirstSignal;
 use super::handover::{self, Handover, Successor};
@@ -10,6 +11,7 @@ use super::linger::{Ending, Linger};
 use super::sampler::Sampler;
 use super::service::checks::{Checks, Verdict};
 use super::service::stop_command::StopCommand;
+use super::session::Session;
 use super::streams::{Flow, Streams};
 use super::tree::{Remains, Tree};
 use super::{Conclusion, Milestone, Work, program};
@@ -63,18 +65,48 @@ pub(super) fn run(
     work: &mut Work,
     reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
-    let spec = work.spec;
+    let mut session = match Session::open(&runner.home, work.spec, work.environment) {
+        Ok(session) => session,
+        Err(cause) => {
+            let message = format!("cannot open its session: {cause}");
+            return Ended::unstarted(Outcome::ExecFailed, Some(message)).into();
+        }
+    };
+
+    let mut conclusion = start_and_follow(runner, work, session.as_mut(), reached);
+    conclusion.ended.warnings.extend(advice::about_variables(work.spec));
+    if let Some(session) = session {
+        session.conclude(work.environment, &mut conclusion.ended);
+    }
+    conclusion
+}
+
+fn start_and_follow(
+    runner: &mut RunnerContext,
+    work: &mut Work,
+    session: Option<&mut Session>,
+    reached: &mut dyn FnMut(&RunnerContext, Milestone),
+) -> Conclusion {
     let (at_us, began) = (now_us(), Instant::now());
+    let (spec, environment) = match &session {
+        Some(session) => (&session.spec, session.environment.as_slice()),
+        None => (work.spec, work.environment),
+    };
     let started = Streams::open(runner, work).map_err(Into::into).and_then(|streams| {
         let spawned = program::start(
             spec,
-            work.environment,
+            environment,
             streams.far_ends(&runner.null),
             &work.attachments.passed,
             &runner.args,
         )?;
         Ok((streams, spawned))
     });
+    if let Some(session) = session {
+        session.program_started();
+    }
+
+    let spec = work.spec;
     let (mut streams, (leader, pidfd)) = match started {
         Ok(started) => started,
         Err(failure) => return program::explain(failure, spec).into(),

@@ -128,6 +128,7 @@ impl Request {
             command: None,
             cwd: None,
             env: Vec::new(),
+            env_from_file: None,
             input: None,
             ..spec.canonical()
         };

@@ -206,6 +206,8 @@ impl Attempt {
             && let Some(restart) = previous.restart
         {
             status.restart_us = (status.state == State::Queued).then_some(restart.at_us);
+            status.previous_outcome = Some(previous.outcome);
+            status.previous_exit_code = previous.exit_code;
             if !restart.by_hand {
                 let reason = describe_attempt(self.history.restarts, previous);
                 status.warnings.push(format!("Restarted, because {reason}."));

@@ -15,7 +15,7 @@ mod views;
 pub use cursor::Cursor;
 pub(crate) use grep::grep;
 pub use scan::Scanner;
-pub(crate) use views::{Excerpt, Source, page, summary};
+pub(crate) use views::{Excerpt, Source, page, summary, tail};
 
 use crate::error::Code;
 use crate::{Error, Result};

@@ -1,4 +1,4 @@
-//! The `page` and `summary` views of one stream.
+//! The `page`, `summary` and `tail` views of one stream.
 
 use std::ops::Range;
 
@@ -170,6 +170,15 @@ pub fn page(source: &Source, from: u64, budget: usize, hold_redrawn: bool) -> Re
 
 /// All the text since `from` if it fits, and otherwise its head and its tail.
 pub fn summary(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
+    ends(source, from, budget, true)
+}
+
+/// All the text since `from` if it fits, and otherwise its end.
+pub fn tail(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
+    ends(source, from, budget, false)
+}
+
+fn ends(source: &Source, from: u64, budget: usize, with_head: bool) -> Result<Excerpt> {
     let (Rendered { traced: head, .. }, start, at_end) = source
         .render(from, |settled, scanned| {
             settled.text.len() > budget || scanned > SUMMARY_SCAN_BYTES
@@ -190,7 +199,8 @@ pub fn summary(source: &Source, from: u64, budget: usize) -> Result<Excerpt> {
     }
     let marked = budget >= 2 * MARK_BYTES;
     let room = if marked { budget - MARK_BYTES } else { budget };
-    let kept = if start == from && marked { head_len(&head.text, room / 3) } else { 0 };
+    let kept =
+        if with_head && start == from && marked { head_len(&head.text, room / 3) } else { 0 };
     let head_end = if kept > 0 { head.position_after(kept) } else { from };
     let tail = render_tail(source, head_end, room - kept)?;
     let skipped = tail_start(&tail.text, room - kept);

@@ -187,7 +187,7 @@ impl Checks {
             Check::Listening(port) => return Some(self.find_listener(*port, runner, tree)),
             Check::Http(path) => HttpProbe::start(self.listener, path, until).map(Probe::Http),
             Check::Command(command) => {
-                CommandProbe::start(command, work, &runner.args, until).map(Probe::Command)
+                CommandProbe::start(command, work, runner, until).map(Probe::Command)
             }
         };
         match started {

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 use super::Finding;
 use crate::os_text::OsText;
 use crate::protocol::RunnerArgs;
+use crate::runner::context::RunnerContext;
 use crate::runner::tree::{Remains, Tree};
-use crate::runner::{Work, program, streams};
+use crate::runner::{Work, program, session, streams};
 use crate::spec::RunSpec;
 use crate::store::record::clip;
 use crate::sys::poll::Poll;
@@ -38,7 +39,7 @@ impl CommandProbe {
     pub fn start(
         command: &OsText,
         work: &Work,
-        args: &RunnerArgs,
+        runner: &RunnerContext,
         until: Instant,
     ) -> io::Result<Self> {
         let (cancelled, cancel) = fifo::pipe()?;
@@ -51,7 +52,8 @@ impl CommandProbe {
                 stdin: None,
                 ..work.spec.clone()
             };
-            let finding = run(&spec, work.environment, args, &cancelled)
+            let environment = session::environment(&runner.home, &spec, work.environment);
+            let finding = run(&spec, &environment, &runner.args, &cancelled)
                 .unwrap_or_else(|cause| Err(format!("could not be run: {cause}")));
             // Nobody listens if the runner has died.
             let _ = (&reporter).write_all(finding.err().as_deref().unwrap_or(PASSED).as_bytes());

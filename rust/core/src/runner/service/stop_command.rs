@@ -17,7 +17,7 @@ pub struct StopCommand {
 impl StopCommand {
     pub fn start(&mut self, runner: &RunnerContext, work: &Work, until: Instant) {
         let Some(command) = &work.spec.stop_command else { return };
-        match CommandProbe::start(command, work, &runner.args, until) {
+        match CommandProbe::start(command, work, runner, until) {
             Ok(probe) => self.probe = Some(probe),
             Err(cause) => self.warn(&format!("could not be run: {cause}")),
         }
