@@ -93,6 +93,11 @@ class _Record:
         object.__setattr__(record, "__dict__", values)
         return record
 
+    def _with(self, values: Mapping[str, object]) -> Self:
+        record = object.__new__(type(self))
+        object.__setattr__(record, "__dict__", {**vars(self), **values})
+        return record
+
     def to_json(self) -> Json:
         """One flat object. Times are ISO 8601, and a field with no value is left out."""
         flat: Json = {}
@@ -146,6 +151,10 @@ class Status(_Record):
     duration_s: float | None = None
     cpu_s: float | None = None
     max_rss_bytes: int | None = None
+    #: These three come only with `details=True`, as does `cpu_s` before the end.
+    ports: list[int] | None = None
+    rss_bytes: int | None = None
+    last_line: str | None = None
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     stdout_dropped_bytes: int = 0

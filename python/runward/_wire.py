@@ -275,6 +275,38 @@ class ProcessesReply(TypedDict):
     processes: list[dict[str, object]]
 
 
+class Details(TypedDict):
+    ids: list[str]
+
+
+class DetailsReply(TypedDict):
+    #: For each id, the fields to add to its status.
+    details: list[dict[str, object]]
+
+
+class ReadLines(About):
+    stderr: bool
+    position: int
+    #: Keep back a last line that has no end yet.
+    hold_open: bool
+
+
+class TimedLine(TypedDict):
+    text: str
+    at_us: int
+    #: It was printed at that time or later.
+    is_rough: bool
+
+
+class LinesReply(TypedDict):
+    attempt: int
+    lines: list[TimedLine]
+    next: int
+    #: What is not stored, and came before these lines.
+    omitted_bytes: int
+    more: bool
+
+
 class Limit(TypedDict, total=False):
     #: A request without it only reads. None lifts the limit.
     max_running: int | None
