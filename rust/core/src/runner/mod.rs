@@ -13,6 +13,7 @@ mod handover;
 mod job;
 mod lifecycle;
 mod linger;
+mod plain_command;
 mod program;
 mod sampler;
 mod service;

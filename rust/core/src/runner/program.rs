@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::plain_command::PlainCommand;
 use crate::protocol::RunnerArgs;
 use crate::spec::{RunSpec, Stdin};
 use crate::status::Outcome;
@@ -49,18 +50,11 @@ pub fn start(
         environment.push(entry);
     }
 
-    let words = match (&spec.argv, &spec.command) {
-        (Some(argv), _) => argv.iter().map(|word| word.0.clone()).collect(),
-        (None, command) => {
-            shell_words(command.as_ref().map_or(b"", |command| &command.0), inherited)
-        }
-    };
-    let argv = words.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?;
-    let execute = |program: &Path| {
+    let execute = |program: &Path, argv: &[CString], environment: &[&CStr]| {
         let launch = Launch {
             program: &text(program.as_os_str().as_bytes())?,
-            argv: &argv,
-            environment: &environment,
+            argv,
+            environment,
             directory: &directory,
             stdio,
             passed,
@@ -72,9 +66,26 @@ pub fn start(
     };
 
     memory::forget_growth();
+    let place = as_path(directory.to_bytes());
+    let command = spec.command.as_ref().filter(|_| spec.argv.is_none());
+    if let Some(plain) = command.and_then(|line| PlainCommand::of(&line.0, &environment, place)) {
+        match execute(&plain.program, &plain.argv, &plain.environment()) {
+            // The shell has its own words for that, and runs a script that has no #! line.
+            Err(Failure { step: SpawnStep::Execute, .. }) => {}
+            result => return result,
+        }
+    }
+
+    let words = match (&spec.argv, &spec.command) {
+        (Some(argv), _) => argv.iter().map(|word| word.0.clone()).collect(),
+        (None, command) => {
+            shell_words(command.as_ref().map_or(b"", |command| &command.0), inherited)
+        }
+    };
+    let argv = words.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?;
     let word = words.first().map_or(&[][..], Vec::as_slice);
     let path = variable(&environment, b"PATH").unwrap_or(search_path::DEFAULT.as_bytes());
-    search(word, path, as_path(directory.to_bytes()), execute)
+    search(word, path, place, |program| execute(program, &argv, &environment))
 }
 
 fn entries(mut block: &[u8]) -> Vec<&CStr> {
@@ -94,7 +105,7 @@ fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn is_same_directory(one: &[u8], other: &[u8]) -> bool {
+pub fn is_same_directory(one: &[u8], other: &[u8]) -> bool {
     let identity = |path| as_path(path).metadata().ok().map(|found| (found.dev(), found.ino()));
     one == other || identity(one) == identity(other)
 }
