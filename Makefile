@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+WHEELS ?= $(foreach cpu,x86_64 aarch64,$(cpu)-unknown-linux-gnu $(cpu)-unknown-linux-musl)
+NATIVE_WHEEL := dist/*-manylinux*_$(shell uname -m).whl
 SEED ?= 1
 JOBS ?= 2
 SWEEP := PYTHONPATH=tests $(BIN)/python -m sweep
@@ -47,16 +49,23 @@ format: $(VENV)/.group-lint
 	$(BIN)/ruff format --quiet
 
 wheel: $(VENV)/.group-release
-	rm -rf dist
-	$(BIN)/maturin build --quiet --release --interpreter $(BIN)/python --out dist
+	rm -rf dist LICENSE-THIRD-PARTY
 	$(BIN)/maturin sdist --out dist
+	rustup target add $(sort $(WHEELS) $(WHEELS:-gnu=-musl))
+	$(BIN)/python scripts/licences.py > LICENSE-THIRD-PARTY
+	set -e; for target in $(WHEELS); do \
+		case $$target in *-gnu) tag=manylinux_2_17;; *) tag=musllinux_1_2;; esac; \
+		PATH="$(BIN):$$PATH" RUNWARD_PORTABLE=1 maturin build --quiet --release --zig \
+			--target $$target --compatibility $$tag --out dist; \
+	done
+	rm LICENSE-THIRD-PARTY
 
-# The suite against the wheel in dist/, installed for $(PYTHON).
+# The suite against this machine's manylinux wheel in dist/, installed for $(PYTHON).
 test-wheel:
 	rm -rf target/wheel-venv
 	$(PYTHON) -m venv target/wheel-venv
 	target/wheel-venv/bin/python -m pip install --quiet 'pip>=25.1'
-	target/wheel-venv/bin/python -m pip install --quiet --group test dist/*.whl
+	target/wheel-venv/bin/python -m pip install --quiet --group test $(NATIVE_WHEEL)
 	target/wheel-venv/bin/pytest
 
 conformance: build $(VENV)/.group-test
