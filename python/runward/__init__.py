@@ -9,6 +9,7 @@ from runward._errors import (
     InvalidArgumentError,
     LimitExceededError,
     NotFoundError,
+    OutputGapError,
     StorageError,
     TargetUnreachableError,
     UnsupportedError,
@@ -43,6 +44,7 @@ __all__ = [
     "NotFoundError",
     "Outcome",
     "Output",
+    "OutputGapError",
     "Process",
     "Pruned",
     "Run",
@@ -61,8 +63,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Importing asyncio would double the start-up time of programs that do not use it.
-    if name == "aio":
+    if name in ("aio", "subprocess"):
         import importlib
 
-        return importlib.import_module("runward.aio")
+        return importlib.import_module(f"runward.{name}")
     raise AttributeError(f"module 'runward' has no attribute {name!r}")

@@ -7,7 +7,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Self, Unpack
 
+from runward._cleanup import end
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
+from runward._following import Follower, output_from
 from runward._handles import Handle, refs_of
 from runward._ops import run_blocking
 from runward._requests import (
@@ -35,7 +37,16 @@ from runward._service import Ref, Service, expect
 
 
 class Run(Handle):
-    """A run or a task. It holds only an id, so any number may exist, in any process."""
+    """A run or a task. It holds only an id, so any number may exist, in any process.
+
+    Leaving a `with` block stops it, and returns once its tree is gone.
+    """
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        run_blocking(end(self._service, self._ref))
 
     def status(self) -> Status:
         return expect(Status, run_blocking(self._service.status(self._ref)))
@@ -78,10 +89,36 @@ class Run(Handle):
         )
 
     def output(
-        self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False
+        self,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        partial: bool = False,
+        *,
+        offset: int = 0,
     ) -> bytes:
-        """The exact bytes so far. If some were dropped: `limit_exceeded`, unless `partial`."""
-        return run_blocking(self._service.output(self._ref, stream, partial=partial))
+        """The exact bytes so far. If some were dropped: `OutputGapError`, unless `partial`."""
+        return run_blocking(
+            output_from(self._service, self._ref, stream, offset, skip_gaps=partial)
+        )
+
+    def chunks(
+        self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0
+    ) -> Iterator[bytes]:
+        """Exact bytes as they come, until the run has finished.
+
+        A slow reader does not slow the program. If it reaches bytes that the cap has dropped, it
+        gets `OutputGapError`. Leaving the loop leaves the run alone.
+        """
+        follower = Follower(self._service, self._ref, stream, offset)
+        while chunk := run_blocking(follower.next_chunk()):
+            yield chunk
+
+    def lines(
+        self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0
+    ) -> Iterator[str]:
+        """As `chunks`, but whole lines of UTF-8, each with its newline as from a file."""
+        follower = Follower(self._service, self._ref, stream, offset)
+        while lines := run_blocking(follower.next_lines()):
+            yield from lines
 
     def read(self, cursor: str | None = None, **reading: Unpack[Reading]) -> Output:
         """Readable text since `cursor`, within `max_bytes`."""

@@ -51,6 +51,13 @@ class LimitExceededError(Error):
     code = "limit_exceeded"
 
 
+class OutputGapError(LimitExceededError):
+    """Exact output was asked for, and the bytes that come next are not stored."""
+
+    #: The offset from which reading can go on.
+    resume_at = 0
+
+
 class TargetUnreachableError(Error):
     code = "target_unreachable"
 

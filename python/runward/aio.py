@@ -13,7 +13,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Literal, Self, Unpack
 
 from runward._async_driver import run_async
+from runward._cleanup import end
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
+from runward._following import Follower, output_from
 from runward._handles import Handle, refs_of
 from runward._requests import (
     Args,
@@ -42,6 +44,12 @@ __all__ = ["Batch", "Run", "Supervisor"]
 
 
 class Run(Handle):
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await run_async(end(self._service, self._ref))
+
     async def status(self) -> Status:
         return expect(Status, await run_async(self._service.status(self._ref)))
 
@@ -73,9 +81,30 @@ class Run(Handle):
         )
 
     async def output(
-        self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False
+        self,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        partial: bool = False,
+        *,
+        offset: int = 0,
     ) -> bytes:
-        return await run_async(self._service.output(self._ref, stream, partial=partial))
+        return await run_async(
+            output_from(self._service, self._ref, stream, offset, skip_gaps=partial)
+        )
+
+    async def chunks(
+        self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0
+    ) -> AsyncIterator[bytes]:
+        follower = Follower(self._service, self._ref, stream, offset)
+        while chunk := await run_async(follower.next_chunk()):
+            yield chunk
+
+    async def lines(
+        self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0
+    ) -> AsyncIterator[str]:
+        follower = Follower(self._service, self._ref, stream, offset)
+        while lines := await run_async(follower.next_lines()):
+            for line in lines:
+                yield line
 
     async def read(self, cursor: str | None = None, **reading: Unpack[Reading]) -> Output:
         return await run_async(self._service.read(self._ref, {"cursor": cursor, **reading}))

@@ -1,0 +1,130 @@
+"""What the adapters share: a model's command as a run, and its result as bounded text."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from typing import NamedTuple, Self
+
+from runward import _fields, _requests
+from runward._async_driver import run_async
+from runward._cleanup import OwningService, end
+from runward._errors import Error, InvalidArgumentError
+from runward._ops import Op, run_blocking
+from runward._results import Outcome, Status
+from runward._service import Given, Ref, expect
+from runward._signals import number_of
+
+DEFAULT_TIMEOUT_S = 120
+_DEFAULTS = {"leftovers": "keep", "stop_order": "parents_first"}
+_PER_COMMAND = ("argv", "command", "name", "idempotency_key")
+#: As `timeout` and the shell have them.
+_TIMED_OUT, _NOT_EXECUTED, _SIGNALLED = 124, 126, 128
+
+
+class Result(NamedTuple):
+    stdout: str
+    stderr: str
+    #: What the model should know that the program did not say, as lines.
+    notes: str
+    #: None if it cannot be known.
+    exit_code: int | None
+    timed_out: bool
+    is_cut: bool
+
+
+class Shell:
+    def __init__(self, fields: Given) -> None:
+        for name in _PER_COMMAND:
+            if name in fields:
+                raise InvalidArgumentError(
+                    f"{name} cannot be set for all commands", "Leave it out."
+                )
+        _fields.check_all(_fields.RUN, fields)
+
+        self._fields = {"timeout_s": DEFAULT_TIMEOUT_S, **_DEFAULTS, **fields}
+        self._service = OwningService("default")
+
+    def execute(
+        self, command: str, timeout_s: float | None, max_bytes: int, key: str | None = None
+    ) -> Op[Result]:
+        """If the caller is interrupted or cancelled, the command is stopped."""
+        fields = {**self._fields, "command": command, "idempotency_key": key}
+        if timeout_s is not None:
+            fields["timeout_s"] = timeout_s
+
+        ref = asked = Ref(_requests.new_id("r"), self._fields.get("target") or "local")
+        try:
+            ref = yield from self._service.launch(fields, asked.id)
+            status = expect(Status, (yield from self._service.wait(ref, {"wait_s": None})))
+        except (Exception, GeneratorExit):
+            raise
+        except BaseException:
+            with contextlib.suppress(Error):
+                yield from end(self._service, asked)
+            raise
+
+        notes = _notes(status, fields["timeout_s"])
+        if ref != asked:
+            notes.append("This call was made before, so this is its result from then.")
+        noted = "".join(f"[{note}]\n" for note in notes)
+        output = yield from self._service.read(ref, {"max_bytes": max(max_bytes - len(noted), 1)})
+        timed_out, is_cut = status.outcome is Outcome.TIMEOUT, output.omitted_bytes > 0
+        return Result(output.stdout, output.stderr, noted, _exit_code(status), timed_out, is_cut)
+
+    def close(self) -> Op[None]:
+        try:
+            yield from self._service.end_started()
+        finally:
+            self._service.close()
+
+
+class Adapter:
+    _shell: Shell
+
+    def close(self) -> None:
+        """Ends all that the commands started."""
+        run_blocking(self._shell.close())
+
+    async def aclose(self) -> None:
+        await run_async(self._shell.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+def with_notes(text: str, notes: str) -> str:
+    return text + "\n" + notes if notes and text and not text.endswith("\n") else text + notes
+
+
+def _notes(status: Status, timeout_s: float) -> list[str]:
+    notes = list(status.warnings)
+    if status.outcome is Outcome.TIMEOUT and not status.error:
+        notes.append(f"Timed out after {timeout_s:g} s, and was ended with all that it started.")
+    elif status.outcome is not Outcome.EXITED:
+        notes.append(f"Ended as {status.describe_ending()}.")
+    if later := status.leftovers_run_id:
+        notes.append(f"Background processes go on; `runward logs {later}` has their later output.")
+    return notes
+
+
+def _exit_code(status: Status) -> int | None:
+    if status.outcome is Outcome.TIMEOUT:
+        return _TIMED_OUT
+    if status.outcome is Outcome.EXEC_FAILED:
+        return _NOT_EXECUTED
+    if status.signal is not None:
+        return _SIGNALLED + number_of(status.signal)
+    if status.exit_code == 0 and not status.success:
+        # It was ended, and handled the signal. That must not read as a success.
+        return _SIGNALLED + signal.SIGTERM
+    return status.exit_code
