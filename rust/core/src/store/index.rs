@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::home::{Home, names_in, open_creating};
+use super::{control, news};
 use crate::error::{Context, if_present, is_closed_to_us};
 use crate::sys::file;
 use crate::{Error, Result, ids};
@@ -32,6 +33,7 @@ impl Writer {
         };
         hour.write_all(format!("{id}\n").as_bytes()).at("write", &path)?;
         self.0 = Some((path, hour));
+        control::ring(&news::bell(home));
         Ok(())
     }
 }

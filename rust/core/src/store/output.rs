@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Seat};
 use super::home::Home;
+use super::times;
 use crate::Result;
 use crate::error::{Context, if_present};
 use crate::spec::RunSpec;
@@ -152,11 +153,13 @@ pub struct OutputFile {
     pub base: u64,
     pub extent: Extent,
     pub error: Option<io::Error>,
+    times: times::Writer,
 }
 
 impl OutputFile {
     pub fn new(path: PathBuf, base: u64) -> Self {
-        Self { path, file: None, base, extent: Extent::default(), error: None }
+        let (extent, times) = Default::default();
+        Self { path, file: None, base, extent, error: None, times }
     }
 
     pub fn begin(&mut self, address: &Address, cap: u64) {
@@ -165,6 +168,7 @@ impl OutputFile {
         }
         self.extent = Extent { tag: tag(address), cap, ..Extent::default() };
         self.error = None;
+        self.times.begin(tag(address), cap);
     }
 
     /// A single run's later attempts go on where the one before ended.
@@ -178,6 +182,7 @@ impl OutputFile {
     /// Takes up a stream whose writer has died.
     pub fn resume(&mut self, address: &Address, spec: &RunSpec) {
         self.begin_for(address, spec);
+        self.times.resume(&self.path);
         let found = Stored::open(&self.path, self.base, address).unwrap_or_default().extent;
         if found.tag == tag(address) {
             // Positions must stay true, so what it had counted and not stored becomes blank.
@@ -189,6 +194,9 @@ impl OutputFile {
 
     /// Never fails: what cannot be stored is counted, and the first error is kept.
     pub fn write(&mut self, bytes: &[u8]) {
+        if self.error.is_none() && !bytes.is_empty() {
+            self.times.note(&self.path, self.extent.produced);
+        }
         self.extent.produced += bytes.len() as u64;
         if self.error.is_none() {
             self.error = self.store(bytes).err();

@@ -12,7 +12,7 @@ use super::claims::Claim;
 use super::home::{Home, names_in};
 use super::ledger::{Ledger, Summary};
 use super::roster::{self, Roster};
-use super::{index, origin, run};
+use super::{index, news, origin, run};
 use crate::error::{Context, if_present};
 use crate::sys::file::{self, Exclusive};
 use crate::{Result, ids};
@@ -254,7 +254,8 @@ fn remove_index_files(home: &Home, workspace: &str) -> Result<()> {
         let directory = index::directory(home, workspace, kind);
         for name in names_in(&directory)? {
             let path = directory.join(&name);
-            if name.parse().is_ok_and(|hour: u64| hour < settled)
+            let hour = name.trim_end_matches(news::REOPENED).trim_end_matches('.');
+            if hour.parse().is_ok_and(|hour: u64| hour < settled)
                 && let Ok(bytes) = fs::read(&path)
                 && !index::ids_in(&bytes, kind).any(|(_, id)| run::is_stored(home, id))
             {

@@ -21,6 +21,8 @@ pub mod seccomp;
 pub mod shared;
 pub mod sibling;
 pub mod signal;
+#[cfg(target_os = "linux")]
+mod socket_table;
 pub mod spawn;
 pub mod staging;
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use rustix::io::Errno;
@@ -17,6 +18,21 @@ pub struct Listeners(HashMap<PathBuf, SocketAddr>);
 impl Listeners {
     /// All that are in the network of `pid`.
     pub fn seen_by(pid: i32) -> Self {
+        #[cfg(target_os = "linux")]
+        if Self::network_of(pid) == Self::network_of(std::process::id() as i32)
+            && let Some(found) = super::socket_table::listeners()
+        {
+            return Self(found.into_iter().map(|(inode, at)| (socket_name(inode), at)).collect());
+        }
+        Self::read_from_proc(pid)
+    }
+
+    /// The same for all processes that share a network namespace.
+    pub fn network_of(pid: i32) -> Option<u64> {
+        std::fs::metadata(format!("/proc/{pid}/ns/net")).ok().map(|found| found.ino())
+    }
+
+    fn read_from_proc(pid: i32) -> Self {
         let tables =
             ["tcp", "tcp6"].map(|name| std::fs::File::open(format!("/proc/{pid}/net/{name}")));
         let lines = tables.into_iter().flatten().flat_map(|table| BufReader::new(table).lines());
@@ -37,6 +53,10 @@ impl Listeners {
     }
 }
 
+fn socket_name(inode: impl std::fmt::Display) -> PathBuf {
+    format!("socket:[{inode}]").into()
+}
+
 fn parse_listener(line: &str) -> Option<(PathBuf, SocketAddr)> {
     const LISTEN: &str = "0A";
     let fields: Vec<&str> = line.split_ascii_whitespace().collect();
@@ -51,7 +71,7 @@ fn parse_listener(line: &str) -> Option<(PathBuf, SocketAddr)> {
         Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
     };
     let address = SocketAddr::new(host, u16::from_str_radix(port, 16).ok()?);
-    Some((format!("socket:[{inode}]").into(), address))
+    Some((socket_name(inode), address))
 }
 
 /// A process that listens on the port, if we may see it.
@@ -95,5 +115,28 @@ pub fn connect(mut listener: SocketAddr) -> io::Result<TcpStream> {
     match rustix::net::connect(&stream, &listener) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(stream),
         Err(cause) => Err(cause.into()),
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn the_quick_list_and_proc_agree_on_more_listeners_than_one_reply_holds() {
+        let hosts = ["127.0.0.1:0", "[::1]:0"].into_iter().cycle().take(700);
+        let held: Vec<_> = hosts.filter_map(|host| TcpListener::bind(host).ok()).collect();
+        let mut expected: Vec<_> = held.iter().map(|each| each.local_addr().unwrap()).collect();
+        expected.sort_by_key(|address| (address.port(), address.ip()));
+
+        let me = processes::look_up(std::process::id() as i32).unwrap();
+        for listeners in [Listeners::seen_by(me.pid), Listeners::read_from_proc(me.pid)] {
+            let mut found = listeners.held_by(&[me]);
+            // Other tests share this process.
+            found.retain(|address| expected.contains(address));
+            assert_eq!(found, expected);
+        }
     }
 }
