@@ -85,6 +85,16 @@ impl Port {
     pub const AUTO: Self = Self::Auto(Auto::Auto);
 }
 
+/// How stdout or stderr reaches a caller that stands where a parent would, and gave a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    /// Through the runner, which stores it. The descriptor is a pipe made for this run.
+    Recorded,
+    /// The program has the descriptor itself, so a terminal or a file stays one.
+    Direct,
+}
+
 macro_rules! run_spec {
     ($($field:ident: $type:ty,)*) => {
         /// A run's fields. Each is optional so that a task can inherit it from its batch.
@@ -152,6 +162,8 @@ run_spec! {
     max_memory_mb: f64,
     max_cpu_s: f64,
     no_network: bool,
+    routes: [Route; 2],
+    executable: OsText,
     depends_on: Vec<String>,
     restart: Restart,
     restart_delay_s: f64,

@@ -83,7 +83,8 @@ pub fn start(
         }
     };
     let argv = words.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?;
-    let word = words.first().map_or(&[][..], Vec::as_slice);
+    let named = spec.executable.as_ref().map(|executable| &executable.0);
+    let word = named.or(words.first()).map_or(&[][..], Vec::as_slice);
     let path = variable(&environment, b"PATH").unwrap_or(search_path::DEFAULT.as_bytes());
     search(word, path, place, |program| execute(program, &argv, &environment))
 }
@@ -185,7 +186,8 @@ fn split_for_arguments(mut rest: &[u8]) -> Vec<Vec<u8>> {
 pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
     let reason = io::Error::from_raw_os_error(failure.errno);
     let show = |bytes: &[u8]| clip(&String::from_utf8_lossy(bytes));
-    let program = spec.argv.iter().flatten().next().map_or(&b"the shell"[..], |word| &word.0);
+    let first = spec.executable.iter().chain(spec.argv.iter().flatten()).next();
+    let program = first.map_or(&b"the shell"[..], |word| &word.0);
     let cwd = spec.cwd.clone().unwrap_or_default();
     let message = match (failure.step, failure.errno) {
         (SpawnStep::EnterDirectory, _) => {

@@ -1,26 +1,24 @@
 //! A program's standard input, output and error, moved without ever blocking the runner.
 
 mod inlet;
+mod outlet;
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
-
 use self::inlet::Inlet;
+use self::outlet::{Outlet, Tee, write_some};
 use super::Work;
 use super::context::RunnerContext;
 use super::terminal::Terminal;
-use crate::spec::Stdin;
+use crate::spec::{Route, Stdin};
 use crate::store::control::{Action, Fifo, Mailbox};
 use crate::store::home::Home;
 use crate::store::output;
 use crate::store::record::Event;
 use crate::sys::poll::{self, Poll};
 use crate::sys::process_details::{PipeId, pipe_id};
-use crate::sys::signal::Inbox;
 use crate::sys::{fifo, file, pty};
 
 const DEFAULT_PIPE_BYTES: usize = 1 << 16;
@@ -37,74 +35,6 @@ pub enum Flow {
     Tee(usize),
     Input,
     Senders,
-}
-
-/// A foreground caller's copy of a stream.
-pub struct Tee {
-    pipe: OwnedFd,
-    unsent: VecDeque<u8>,
-    /// The run that its reader asked for is over, and only `unsent` is still owed.
-    is_closing: bool,
-}
-
-/// Writes what fits. False means that the reader has gone.
-fn write_some(pipe: &OwnedFd, queue: &mut VecDeque<u8>) -> bool {
-    while !queue.is_empty() {
-        match rustix::io::write(pipe, queue.as_slices().0) {
-            Ok(written) => drop(queue.drain(..written)),
-            Err(Errno::AGAIN | Errno::INTR) => break,
-            Err(_) => return false,
-        }
-    }
-    true
-}
-
-impl Tee {
-    /// Writes what fits, and returns whether there may be more to write later.
-    fn send(&mut self) -> bool {
-        let has_reader = write_some(&self.pipe, &mut self.unsent);
-        has_reader && !(self.is_closing && self.unsent.is_empty())
-    }
-
-    pub fn flush(mut self, inbox: &Inbox) {
-        while write_some(&self.pipe, &mut self.unsent)
-            && !self.unsent.is_empty()
-            && !inbox.told_to_quit()
-        {
-            let mut poll = Poll::new();
-            poll.writable((), &self.pipe);
-            poll.readable((), inbox);
-            poll.wait(None).for_each(|()| inbox.clear());
-        }
-    }
-}
-
-struct Outlet {
-    pipe: OwnedFd,
-    /// The program's end. Holding it spares us an end of file, which would mean nothing: a
-    /// program can close its output and live on, or exit while a descendant keeps it open.
-    far_end: OwnedFd,
-    widened: bool,
-    tee: Option<Tee>,
-    spool: Option<File>,
-}
-
-impl Outlet {
-    fn new((pipe, far_end): (OwnedFd, OwnedFd), tee: Option<OwnedFd>) -> io::Result<Self> {
-        tee.iter().try_for_each(fifo::set_nonblocking)?;
-        let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new(), is_closing: false });
-        Ok(Self { pipe, far_end, widened: false, tee, spool: None })
-    }
-
-    fn copy_to_tee(&mut self, bytes: &[u8]) {
-        let Some(tee) = &mut self.tee else { return };
-        if !tee.is_closing {
-            tee.unsent.extend(bytes);
-        }
-        if !tee.send() {
-            self.tee = None;
-        }
-    }
 }
 
 /// Our end, which never blocks, and the program's.
@@ -130,8 +60,12 @@ pub struct Streams {
 impl Streams {
     pub fn open(runner: &mut RunnerContext, work: &mut Work) -> io::Result<Self> {
         let (spec, address) = (work.spec, &work.row.address);
-        // Copies, since another attempt may follow.
         let [given_input, out, err] = match &work.foreground {
+            // A copy that we kept would hide the program's closing of its own.
+            Some(_) if spec.routes.is_some() => {
+                work.foreground.take().map_or([None, None, None], |all| all.map(Some))
+            }
+            // Copies, since another attempt may follow.
             Some([input, out, err]) => {
                 [input.try_clone()?, out.try_clone()?, err.try_clone()?].map(Some)
             }
@@ -150,9 +84,15 @@ impl Streams {
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
             let mut pipe = || runner.spare_pipes.pop().map_or_else(output_pipe, Ok);
-            let mut outlets = vec![Outlet::new(pipe()?, out)?];
+            let mut outlet =
+                |stream: usize, given| match (spec.routes.map(|all| all[stream]), given) {
+                    (Some(Route::Direct), Some(given)) => Ok(Outlet::direct(given)),
+                    (Some(Route::Recorded), Some(given)) => Outlet::transparent(pipe()?, given),
+                    (_, given) => Outlet::new(pipe()?, given),
+                };
+            let mut outlets = vec![outlet(0, out)?];
             if spec.merge_output != Some(true) {
-                outlets.push(Outlet::new(pipe()?, err)?);
+                outlets.push(outlet(1, err)?);
             }
             if mode == Stdin::Pipe || spec.input.is_some() {
                 let (theirs, ours) = fifo::pipe()?;
@@ -181,15 +121,14 @@ impl Streams {
 
     pub fn far_ends<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
         let input = self.far_input.as_ref().map_or(null.as_fd(), AsFd::as_fd);
-        [
-            input,
-            self.outlets[0].far_end.as_fd(),
-            self.outlets[self.outlets.len() - 1].far_end.as_fd(),
-        ]
+        let [out, err] = [0, self.outlets.len() - 1]
+            .map(|stream| self.outlets[stream].far_end.as_ref().map_or(null.as_fd(), AsFd::as_fd));
+        [input, out, err]
     }
 
     pub fn program_started(&mut self, work: &mut Work) {
         self.far_input = None;
+        self.outlets.iter_mut().for_each(Outlet::program_started);
         self.feed(work);
     }
 
@@ -199,25 +138,26 @@ impl Streams {
 
     /// Whether the program has printed something that we have not got to yet.
     pub fn has_unread(&self) -> bool {
-        self.outlets.iter().any(|outlet| poll::is_readable(&outlet.pipe))
+        self.outlets.iter().flat_map(|outlet| &outlet.pipe).any(poll::is_readable)
     }
 
     /// The group that a terminal's keys would signal.
     pub fn foreground_group(&self) -> Option<i32> {
         self.terminal.as_ref()?;
-        rustix::termios::tcgetpgrp(&self.outlets[0].pipe)
+        rustix::termios::tcgetpgrp(self.outlets[0].pipe.as_ref()?)
             .ok()
             .map(|group| group.as_raw_nonzero().get())
     }
 
     pub fn watch<Label: Copy>(&self, poll: &mut Poll<Label>, label: fn(Flow) -> Label) {
         for (stream, outlet) in self.outlets.iter().enumerate() {
-            match &outlet.tee {
+            match (&outlet.tee, &outlet.pipe) {
                 // A slow foreground reader slows the program, as it would through a pipe.
-                Some(tee) if !tee.unsent.is_empty() => {
+                (Some(tee), _) if !tee.unsent.is_empty() => {
                     poll.writable(label(Flow::Tee(stream)), &tee.pipe)
                 }
-                _ => poll.readable(label(Flow::Output(stream)), &outlet.pipe),
+                (_, Some(pipe)) => poll.readable(label(Flow::Output(stream)), pipe),
+                (_, None) => {}
             }
         }
         let backlog = self.inlet.as_ref().map_or(0, |inlet| inlet.backlog.len());
@@ -277,16 +217,20 @@ impl Streams {
 
     fn read(&mut self, stream: usize, home: &Home, work: &mut Work) -> usize {
         let outlet = &mut self.outlets[stream];
+        let Some(pipe) = &outlet.pipe else { return 0 };
         self.buffer.clear();
         // Reserved and not filled, so that a quiet run touches none of it.
         self.buffer.reserve(if outlet.widened { WIDE_PIPE_BYTES } else { DEFAULT_PIPE_BYTES });
-        let len = rustix::io::read(&outlet.pipe, rustix::buffer::spare_capacity(&mut self.buffer))
-            .unwrap_or(0);
-        if len == 0 {
-            return 0;
-        }
+        let len = match rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut self.buffer)) {
+            Ok(0) if outlet.far_end.is_none() => {
+                outlet.close();
+                return 0;
+            }
+            Ok(0) | Err(_) => return 0,
+            Ok(len) => len,
+        };
         if len >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut outlet.widened, true) {
-            fifo::widen(&outlet.pipe, WIDE_PIPE_BYTES);
+            fifo::widen(pipe, WIDE_PIPE_BYTES);
         }
         let (bytes, output_file) = (&self.buffer[..], &mut work.outputs[stream]);
         if work.spool && output_file.would_drop(len) {
@@ -331,13 +275,7 @@ impl Streams {
         for output in work.outputs.iter_mut() {
             output.begin_for(address, work.spec);
         }
-        for outlet in &mut self.outlets {
-            outlet.spool = None;
-            if let Some(tee) = &mut outlet.tee {
-                tee.is_closing = true;
-            }
-            outlet.copy_to_tee(&[]);
-        }
+        self.outlets.iter_mut().for_each(Outlet::hand_to_leftovers);
         if let Some(terminal) = &mut self.terminal {
             let path = output::attempt_path(&runner.home, address, "screen");
             *terminal = Terminal::new(work.spec.size(), path);

@@ -120,7 +120,12 @@ impl From<&RunSpec> for Request {
 
 impl Request {
     pub fn restartable(spec: &RunSpec, port: Option<u16>) -> Self {
-        let contents = [("env", !spec.env.is_empty()), ("input", spec.input.is_some())];
+        let contents = [
+            ("env", !spec.env.is_empty()),
+            ("input", spec.input.is_some()),
+            // A policy judges a restart by its `argv`, which would then name another program.
+            ("executable", spec.executable.is_some()),
+        ];
         let unstored = contents.into_iter().filter(|(_, is_given)| *is_given);
         let fields = RunSpec {
             name: None,
@@ -130,6 +135,8 @@ impl Request {
             env: Vec::new(),
             env_from_file: None,
             input: None,
+            executable: None,
+            routes: None,
             ..spec.canonical()
         };
         Self {

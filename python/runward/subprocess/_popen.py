@@ -1,0 +1,231 @@
+"""The standard `Popen`, with a run in place of the child process.
+
+Pipes, text and `communicate` are inherited. What is replaced is what would touch a child: the
+start, the waits and the signals.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess as standard
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, AnyStr
+
+from runward import _fields, _native, _requests
+from runward._cleanup import end
+from runward._errors import ConflictError, Error, NotFoundError
+from runward._ops import Op, deadline_after, has_passed, run_blocking
+from runward._results import Outcome, State, Status
+from runward._service import Given, Ref, expect
+from runward._signals import number_of
+from runward.subprocess import _launch
+from runward.targets import operations
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
+_KILL = {"kill_after_s": 0}
+#: `terminate` gives the program as long as it likes.
+_TERMINATE = {"grace_s": 0, "kill_after_s": 1e9}
+#: Nothing announces that a terminated program has gone while the rest of its tree has not.
+_LOOK_AGAIN_S = 0.5
+
+
+class Popen(standard.Popen[AnyStr]):
+    """As `subprocess.Popen`, but `terminate` and `kill` reach the whole tree."""
+
+    run_id: str
+    _status: Status | None = None
+    #: How `terminate` or `kill` asked for it to be stopped.
+    _stop: Given | None = None
+    _last_interrupt: BaseException | None = None
+
+    if TYPE_CHECKING:
+
+        def _close_pipe_fds(self, *descriptors: int) -> None: ...
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        given = {name: options.pop(name) for name in _launch.FIELDS.keys() & options}
+        self._fields: dict[str, object] = _fields.check_all(_launch.FIELDS, given)
+        super().__init__(*arguments, **options)
+
+    def _execute_child(self, *given: Any) -> None:
+        arguments = _launch.Arguments(*given)
+        self._service = _launch.service()
+        self._has_own_session = arguments.wants_own_session
+        self.run_id = _requests.new_id("r")
+        self._ref = Ref(self.run_id, "local")
+
+        try:
+            status = run_blocking(self._start(arguments))
+        except (KeyboardInterrupt, SystemExit):
+            with contextlib.suppress(Error):
+                run_blocking(end(self._service, self._ref, _KILL))
+            raise
+        if status.outcome is Outcome.EXEC_FAILED:
+            raise arguments.error_for(status)
+        if status.pid is None:
+            raise standard.SubprocessError(f"{self.run_id} {status.describe_ending()} unstarted")
+
+        self.pid = status.pid
+        self._close_pipe_fds(*arguments.pipe_ends)
+
+    def _start(self, arguments: _launch.Arguments) -> Op[Status]:
+        spec = self._amend(arguments.spec(self._fields))
+        with contextlib.ExitStack() as opened:
+            streams = [arguments.their_stdin, arguments.their_stdout, arguments.their_stderr]
+            for number in range(3):
+                if streams[number] == -1 and _launch.is_inherited(number):
+                    streams[number] = number
+                elif streams[number] == -1:
+                    streams[number] = opened.enter_context(open(os.devnull, "r+b")).fileno()
+
+            foreground = streams + arguments.further_descriptors()
+            request: wire.Start = {"id": self.run_id, "spec": spec, "foreground": foreground}
+            local = self._service.registry.local
+            reply = yield from self._service.dispatch(local, operations.START, request)
+
+        status = Status._from_wire(reply["status"], target="local")
+        while status.state is State.QUEUED:
+            # A queued run is not being quiet, so this wakes at its first pause.
+            given = {"wait_s": _LOOK_AGAIN_S, "until_quiet_s": 0.001}
+            status = expect(Status, (yield from self._service.wait(self._ref, given)))
+        return status
+
+    def _amend(self, spec: Any) -> Any:
+        return spec
+
+    def _internal_poll(self, _deadstate: int | None = None) -> int | None:
+        if self.returncode is None:
+            run_blocking(self._await_end(0))
+        code: int | None = self.returncode
+        return code
+
+    def _wait(self, timeout: float | None) -> int:
+        deadline = deadline_after(timeout)
+        try:
+            while self.returncode is None:
+                wait_s = None if deadline is None else max(deadline - time.monotonic(), 0)
+                run_blocking(self._await_end(wait_s))
+                if self.returncode is None and timeout is not None and has_passed(deadline):
+                    raise standard.TimeoutExpired(self.args, timeout)
+        except KeyboardInterrupt as interrupt:
+            self._pass_on(interrupt)
+            raise
+        code: int = self.returncode
+        return code
+
+    def _await_end(self, wait_s: float | None) -> Op[None]:
+        """Sets `returncode` if the run has finished. It may give up before `wait_s`."""
+        is_terminating = self._stop is _TERMINATE
+        if is_terminating:
+            wait_s = _LOOK_AGAIN_S if wait_s is None else min(wait_s, _LOOK_AGAIN_S)
+        status = expect(Status, (yield from self._service.wait(self._ref, {"wait_s": wait_s})))
+
+        if status.state is State.FINISHED:
+            self._status = status
+            yield from self._stop_leftovers()
+            self.returncode = _returncode(status)
+        elif is_terminating:
+            yield from self._hurry_if_exited()
+
+    def _hurry_if_exited(self) -> Op[None]:
+        """What outlasts a terminated program gets the usual time, and is then killed."""
+        tree = yield from self._service.processes(self._ref)
+        if all(process.pid != self.pid for process in tree):
+            self._stop = {"grace_s": 0, "kill_after_s": _native.DEFAULT_KILL_AFTER_S}
+            yield from self._service.stop(self._ref, self._stop)
+
+    def _stop_leftovers(self) -> Op[None]:
+        if self._stop is not None and self._status and self._status.leftovers_run_id:
+            leftovers = Ref(self._status.leftovers_run_id, "local")
+            yield from end(self._service, leftovers, _KILL if self._stop is _KILL else {})
+
+    def send_signal(self, sig: int) -> None:
+        """KILL and the first TERM go to the whole tree, and any other to the program alone."""
+        if sig == signal.SIGKILL:
+            self._stop = _KILL
+            run_blocking(end(self._service, self._ref, _KILL))
+        elif sig == signal.SIGTERM and self._stop is None:
+            run_blocking(self._terminate())
+        elif sig:
+            self._deliver(sig, self.pid)
+
+    def _terminate(self) -> Op[None]:
+        self._stop = _TERMINATE
+        stop = yield from self._service.stop(self._ref, _TERMINATE)
+        if leftovers := stop.status.leftovers_run_id:
+            yield from self._service.stop(Ref(leftovers, "local"), {"grace_s": 0})
+
+    def _deliver(self, number: int, pid: int | None) -> None:
+        # As in the standard module, a signal for a program that has gone is no error.
+        with contextlib.suppress(ConflictError, NotFoundError):
+            run_blocking(self._service.deliver(self._ref, {"signal": number}, pid=pid))
+
+    def _pass_on(self, interrupt: BaseException) -> None:
+        """Ctrl-C reaches a child through its terminal, which a run does not share."""
+        if interrupt is not self._last_interrupt and not self._has_own_session:
+            self._last_interrupt = interrupt
+            self._deliver(signal.SIGINT, None)
+
+    def _communicate(self, *arguments: Any) -> Any:
+        try:
+            return super()._communicate(*arguments)  # type: ignore[misc]
+        except KeyboardInterrupt as interrupt:
+            self._pass_on(interrupt)
+            raise
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._pass_on(error)
+        super().__exit__(kind, error, traceback)
+
+
+class TimedPopen(Popen[Any]):
+    """For a call that sees its program to the end. Its time-out is also the run's deadline."""
+
+    def __init__(
+        self, timeout: float | None, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        self._timeout = timeout
+        super().__init__(*arguments, **options)
+
+    def _amend(self, spec: Any) -> Any:
+        if self._timeout is not None and self._timeout > 0:
+            spec["timeout_s"] = min(float(self._timeout), 1e9)
+            spec["kill_after_s"] = 0
+        return spec
+
+    def _wait(self, timeout: float | None) -> int:
+        code = super()._wait(timeout)
+        has_timed_out = self._status is not None and self._status.outcome is Outcome.TIMEOUT
+        if has_timed_out and self._timeout is not None and self._stop is None:
+            read = getattr(self, "_fileobj2output", {})
+            stdout, stderr = (b"".join(read.get(s, ())) or None for s in (self.stdout, self.stderr))
+            raise standard.TimeoutExpired(self.args, self._timeout, stdout, stderr)
+        return code
+
+    @contextlib.contextmanager
+    def killed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.kill()
+            if isinstance(error, standard.TimeoutExpired):
+                vars(error).update(run_id=self.run_id, timeout=self._timeout)
+            raise
+
+
+def _returncode(status: Status) -> int:
+    if status.signal is not None:
+        return -number_of(status.signal)
+    if status.exit_code is None:
+        message = f"the result of {status.id} cannot be known ({status.describe_ending()})"
+        raise standard.SubprocessError(message)
+    if status.outcome is Outcome.LIMIT and status.exit_code == 0:
+        # It would pass for a success, though the program was cut short or broke its limit.
+        return -signal.SIGTERM
+    return status.exit_code

@@ -1,0 +1,124 @@
+//! One stream of a program's output, and a foreground caller's copy of it.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+
+use crate::sys::fifo;
+use crate::sys::poll::Poll;
+use crate::sys::signal::Inbox;
+
+/// A foreground caller's copy of a stream.
+pub struct Tee {
+    pub(super) pipe: OwnedFd,
+    pub(super) unsent: VecDeque<u8>,
+    /// What its reader asked for is over, and only `unsent` is still owed.
+    is_closing: bool,
+}
+
+/// Writes what fits. False means that the reader has gone.
+pub(super) fn write_some(pipe: &OwnedFd, queue: &mut VecDeque<u8>) -> bool {
+    while !queue.is_empty() {
+        match rustix::io::write(pipe, queue.as_slices().0) {
+            Ok(written) => drop(queue.drain(..written)),
+            Err(Errno::AGAIN | Errno::INTR) => break,
+            Err(_) => return false,
+        }
+    }
+    true
+}
+
+impl Tee {
+    /// Writes what fits, and returns whether there may be more to write later.
+    fn send(&mut self) -> bool {
+        let has_reader = write_some(&self.pipe, &mut self.unsent);
+        has_reader && !(self.is_closing && self.unsent.is_empty())
+    }
+
+    pub fn flush(mut self, inbox: &Inbox) {
+        while write_some(&self.pipe, &mut self.unsent)
+            && !self.unsent.is_empty()
+            && !inbox.told_to_quit()
+        {
+            let mut poll = Poll::new();
+            poll.writable((), &self.pipe);
+            poll.readable((), inbox);
+            poll.wait(None).for_each(|()| inbox.clear());
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Outlet {
+    /// None if nothing more will come through us.
+    pub pipe: Option<OwnedFd>,
+    /// The program's end. Holding it spares us an end of file, which would mean nothing: a
+    /// program can close its output and live on, or exit while a descendant keeps it open.
+    pub far_end: Option<OwnedFd>,
+    /// Program and caller are to see what one pipe between them would show: each learns when the
+    /// other closes its end, and leftovers write on.
+    is_transparent: bool,
+    pub widened: bool,
+    pub tee: Option<Tee>,
+    pub spool: Option<File>,
+}
+
+impl Outlet {
+    pub fn new((pipe, far_end): (OwnedFd, OwnedFd), tee: Option<OwnedFd>) -> io::Result<Self> {
+        tee.iter().try_for_each(fifo::set_nonblocking)?;
+        let tee = tee.map(|pipe| Tee { pipe, unsent: VecDeque::new(), is_closing: false });
+        Ok(Self { pipe: Some(pipe), far_end: Some(far_end), tee, ..Self::default() })
+    }
+
+    pub fn transparent(ends: (OwnedFd, OwnedFd), callers: OwnedFd) -> io::Result<Self> {
+        Ok(Self { is_transparent: true, ..Self::new(ends, Some(callers))? })
+    }
+
+    /// The program writes to the caller's own descriptor.
+    pub fn direct(callers: OwnedFd) -> Self {
+        Self { far_end: Some(callers), is_transparent: true, ..Self::default() }
+    }
+
+    pub fn program_started(&mut self) {
+        if self.is_transparent {
+            self.far_end = None;
+        }
+    }
+
+    pub fn copy_to_tee(&mut self, bytes: &[u8]) {
+        let Some(tee) = &mut self.tee else { return };
+        if !tee.is_closing {
+            tee.unsent.extend(bytes);
+        }
+        if tee.send() {
+            return;
+        }
+        self.tee = None;
+        if self.is_transparent {
+            self.pipe = None;
+        }
+    }
+
+    /// For when every writer has closed it.
+    pub fn close(&mut self) {
+        self.pipe = None;
+        self.close_tee();
+    }
+
+    pub fn hand_to_leftovers(&mut self) {
+        self.spool = None;
+        if !self.is_transparent {
+            self.close_tee();
+        }
+    }
+
+    fn close_tee(&mut self) {
+        if let Some(tee) = &mut self.tee {
+            tee.is_closing = true;
+        }
+        self.copy_to_tee(&[]);
+    }
+}

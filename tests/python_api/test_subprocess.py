@@ -1,0 +1,155 @@
+"""What `runward.subprocess` adds to the standard module, and what it refuses."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+import runward
+from runward import subprocess
+from runward.subprocess import PIPE
+from support import eventually, processes, python, trees
+
+#: Prints the pid of a descendant that has left the group and ignores TERM.
+ESCAPING = "setsid sh -c 'trap \"\" TERM; echo $$; exec sleep 30' &"
+
+
+@pytest.fixture(autouse=True)
+def closed():
+    yield
+    subprocess.close()
+
+
+def test_the_record_has_the_result_and_what_was_piped(sup, capfd):
+    done = subprocess.run("echo out; echo err >&2; exit 3", shell=True, stdout=PIPE)
+    run = sup.get(done.run_id)
+    assert (run.status().exit_code, run.output(), run.output("stderr")) == (3, b"out\n", b"")
+    assert capfd.readouterr().err == "err\n"
+
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        done.check_returncode()
+    assert caught.value.run_id == done.run_id
+
+
+def test_output_can_be_kept_out_of_the_record(sup):
+    done = subprocess.run(["seq", "3"], capture_output=True, max_output_bytes=0)
+    assert (done.stdout, sup.get(done.run_id).output(partial=True)) == (b"1\n2\n3\n", b"")
+
+
+@pytest.mark.parametrize(("then", "outcome"), [("wait", "timeout"), ("exit", "exited")])
+def test_a_time_out_ends_the_whole_tree(sup, then, outcome):
+    with pytest.raises(subprocess.TimeoutExpired) as caught:
+        subprocess.run(f"{ESCAPING} {then}", shell=True, capture_output=True, timeout=1.5)
+    assert not processes.is_alive(int(caught.value.stdout))
+    assert sup.get(caught.value.run_id).status().outcome == outcome
+    assert sup.list("unfinished") == []
+
+
+def test_a_call_with_no_pipes_times_out():
+    with pytest.raises(subprocess.TimeoutExpired, match=r"after 0\.1 seconds"):
+        subprocess.call(["sleep", "30"], timeout=0.1)
+
+
+@pytest.mark.parametrize(("how", "code"), [("kill", -9), ("terminate", -15)])
+def test_kill_and_terminate_end_the_whole_tree(how, code):
+    with subprocess.Popen(f"{ESCAPING} wait", shell=True, stdout=PIPE) as shell:
+        escaped = int(shell.stdout.readline())
+        getattr(shell, how)()
+        assert shell.wait() == code
+        assert not processes.is_alive(escaped)
+
+
+def test_a_daemon_goes_on_until_it_is_killed():
+    with subprocess.Popen(ESCAPING, shell=True, stdout=PIPE) as shell:
+        daemon = int(shell.stdout.readline())
+        assert shell.wait() == 0 and processes.is_alive(daemon)
+        shell.kill()
+        assert not processes.is_alive(daemon)
+
+
+def test_a_program_ends_with_its_caller_unless_it_has_its_own_session(sup):
+    code = """
+for own in (False, True):
+    print(runward.subprocess.Popen(["sleep", "30"], start_new_session=own).run_id)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    with python(code) as caller:
+        owned, detached = (sup.get(caller.stdout.readline().strip()) for _ in range(2))
+    with detached:
+        assert owned.wait().outcome == "stopped"
+        assert detached.status().state == "running"
+
+
+def test_an_interrupt_is_passed_on_and_then_ends_the_tree(sup):
+    script = f"trap 'echo interrupted' INT; {ESCAPING} wait; wait"
+    code = """
+class Announcing(bytes):
+    def __len__(self):
+        print("communicating")
+        return 1
+
+runward.subprocess.run(sys.argv[1], shell=True, capture_output=True, input=Announcing(b"x"))
+"""
+    with python(code, script, stderr=PIPE) as caller:
+        run = sup.get(eventually(sup.list)[0].id)
+        escaped = int(next(run.lines()))
+        assert caller.stdout.readline() == "communicating\n"
+        caller.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in caller.communicate()[1]
+    assert not processes.is_alive(escaped)
+    assert b"interrupted" in run.output()
+
+
+def test_a_program_waits_its_turn_under_the_running_limit(sup, tmp_path):
+    sup.set_max_running(1)
+    sup.start(trees.gated(tmp_path / "go"), shell=True)
+
+    def release():
+        eventually(lambda: sup.list("queued"))
+        (tmp_path / "go").touch()
+
+    releasing = threading.Thread(target=release)
+    releasing.start()
+    with subprocess.Popen("echo $$", shell=True, stdout=PIPE) as shell:
+        assert int(shell.stdout.read()) == shell.pid
+    releasing.join()
+
+
+def test_a_lost_result_is_an_error_and_not_a_code(sup):
+    sleeper = subprocess.Popen(["sleep", "30"])
+    os.kill(sup.get(sleeper.run_id).status().runner_pid, signal.SIGKILL)
+    with pytest.raises(subprocess.SubprocessError, match="cannot be known"):
+        sleeper.wait()
+
+
+def test_a_broken_limit_is_no_success():
+    script = "trap 'exit 0' TERM; while [ $SECONDS -lt 30 ]; do :; done"
+    assert subprocess.call(["bash", "-c", script], max_cpu_s=0.05) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"preexec_fn": print},
+        {"user": 1},
+        {"group": 1},
+        {"extra_groups": []},
+        {"umask": 0},
+        {"process_group": 12345},
+        {"restore_signals": False},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_what_cannot_be_honoured_is_refused_by_name(sup, option):
+    with pytest.raises(runward.UnsupportedError, match=next(iter(option))):
+        subprocess.run(["true"], capture_output=True, **option)
+    assert sup.list() == []
+
+
+def test_a_restart_runs_it_as_an_ordinary_run(sup):
+    again = sup.get(subprocess.run(["echo", "hi"], stdout=subprocess.DEVNULL).run_id).restart()
+    assert (again.wait().success, again.output()) == (True, b"hi\n")
+
+    with pytest.raises(runward.ConflictError, match="executable"):
+        sup.get(subprocess.run(["alias"], executable="true").run_id).restart()
