@@ -192,7 +192,9 @@ def _settle(sup):
     """Stops what would never end, and waits for the rest."""
 
     def stays(status):
-        is_endless = "stay" in status.argv or "leftovers_of" in status.to_json()
+        # A program named `loop` is one that is restarted for as long as nobody stops it.
+        is_endless = not {"stay", "loop"}.isdisjoint(status.argv)
+        is_endless = is_endless or "leftovers_of" in status.to_json()
         return is_endless and status.deadline_at is None
 
     runs, batches = sup.list(), [sup.get_batch(each.id) for each in sup.list_batches()]

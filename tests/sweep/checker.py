@@ -81,8 +81,13 @@ class Checker:
                 self.request(fields | task, method)
         elif method == "stop":
             self.stops.add(work_id)
-        elif method in ("retry", "restart"):
+        elif method == "retry":
             self.retries[work_id] += 1
+        elif method == "restart":
+            self.retries[work_id] += 1
+            # If it has finished, its request becomes a new run.
+            for name, ids in self.ids.items():
+                self.runs_allowed[name] += work_id in ids
         elif method == "set_max_running":
             self.limit = args[0]
         elif method == "prune":
@@ -180,7 +185,8 @@ class Checker:
             return False
 
         runner = victim.leader and victim.leader.parent
-        is_anothers = runner and runner.is_alive and sender not in (runner, victim)
+        is_supervised = runner and runner.is_alive and not runner.was_killed
+        is_anothers = is_supervised and sender not in (runner, victim)
         is_wrong = number != signal.SIGCONT and (is_anothers or victim.role == "caller")
         self.expect(not is_wrong, "stranger signalled", f"{what} {victim.name}")
         return True
@@ -308,7 +314,8 @@ class Checker:
                 is_interrupted = is_interrupted or request["argv"][1] in self.abandoned
                 # A batch that can store nothing gives up its queue, and says why.
                 was_given_up = self.disk_failed and program is None and "error" in status
-                return was_stopped or is_orphan or is_interrupted or was_given_up
+                was_cut_short = self.disk_failed and "warnings" in status and self.is_rerun(status)
+                return was_stopped or is_orphan or is_interrupted or was_given_up or was_cut_short
             case "timeout":
                 return "timeout_s" in request and status["ended_at"] >= status["deadline_at"]
             case "lost" if program:
@@ -324,7 +331,7 @@ class Checker:
         return False
 
     def is_rerun(self, status):
-        """What this task waited for may have succeeded only in a later round."""
+        """Whether a retry or a restart of it has been asked for."""
         return self.retries_of(status["run_id"]) > 0
 
     def conclude(self):

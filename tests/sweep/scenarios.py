@@ -6,6 +6,7 @@ no limit, so that a missed wake-up shows. A program is known by its name, the fi
 `program`.
 """
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -182,3 +183,33 @@ def prune_everything(sup):
 @scenario(prepare=leave_work_to_prune, then=prune_everything)
 def prune(sup):
     prune_everything(sup)
+
+
+@scenario()
+def restart(sup):
+    done = sup.start(program("a", "flaky", 1), restart="on_failure", restart_delay_s=0.01).wait()
+    assert (done.success, done.attempt) == (True, 2)
+
+
+@scenario()
+def restart_by_hand(sup):
+    run = sup.start(program("a", "stay"), **QUICKLY)
+    run.wait(until_output="a")
+    assert run.restart(PATIENT_S).status().attempt == 2
+
+
+@scenario()
+def stop_between_attempts(sup):
+    run = sup.start(program("loop", code=1), restart="always", restart_delay_s=30, max_restarts=2)
+    while (status := run.status()).attempt == 1 and status.state != "finished":
+        time.sleep(0.02)
+    assert run.stop(PATIENT_S).status.outcome == "stopped"
+
+
+@scenario()
+def service(sup):
+    """Its commands leave trees of their own, which must not outlive it."""
+    command = " ".join(program("check", "leave"))
+    run = sup.start(program("a", "stay"), ready_command=command, stop_command=command, **QUICKLY)
+    assert run.wait(until_ready=True).ready
+    assert run.stop(PATIENT_S).status.outcome == "stopped"

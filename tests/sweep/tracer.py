@@ -22,6 +22,7 @@ _ANY_EVENT = os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.ALL
 class Process:
     pid: int
     #: `caller`, `keeper`, `runner`, `prune`, `program`, or `spawning` until a child has executed.
+    #: A `probe` is the copy of a runner that runs a service's check or stop `command`.
     role: str
     #: The role and a count, such as `runner2`.
     name: str
@@ -139,14 +140,27 @@ class Tracer:
         if event == ptrace.CLONE:
             self.threads[tid] = parent
         else:
-            # A keeper detaches by forking, and is the same keeper afterwards.
-            goes_on = parent.role == "program" or (parent.role == "keeper" and event == ptrace.FORK)
-            role, name = (parent.role, parent.name) if goes_on else ("spawning", "spawning")
-            child = Process(tid, role, name, parent, parent.leader)
+            child = Process(tid, *self._child_of(parent, event), parent, parent.leader)
             self.threads[tid] = self.processes[tid] = child
 
         if tid in self._early:
             self._handle(tid, self._early.pop(tid))
+
+    def _child_of(self, parent, event):
+        """The role and the name of a new process."""
+        match parent.role, event:
+            # A keeper detaches by forking, and is the same keeper afterwards.
+            case ("program" | "command", _) | ("keeper", ptrace.FORK):
+                return parent.role, parent.name
+            case "runner", ptrace.FORK:
+                return "probe", self._next_name("probe")
+            case "probe", _:
+                return "command", "command"
+        return "spawning", "spawning"
+
+    def _next_name(self, role):
+        self._counts[role] += 1
+        return f"{role}{self._counts[role]}"
 
     def is_unreported(self, pid):
         """Whether this is a traced child of which its parent has not told, and may never tell."""
@@ -168,9 +182,8 @@ class Tracer:
 
         if process.argv[0].endswith("runward-runner"):
             process.role = process.argv[1]
-            self._counts[process.role] += 1
-            process.name = f"{process.role}{self._counts[process.role]}"
-        elif process.leader is None:
+            process.name = self._next_name(process.role)
+        elif process.role == "spawning" and process.leader is None:
             process.role, process.name, process.leader = "program", process.argv[1], process
             self.listener.started(process)
 

@@ -23,6 +23,7 @@ QUIET_S = 0.035
 STALL_S = 3.5
 #: Work is stuck if nothing at all happens for this long, or if a case takes `LONGEST_S`.
 STUCK_S, LONGEST_S = 8, 60
+OUTPUT_PATIENCE_S = 0.5
 #: After a kill, a reader looks at everything before each of this many further changes.
 LOOKS_AFTER_A_KILL = 12
 
@@ -45,7 +46,7 @@ class Trial:
         self.tracer = Tracer(self)
         self.reader = calls.Reader(self.home)
         self.checker = Checker(self.home, self.tracer)
-        self.began = time.monotonic()
+        self.began = self.last_fault = time.monotonic()
 
         self.caller = None
         self.pending = list(case.faults)
@@ -55,7 +56,6 @@ class Trial:
         self.changes_since_fault = self.looks_owed = 0
         #: For each held thread, the least time for which it is held.
         self.held = {}
-        self.held_since = 0
 
     def run(self):
         scenario, home = self.scenario, self.home
@@ -92,7 +92,7 @@ class Trial:
                 raise TimeoutError(f"not done in {LONGEST_S} s")
             if is_idle:
                 self.use_the_pause()
-            elif self.held and time.monotonic() - self.held_since > 2 * STALL_S:
+            elif self.held and time.monotonic() - self.last_fault > 2 * STALL_S:
                 # The others poll, and so will never be still.
                 self.release(next(iter(self.held)))
 
@@ -100,10 +100,11 @@ class Trial:
         if self.tracer.is_quiet_for(1):
             self.tracer.adopt_unreported()
         for tid, least_s in list(self.held.items()):
-            if self.tracer.is_quiet_for(QUIET_S) and time.monotonic() - self.held_since > least_s:
+            if self.tracer.is_quiet_for(QUIET_S) and time.monotonic() - self.last_fault > least_s:
                 self.release(tid)
         # A full disk may cost output, so whoever waits for it has to give up.
-        if self.is_disk_full and self.checker.awaits_output and self.tracer.is_quiet_for(0.3):
+        has_waited = time.monotonic() - self.last_fault > OUTPUT_PATIENCE_S
+        if self.is_disk_full and self.checker.awaits_output and has_waited:
             self.tracer.kill(self.caller)
         if self.tracer.is_quiet_for(STUCK_S):
             raise TimeoutError(f"nothing happened for {STUCK_S} s in {self.checker.call}")
@@ -144,7 +145,7 @@ class Trial:
         if process.role == "caller" and name == "write" and arguments[0] == caller.NOTES:
             self.take_note(*pickle.loads(ptrace.read_memory(tid, *arguments[1:3])))
             return ptrace.resume(tid)
-        if not self.is_armed or process.role in ("program", "spawning"):
+        if not self.is_armed or process.role in ("program", "command", "spawning"):
             return self.let_through(process, tid, name, arguments)
 
         call = self.reader.describe(tid, name, arguments)
@@ -194,7 +195,7 @@ class Trial:
     def record(self, fault):
         self.say("FAULT", fault)
         self.pending.remove(fault)
-        self.changes_since_fault = 0
+        self.last_fault, self.changes_since_fault = time.monotonic(), 0
         self.checker.faults.add(fault.kind)
 
     def make(self, fault, process, tid, name, arguments, call):
@@ -206,7 +207,6 @@ class Trial:
                 return kill()
             case "freeze" | "stall":
                 self.held[tid] = STALL_S if fault.kind == "stall" else 0
-                self.held_since = time.monotonic()
                 return None
             case "kill-after":
                 return self.let_through(process, tid, name, arguments, then=kill)
