@@ -97,7 +97,8 @@ class Checker:
         name = fields["argv"][1]
         is_repeat = "idempotency_key" in fields and name in self.requests
         self.runs_allowed[name] += not is_repeat
-        self.requests[name] = {"lifetime": "owner" if method == "run" else None} | fields
+        lifetime = "owner" if method == "run" else None
+        self.requests[name] = {"method": method, "lifetime": lifetime} | fields
         self.call_names.append(name)
 
     def returned(self, work_id, statuses):
@@ -154,6 +155,9 @@ class Checker:
         self.expect(name not in self.abandoned, "survivor", f"{name} began after its interrupt")
         twins = [each for each in running if each in earlier]
         self.expect(not twins, "run twice", f"{name} began while it was running")
+        if request.get("method") in ("start_batch", "add"):
+            known = [each for each in earlier if each.ending == 0 and not each.parent.was_killed]
+            self.expect(not known, "run twice", f"{name} began again after it had succeeded")
         is_within = self.limit is None or len(running) <= self.limit
         self.expect(is_within, "over the limit", f"{[each.name for each in running]} run together")
         for needed in request.get("depends_on", ()):

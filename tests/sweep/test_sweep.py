@@ -21,6 +21,10 @@ pytestmark = [
 FOUND = [
     # A keeper that dies before it has detached must be replaced, like any other.
     "run,kill@keeper1:spawn:1",
+    # The next keeper must not add its first line to the journal that this one had begun.
+    "batch_stop,kill@keeper1:rename:batches/b-ID/journal.jsonl:1",
+    # A service's program has started, and its runner dies before it can say so.
+    "restart,kill@runner1:write:runs/r-ID.jsonl:2",
 ]
 
 
@@ -39,17 +43,15 @@ def sweep(tmp_path):
 
 def test_a_sample_is_reported_and_a_case_of_it_replays(sweep, tmp_path):
     report = tmp_path / "report"
-    with sweep(
-        "stop", "--match=^(?!.*(sig[su]|emptied))", "--sample=20", "--pairs=2", "--report", report
-    ) as sample:
+    with sweep("stop", "--sample=22", "--pairs=2", "--report", report) as sample:
         printed = sample.stdout.read()
     assert sample.returncode == 0, printed
     assert re.search(r"\d+ of [\d,]+ single faults were made, at \d+ points", printed)
 
     results = dict(line.split("\t") for line in report.read_text().splitlines())
-    assert len(results) == 22
+    assert len(results) == 24
     kinds = set(re.findall(r",([\w-]+)@", " ".join(results)))
-    assert kinds == KINDS.keys() - {"stall", "kill-after", "sigstop", "sigusr1", "emptied"}
+    assert kinds == KINDS.keys() - {"stall", "kill-after"}
 
     with sweep("--replay", "stop,kill@runner1:signal:SIGTERM:1") as replay:
         steps = replay.stdout.read()

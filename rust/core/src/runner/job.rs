@@ -90,7 +90,12 @@ pub fn resume(
     };
     // A runner that died while it counted the others may have marked a slot that was not free.
     let has_started = found.started.is_some() || found.number() > 1;
-    let activity = if has_started { Activity::Running } else { Activity::Awaiting };
+    let had_slot = row.activity == Activity::Running;
+    let activity = match (has_started, had_slot) {
+        (true, _) => Activity::Running,
+        (false, true) => Activity::Queued,
+        (false, false) => Activity::Awaiting,
+    };
     let row = Row { activity, pid: runner.pid, ..row };
     let _ = runner.roster.write(runner.seat.number, &row);
     // Those who saw the last runner die have been listening to the keeper since.
@@ -117,7 +122,7 @@ pub fn resume(
         attachments: &attachments,
         spool: false,
     };
-    let conclusion = attempts::resume(runner, &mut work, &found);
+    let conclusion = attempts::resume(runner, &mut work, &found, had_slot);
     finish(runner, work, conclusion, None)
 }
 

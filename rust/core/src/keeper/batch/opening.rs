@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::round::Round;
 use super::scheduler::Scheduler;
-use crate::error::{Code, Context};
+use crate::error::{Code, Context, if_present};
 use crate::ids::Place;
 use crate::protocol::Opening;
 use crate::spec::{self, BatchOptions};
@@ -97,6 +97,8 @@ fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> 
     index::Writer::default().add(home, &place.workspace, batch_id, crate::status::now_us())?;
     // The journal is what makes the batch visible, so it appears with its first line in it.
     let unseen = directory.journal().with_extension("new");
+    // A keeper that died here has left a first line, and a second would read as a retry.
+    if_present(fs::remove_file(&unseen)).at("remove", &unseen)?;
     let round = begin(home, Ledger::blank(batch_id, plan), edges, &unseen, take_seat)?;
     fs::rename(&unseen, directory.journal()).at("create", &directory.journal())?;
     Ok(round)

@@ -32,14 +32,20 @@ pub fn run_all(runner: &mut RunnerContext, work: &mut Work, reached: Reached) ->
 }
 
 /// Takes up a service whose runner was killed, once its keeper has ended the tree.
-pub fn resume(runner: &mut RunnerContext, work: &mut Work, found: &Attempt) -> Conclusion {
+pub fn resume(
+    runner: &mut RunnerContext,
+    work: &mut Work,
+    found: &Attempt,
+    had_slot: bool,
+) -> Conclusion {
     let reached: Reached = &mut |runner, _| runner.bells.state_changed();
     let restarting = found.history.previous.as_ref().and_then(|ended| ended.restart);
-    let conclusion = match (&found.started, restarting) {
-        (None, None) if !found.history.stop_requested => first_attempt(runner, work, reached),
-        (None, Some(restarting)) if !found.history.stop_requested => {
-            next_attempt(runner, work, restarting, reached)
-        }
+    // A start is recorded only after it, so an attempt that was free to begin may have run.
+    let was_due = had_slot && restarting.is_none_or(|restarting| restarting.at_us <= now_us());
+    let is_to_come = found.started.is_none() && !was_due && !found.history.stop_requested;
+    let conclusion = match restarting {
+        None if is_to_come => first_attempt(runner, work, reached),
+        Some(restarting) if is_to_come => next_attempt(runner, work, restarting, reached),
         _ => {
             let ready_us = found.history.ready_us.map_or(0, |at| now_us().saturating_sub(at));
             Conclusion {
