@@ -1,6 +1,6 @@
 """Start a command, leave, come back from any process, read it, stop it."""
 
-from runward._api import Batch, Run, Supervisor
+from runward._api import Batch, Run, Stack, Supervisor
 from runward._errors import (
     ApprovalRequiredError,
     ConflictError,
@@ -49,6 +49,7 @@ __all__ = [
     "Pruned",
     "Run",
     "RunFailedError",
+    "Stack",
     "State",
     "Status",
     "StopResult",

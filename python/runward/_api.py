@@ -34,6 +34,7 @@ from runward._results import (
     TargetInfo,
 )
 from runward._service import Ref, Service, expect
+from runward._stacks.handle import StackHandle
 
 
 class Run(Handle):
@@ -209,6 +210,20 @@ class Batch(Handle):
         return run_blocking(self._service.retry(self._ref, {"idempotency_key": idempotency_key}))
 
 
+class Stack(StackHandle[Run]):
+    """A project's services. Leaving its `with` takes it down."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.down()
+
+    def down(self) -> dict[str, Status]:
+        """Stops the project's services, dependants first, and returns their last statuses."""
+        return run_blocking(self._down())
+
+
 class Supervisor:
     """Starts and finds work. It may be shared between threads, and survives `os.fork()`.
 
@@ -248,6 +263,20 @@ class Supervisor:
     ) -> Completed:
         """Runs to the end. Ctrl-C stops the run, and so by default does this process's death."""
         return run_blocking(self._service.run(with_program(args, shell, fields), check=check))
+
+    def up(
+        self,
+        path: str | os.PathLike[str] = ".",
+        services: Sequence[str] | None = None,
+        wait_s: float | None = None,
+    ) -> Stack:
+        """Starts the services of the `runward.toml` or `Procfile` at or above `path`.
+
+        What runs unchanged is left alone. It returns once all are ready, or after `wait_s`. If
+        one fails, it stops what it started and raises `RunFailedError`. Interrupting the wait
+        leaves the start going.
+        """
+        return run_blocking(Stack._bring_up(Run, self._service, path, services, wait_s))
 
     def start_batch(self, tasks: Iterable[Task], **fields: Unpack[BatchFields]) -> Batch:
         """Checks the whole plan, and returns once a keeper has it."""

@@ -9,25 +9,28 @@ import stat
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from runward._decoding import encoding_of
+from runward._decoding import decode_file
 from runward._errors import InvalidArgumentError, LimitExceededError, StorageError
 from runward._requests import base_directory, resolve_directory
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from runward import _wire as wire
 
 _MOST_BYTES = 1 << 20
 
 
-def read_env_file(path: str) -> dict[str, str]:
-    """The variables of a dotenv file. No error quotes it, since it holds secrets."""
+def read_env_file(path: str, preset: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The variables of a dotenv file. No error quotes it, since it holds secrets.
+
+    Its `${...}` looks in `preset`, in its earlier lines, and then in our environment.
+    """
     from dotenv.parser import parse_stream
     from dotenv.variables import parse_variables
 
     variables: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(_read_text(path), newline=None)):
+    for binding in parse_stream(io.StringIO(_read_text(path))):
         written = binding.original.string
         name, value = binding.key, binding.value
         if binding.error or (name and (value is None or "=" in name or "\0" in name + value)):
@@ -39,7 +42,7 @@ def read_env_file(path: str) -> dict[str, str]:
 
         is_literal = written.partition("=")[2].lstrip().startswith("'")
         if "${" in value and not is_literal:
-            known = {**os.environ, **variables}
+            known = {**os.environ, **variables, **(preset or {})}
             value = "".join(atom.resolve(known) for atom in parse_variables(value))
         if len(value) > _MOST_BYTES:
             raise LimitExceededError(f"{path}: {name:.80} is over 1 MiB", "No program can take it.")
@@ -64,12 +67,7 @@ def _read_text(path: str) -> str:
             f"env_file {path} is over 1 MiB", "Check that it is the right file."
         )
 
-    try:
-        return content.decode(encoding_of(content))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = f"{path}: line {line} is not {error.encoding.upper()}"
-        raise InvalidArgumentError(message, "Save it as UTF-8.") from None
+    return decode_file(path, content)
 
 
 def resolve_run(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:

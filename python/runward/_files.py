@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
 
 from runward._errors import StorageError
+from runward._ops import Op, Wait, deadline_after, has_passed
 
 
 @contextlib.contextmanager
@@ -48,3 +50,34 @@ def publish(path: str | os.PathLike[str], content: bytes, modified: float | None
             with contextlib.suppress(OSError):
                 os.unlink(draft)
             raise
+
+
+def take_lock(path: str, deadline: float | None = None) -> Op[int]:
+    """A descriptor, which excludes other threads and processes until it is closed.
+
+    Past `deadline`, it raises `TimeoutError`.
+    """
+    with storing(path):
+        descriptor = open_private(path, os.O_RDWR)
+    try:
+        pause_s = 0.001
+        # A lock has no event to sleep on, and threads that blocked on it could use up the
+        # pool that its holder needs.
+        while not _try_lock(descriptor, path):
+            if has_passed(deadline):
+                raise TimeoutError
+            yield Wait((), deadline_after(pause_s))
+            pause_s = min(pause_s * 2, 0.05)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _try_lock(descriptor: int, path: str) -> bool:
+    with storing(path):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True

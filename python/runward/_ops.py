@@ -87,6 +87,10 @@ def deadline_after(seconds: float | None) -> float | None:
     return None if seconds is None else time.monotonic() + seconds
 
 
+def time_until(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+
 def has_passed(deadline: float | None) -> bool:
     return deadline is not None and time.monotonic() >= deadline
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from runward import _fields, _hints
 from runward._errors import NotFoundError
-from runward._ops import Op
+from runward._ops import Op, ready
 from runward._results import BatchStatus, Status
 from runward._settings import resolve_home
 from runward.targets.base import Target
@@ -70,6 +70,15 @@ class Router:
     ) -> Op[Reply]:
         """Every checked request passes through here, so a subclass can amend or refuse any."""
         return self.registry.call(target, operation, self.scope, request)
+
+    def admit_together(
+        self, target: Target, starts: Sequence[str], stops: Sequence[str]
+    ) -> Op[None]:
+        """Lets a subclass refuse several requests as one, before any is sent.
+
+        Both are ids. Each start has been rehearsed under its own.
+        """
+        return ready(None)
 
     def _target(self, name: str | None) -> Target:
         return self.registry.get("local" if name in (None, "local") else _fields.TARGET.check(name))

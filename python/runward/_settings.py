@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runward._decoding import encoding_of
+from runward._decoding import decode_file
 from runward._errors import Error, InvalidArgumentError, StorageError
 from runward._fields import Field, unknown_argument
 
@@ -117,13 +117,9 @@ def load_settings(home: str) -> Section:
 
     import tomllib
 
+    text = decode_file(path, content)
     try:
-        text = re.sub(r"\r\n?", "\n", content.decode(encoding_of(content)))
         values = tomllib.loads(text)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = f"{path}: line {line} is not {error.encoding.upper()}"
-        raise InvalidArgumentError(message, "Save it as UTF-8.") from None
     except ValueError as error:
         raise InvalidArgumentError(f"{path}: {error}", "It must be TOML, saved as UTF-8.") from None
     settings = Section(path, text.split("\n"), (), values)

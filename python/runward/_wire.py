@@ -132,6 +132,22 @@ class Start(Launch):
     foreground: NotRequired[list[int]]
     #: The reply's status need hold nothing but `run_id`.
     id_only: NotRequired[bool]
+    #: Nothing is started, and the reply is a `RehearsalReply`.
+    rehearse: NotRequired[bool]
+
+
+class RehearsalReply(TypedDict):
+    #: Of the newest run with the request's name.
+    status: RunStatus | None
+    is_same_request: bool
+
+
+class ReservePorts(TypedDict):
+    names: list[str]
+
+
+class PortsReply(TypedDict):
+    ports: list[int]
 
 
 class Retry(Launch, total=False):

@@ -39,8 +39,9 @@ from runward._results import (
     TargetInfo,
 )
 from runward._service import Ref, Service, expect
+from runward._stacks.handle import StackHandle
 
-__all__ = ["Batch", "Run", "Supervisor"]
+__all__ = ["Batch", "Run", "Stack", "Supervisor"]
 
 
 class Run(Handle):
@@ -184,6 +185,17 @@ class Batch(Handle):
         return await run_async(self._service.retry(self._ref, {"idempotency_key": idempotency_key}))
 
 
+class Stack(StackHandle[Run]):
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.down()
+
+    async def down(self) -> dict[str, Status]:
+        return await run_async(self._down())
+
+
 class Supervisor:
     def __init__(
         self, home: str | os.PathLike[str] | None = None, workspace: str = "default"
@@ -216,6 +228,14 @@ class Supervisor:
         **fields: Unpack[RunFields],
     ) -> Completed:
         return await run_async(self._service.run(with_program(args, shell, fields), check=check))
+
+    async def up(
+        self,
+        path: str | os.PathLike[str] = ".",
+        services: Sequence[str] | None = None,
+        wait_s: float | None = None,
+    ) -> Stack:
+        return await run_async(Stack._bring_up(Run, self._service, path, services, wait_s))
 
     async def start_batch(self, tasks: Iterable[Task], **fields: Unpack[BatchFields]) -> Batch:
         return Batch(self._service, await run_async(self._service.start_batch(tasks, fields)))

@@ -25,6 +25,8 @@ _MODULES = {
     "wait": "wait",
     "stop": "stop",
     "restart": "restart",
+    "up": "stack",
+    "down": "stack",
     "send": "send",
     "attach": "attach",
     "batch": "batch",

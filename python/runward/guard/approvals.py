@@ -49,10 +49,10 @@ class Approval:
 
 def _lines(fields: Json, with_env_values: bool, indent: str = "") -> Iterator[str]:
     for name, value in fields.items():
-        if name == "tasks":
-            for index, task in enumerate(value):
-                yield f"task {index}:"
-                yield from _lines(task, with_env_values, "  ")
+        if name in ("tasks", "services", "stops"):
+            for index, each in enumerate(value):
+                yield f"{name.removesuffix('s')} {index}:"
+                yield from _lines(each, with_env_values, "  ")
             continue
         if name in ("env", "env_from_file") and not with_env_values:
             value = [entry.partition("=")[0] for entry in value]

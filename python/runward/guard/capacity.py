@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from runward._fields import UNFINISHED
-from runward._files import open_private, storing
-from runward._ops import Op, Wait, deadline_after
+from runward._files import take_lock
+from runward._ops import Op
 from runward.guard.files import Records, digest
 from runward.targets import operations
 from runward.targets.base import Target
@@ -34,20 +33,7 @@ class Capacity:
 
     def take_turn(self, account: str | None, target: Target) -> Op[int]:
         """A descriptor. Until it is closed, nobody else counts or starts this account's work."""
-        path = os.path.join(self._locks, digest(account, target.name))
-        with storing(path):
-            descriptor = open_private(path, os.O_RDWR)
-        try:
-            pause_s = 0.001
-            # A lock has no event to sleep on, and threads that blocked on it could use up the
-            # pool that its holder needs.
-            while not _try_lock(descriptor, path):
-                yield Wait((), deadline_after(pause_s))
-                pause_s = min(pause_s * 2, 0.05)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
+        return take_lock(os.path.join(self._locks, digest(account, target.name)))
 
     def unfinished(
         self, target: Target, scope: wire.Scope, workspace: str
@@ -64,15 +50,6 @@ class Capacity:
         kept = {each: at for each, at in used.items() if each in busy or at > now - _IN_FLIGHT_S}
         self._workspaces.put(name, {"used": kept}, now + _A_YEAR_S)
         return found
-
-
-def _try_lock(descriptor: int, path: str) -> bool:
-    with storing(path):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
 
 
 def _list(target: Target, scope: wire.Scope, workspaces: Iterable[str]) -> Op[list[wire.Status]]:

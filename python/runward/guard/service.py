@@ -6,12 +6,12 @@ import contextlib
 import copy
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 from runward._errors import DeniedError, Error, LimitExceededError, NotFoundError, StorageError
-from runward._ops import Op
+from runward._ops import Op, ready
 from runward._results import id_of
 from runward._service import Service
 from runward.guard.actions import Action, Examiner
@@ -19,7 +19,7 @@ from runward.guard.approvals import Approvals, AwaitingApprovalError
 from runward.guard.audit import AuditLog
 from runward.guard.capacity import DEFAULT_MAX_UNFINISHED, Capacity, size_of
 from runward.guard.files import Records, digest
-from runward.guard.policy import Policy
+from runward.guard.policy import Policy, strictest
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.operations import Operation, Reply, Request
@@ -57,10 +57,14 @@ class GuardedService(Service):
     caller = Caller()
     #: What the owner has approved for the present call, which may take several requests.
     approved: list[Mapping[str, object]]
+    #: By id: the present call's starts that were only rehearsed, and all that was let in as one.
+    rehearsed: dict[str, Action]
+    admitted: dict[str, Action]
 
     def for_caller(self, caller: Caller) -> Self:
         other = copy.copy(self) if caller.account is None else self.for_account(caller.account)
         other.caller, other.approved = caller, []
+        other.rehearsed, other.admitted = {}, {}
         return other
 
     def log(self, **fields: object) -> None:
@@ -83,6 +87,13 @@ class GuardedService(Service):
         request = copy.copy(request)
         dispatch = partial(super().dispatch, target, operation, request)
         return _GuardedRequest(self, target, operation, request, dispatch).carry_out()
+
+    def admit_together(
+        self, target: Target, starts: Sequence[str], stops: Sequence[str]
+    ) -> Op[None]:
+        operation: Operation[Any, Any] = operations.START if starts else operations.STOP
+        whole = _GuardedRequest(self, target, operation, {"id": None}, lambda: ready({}))
+        return whole.admit_together(starts, stops)
 
 
 class _GuardedRequest(Generic[Request, Reply]):
@@ -110,21 +121,60 @@ class _GuardedRequest(Generic[Request, Reply]):
         if self._cap is None and self._caller.account is not None:
             self._cap = DEFAULT_MAX_UNFINISHED
 
-    def carry_out(self) -> Op[Reply]:
+    def _require_writer(self) -> None:
         if self._guard.read_only or not self._caller.may_write:
             reason = (
                 "this server is read-only" if self._guard.read_only else "this token only reads"
             )
             self._log("deny", reason)
             raise DeniedError(reason, "Work can be listed, polled and awaited.")
-        action = yield from self._guard.examiner.examine(
-            self._target, self._operation, self._scope, self._request
-        )
-        self._place["workspace"] = action.workspace or self._place["workspace"]
+
+    def _refuse_if_denied(self, action: Action) -> None:
         if action.verdict.decision == "deny":
             self._log("deny", action.verdict.reason, action)
             hint = "Nothing was done. Only the owner can change [policy] in config.toml."
             raise DeniedError(f"the policy denies this: {action.verdict.reason}", hint)
+
+    def admit_together(self, starts: Sequence[str], stops: Sequence[str]) -> Op[None]:
+        """One verdict and one approval for a stack. Each request is judged again when sent."""
+        self._require_writer()
+        actions = {run_id: self._service.rehearsed[run_id] for run_id in starts}
+        for run_id in stops:
+            actions[run_id] = yield from self._guard.examiner.examine(
+                self._target, operations.STOP, self._scope, {"id": run_id}
+            )
+        if not actions:
+            return
+
+        verdict = strictest([action.verdict for action in actions.values()])
+        decisive = next(action for action in actions.values() if action.verdict is verdict)
+        if name := decisive.exact.get("name"):
+            verdict = verdict._replace(reason=f"for service {name}, {verdict.reason}")
+        exact = {
+            "services": [actions[run_id].exact for run_id in starts],
+            "stops": [actions[run_id].exact for run_id in stops],
+        }
+        whole = Action(verdict, exact, decisive.summary, len(starts) - len(stops))
+
+        self._place["operation"] = "up" if starts else "down"
+        self._refuse_if_denied(whole)
+        if whole.adds > 0:
+            yield from self._require_room(whole)
+        if verdict.decision != "allow":
+            self._admit(whole)
+            self._service.admitted.update(actions)
+
+    def carry_out(self) -> Op[Reply]:
+        self._require_writer()
+        action = yield from self._guard.examiner.examine(
+            self._target, self._operation, self._scope, self._request
+        )
+        self._place["workspace"] = action.workspace or self._place["workspace"]
+        if self._request.get("rehearse"):
+            self._service.rehearsed[self._request["id"]] = action
+            return (yield from self._dispatch())
+
+        self._refuse_if_denied(action)
         if not action.adds or (self._cap is None and action.verdict.decision == "allow"):
             self._admit(action)
             return (yield from self._act(action))
@@ -195,6 +245,11 @@ class _GuardedRequest(Generic[Request, Reply]):
                 if not self._is_stop:
                     raise
             return
+        earlier = self._service.admitted.pop(self._request.get("id", ""), None)
+        if earlier is not None and earlier.exact == _apart_from_order(action.exact):
+            self._log("allow", "it was approved with its stack", action)
+            return
+
         exact, expiry_s = {**self._place, **action.exact}, self._guard.policy.approval_expiry_s
         if self._is_stop and self._caller.stops_everything:
             manner = {name: exact.get(name) for name in ("kill_after_s", "signal")}
@@ -242,3 +297,9 @@ class _GuardedRequest(Generic[Request, Reply]):
             # No work will ever have this id.
             summary.pop("id", None)
         self._service.log(**self._place, decision=decision, reason=reason, **summary)
+
+
+def _apart_from_order(exact: Mapping[str, object]) -> Mapping[str, object]:
+    """The ids that a service waits for are new at each call, so no approval could name them."""
+    order = ("after_ready", "after_success", "after_stored")
+    return {name: value for name, value in exact.items() if name not in order}

@@ -83,6 +83,11 @@ class LocalTarget(Target):
         spec = request["spec"]
         self._require_support(spec)
         spec = resolve_run(spec, self.home, decode(scope))
+        if request.get("rehearse"):
+            job = _encode({"id": request["id"], "spec": spec})
+            reply: wire.StatusReply = decode(self.client.carry_out("rehearse", scope, job))
+            return reply
+
         text, data = spec.pop("input", None), request.get("input_bytes")
         if text is not None:
             data = text.encode("utf-8", "surrogateescape")

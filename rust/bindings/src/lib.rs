@@ -180,6 +180,8 @@ impl Client {
         self.call(py, scope, |client, scope| match operation {
             "tasks" => Ok(to_json(&client.tasks(scope, &id()?, &parse(request)?)?)),
             "processes" => Ok(json!({"processes": client.processes(scope, &id()?)?}).to_string()),
+            "reserve_ports" => Ok(to_json(&client.reserve_ports(scope, &parse(request)?)?)),
+            "rehearse" => Ok(to_json(&client.rehearse(scope, &parse(request)?)?)),
             _ => Err(Error::invalid(format!("the core has no operation {operation}"), "")),
         })
     }

@@ -5,11 +5,26 @@ from __future__ import annotations
 from runward import _fields, _requests, _restart
 from runward._fields import table
 from runward._ops import Op
+from runward._project import find_project
+from runward._results import State, Status
 from runward._service import Ref
+from runward._stacks import down, readiness, up
 from runward.mcp import arguments, replies, runs
-from runward.mcp.tool import RUNS_CODE, Call, Tool
+from runward.mcp.budget import RESULT_BYTES, clip
+from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
+from runward.mcp.tool import RUNS_CODE, STOPS, Call, Tool
 
 _RESTART_WAIT_S = 1.0
+_UP_WAIT_S = 45.0
+_PROJECT = _fields.PROGRAM["cwd"]._replace(help="A directory of the project.")
+_SERVICES = array_of(
+    object_of(
+        {**each(STRING, ("name", "run_id", "state")), "ready": BOOLEAN, "port": INTEGER},
+        "name",
+        "run_id",
+        "state",
+    )
+)
 
 
 def _restart_run(call: Call) -> Op[dict[str, object]]:
@@ -28,6 +43,48 @@ def _restart_run(call: Call) -> Op[dict[str, object]]:
     return (yield from replies.output_reply(call, output, polling))
 
 
+def _directory(call: Call) -> str | None:
+    given = call.pick(["cwd"])
+    return str(given["cwd"]) if given else None
+
+
+def _service_row(name: str, status: Status) -> dict[str, object]:
+    fields = status.to_json()
+    shown = ("run_id", "state", "port", "outcome", "exit_code", "signal", "warnings")
+    return {"name": name, **{key: fields[key] for key in shown if key in fields}}
+
+
+def _stack_up(call: Call) -> Op[dict[str, object]]:
+    project, names = find_project(_directory(call)), call.pick(["services"]).get("services")
+    stack = yield from up.submit(call.service, project, names, call.deadline)
+    standings = yield from readiness.await_all(stack, call.seconds("wait_s", _UP_WAIT_S))
+
+    room = RESULT_BYTES // 4 // max(sum(bool(each.last_lines) for each in standings), 1)
+    rows = []
+    for standing in standings:
+        row = _service_row(standing.name, standing.status) | {"ready": standing.is_up}
+        if standing.name not in stack.started:
+            row["reused"] = True
+        if standing.has_failed:
+            row["error"] = clip(standing.describe(), max(room, 100))
+        if standing.last_lines:
+            row["last_lines"] = clip(standing.last_lines, room)
+        rows.append(row)
+
+    is_ready = all(standing.is_up for standing in standings)
+    reply: dict[str, object] = {"ready": is_ready, "workspace": project.workspace, "services": rows}
+    return reply | {"stopped": stack.stopped} if stack.stopped else reply
+
+
+def _stack_down(call: Call) -> Op[dict[str, object]]:
+    project = down.find_stack(call.service, _directory(call))
+    stopped = yield from down.down(call.service, project, call.deadline)
+    return {
+        "down": all(status.state is State.FINISHED for status in stopped.values()),
+        "services": [_service_row(name, status) for name, status in stopped.items()],
+    }
+
+
 TOOLS = [
     Tool(
         name="run_restart",
@@ -42,5 +99,24 @@ TOOLS = [
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
         handler=_restart_run,
+    ),
+    Tool(
+        name="stack_up",
+        description=(
+            "Start the services of a project's runward.toml or Procfile, and wait until they are"
+            " ready. Repeat it freely: only what has changed or ended is started anew."
+        ),
+        fields=table(_PROJECT, up.SERVICES, arguments.wait_field(_UP_WAIT_S)),
+        output=object_of({"ready": BOOLEAN, "services": _SERVICES}, "ready", "services"),
+        annotations=RUNS_CODE,
+        handler=_stack_up,
+    ),
+    Tool(
+        name="stack_down",
+        description="Stop a project's services, dependants first. If down is false, repeat it.",
+        fields=table(_PROJECT),
+        output=object_of({"down": BOOLEAN, "services": _SERVICES}, "down", "services"),
+        annotations=STOPS,
+        handler=_stack_down,
     ),
 ]

@@ -12,6 +12,7 @@ mod observe;
 mod pool;
 mod read;
 mod restart;
+mod stack;
 mod start;
 mod step;
 mod stop;

@@ -9,10 +9,9 @@ use super::step::{Operation, Step, has_passed, to_json};
 use super::watch::Watcher;
 use crate::error::Code;
 use crate::ids::Scope;
-use crate::spec::{Port, RunSpec, seconds};
+use crate::spec::{RunSpec, seconds};
 use crate::status::{RunStatus, State, Status};
 use crate::store::control::Action;
-use crate::store::ports::Ports;
 use crate::store::run::Attempt;
 use crate::{Error, Result};
 
@@ -108,12 +107,4 @@ impl Operation for Restart {
     }
 
     fn close(&mut self, _: &Client) {}
-}
-
-impl Client {
-    /// The port that a run of this name has, or will get for `port="auto"`.
-    pub fn reserve_port(&self, scope: &Scope, name: &str) -> Result<u16> {
-        self.home.prepare()?;
-        Ports::lock(&self.home)?.lease(Port::AUTO, &scope.place, Some(name), None)
-    }
 }

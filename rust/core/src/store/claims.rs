@@ -53,9 +53,13 @@ pub fn latest_holder(home: &Home, bytes: &[u8]) -> Option<Holder> {
 
 /// The id of the newest run with this name.
 pub fn resolve_name(home: &Home, place: &Place, name: &str) -> Result<Option<String>> {
+    Ok(name_holder(home, place, name)?.map(|holder| holder.id))
+}
+
+pub fn name_holder(home: &Home, place: &Place, name: &str) -> Result<Option<Holder>> {
     let path = path(home, place, Purpose::Name, name);
     let bytes = if_present(std::fs::read(&path)).at("read", &path)?.unwrap_or_default();
-    Ok(latest_holder(home, &bytes).map(|holder| holder.id))
+    Ok(latest_holder(home, &bytes))
 }
 
 /// Keeps every other process from deciding about the same word until it is dropped.

@@ -1,0 +1,102 @@
+"""The text of a stack file, and the line on which each thing in it is written."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import tomllib
+from collections.abc import Iterator
+from typing import Any
+
+from runward._decoding import decode_file
+from runward._errors import Error, InvalidArgumentError, LimitExceededError
+
+_MOST_BYTES = 64 << 10
+#: How far a value that spans lines is followed, in the search for a key.
+_LONGEST_VALUE_LINES = 100
+
+
+class Source:
+    def __init__(self, path: str) -> None:
+        try:
+            with open(path, "rb") as file:
+                content = file.read(_MOST_BYTES + 1)
+        except OSError as error:
+            message = f"cannot read {path}: {error.strerror}"
+            raise InvalidArgumentError(message, "Check its permissions.") from None
+        if len(content) > _MOST_BYTES:
+            message = f"{path} is over {_MOST_BYTES >> 10} KiB"
+            raise LimitExceededError(message, "Move long commands into scripts.")
+
+        self.path = path
+        self.lines = decode_file(path, content).split("\n")
+
+    @contextlib.contextmanager
+    def at(self, *keys: str) -> Iterator[None]:
+        """Gives any error inside it the line of this key."""
+        try:
+            yield
+        except Error as error:
+            service = f"service {keys[1]!r:.80}: " if keys[0] == "services" and keys[1:] else ""
+            problem = error.message.replace("unknown argument", "unknown key")
+            message = f"{self.path}, line {self.line_of(keys)}: {service}{problem}"
+            raise type(error)(message, error.hint) from None
+
+    def line_of(self, keys: tuple[str, ...]) -> int:
+        raise NotImplementedError
+
+    def values(self) -> dict[str, Any]:
+        """The content, in the shape of a `runward.toml`."""
+        raise NotImplementedError
+
+
+class Toml(Source):
+    def values(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads("\n".join([*self.lines, ""]))
+        except (ValueError, RecursionError) as error:
+            hint = (
+                "It must be TOML. Text goes in straight quotes: \"...\", or '...' if it has a \\."
+            )
+            problem = str(error).replace("end of document", f"line {len(self.lines)}, the end")
+            raise InvalidArgumentError(f"{self.path}: {problem}", hint) from None
+
+    def line_of(self, keys: tuple[str, ...]) -> int:
+        """tomllib keeps no positions, so find the shortest start of the file that has the key."""
+        counts = range(1, len(self.lines))
+        return 1 + bisect.bisect_left(counts, True, key=lambda count: self._has(keys, count))
+
+    def _has(self, keys: tuple[str, ...], count: int) -> bool:
+        for end in range(count, count + _LONGEST_VALUE_LINES):
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                table = tomllib.loads("\n".join(self.lines[:end]))
+                for key in keys:
+                    if key not in table:
+                        return False
+                    table = table[key]
+                return True
+        return True
+
+
+class Procfile(Source):
+    def values(self) -> dict[str, Any]:
+        self._numbers: dict[str, int] = {}
+        services = {}
+        for number, line in enumerate(map(str.strip, self.lines), 1):
+            if not line or line.startswith("#"):
+                continue
+
+            name, colon, command = map(str.strip, line.partition(":"))
+            if not colon or not name.replace("-", "_").replace("_", "a").isalnum():
+                hint = "Write NAME: COMMAND on one line, or begin a comment with #."
+                raise InvalidArgumentError(f"{self.path}, line {number}: it is no entry", hint)
+            if name in services:
+                problem = f"{name!r:.80} is also on line {self._numbers[name]}"
+                raise InvalidArgumentError(f"{self.path}, line {number}: {problem}", "Rename one.")
+
+            self._numbers[name] = number
+            services[name] = {"command": command, "port": "auto"}
+        return {"services": services}
+
+    def line_of(self, keys: tuple[str, ...]) -> int:
+        return self._numbers[keys[1]] if keys[1:] else 1

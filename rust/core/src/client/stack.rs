@@ -1,0 +1,53 @@
+//! What `up` needs to know before it stops or starts anything.
+
+use serde::{Deserialize, Serialize};
+
+use super::Client;
+use super::start::RunRequest;
+use crate::Result;
+use crate::ids::Scope;
+use crate::spec::{Port, fingerprint};
+use crate::status::Status;
+use crate::store::claims;
+use crate::store::ports::Ports;
+
+#[derive(Deserialize)]
+pub struct PortsRequest {
+    names: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Reserved {
+    ports: Vec<u16>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Rehearsal {
+    /// The newest run of the request's name.
+    status: Option<Status>,
+    is_same_request: bool,
+}
+
+impl Client {
+    /// The port that a run of each name has, or will get for `port="auto"`.
+    pub fn reserve_ports(&self, scope: &Scope, request: &PortsRequest) -> Result<Reserved> {
+        self.home.prepare()?;
+        let mut leases = Ports::lock(&self.home)?;
+        let reserve = |name: &String| leases.lease(Port::AUTO, &scope.place, Some(name), None);
+        Ok(Reserved { ports: request.names.iter().map(reserve).collect::<Result<_>>()? })
+    }
+
+    /// What a start would find under its name. Nothing is started.
+    pub fn rehearse(&self, scope: &Scope, request: &RunRequest) -> Result<Rehearsal> {
+        let name = request.spec.name.as_deref().unwrap_or_default();
+        let Some(holder) = claims::name_holder(&self.home, &scope.place, name)? else {
+            return Ok(Rehearsal::default());
+        };
+
+        let found = self.find(scope, &holder.id)?;
+        Ok(Rehearsal {
+            status: found.map(|run| self.describe(&run)).transpose()?,
+            is_same_request: holder.request == fingerprint(&request.spec.canonical()),
+        })
+    }
+}
