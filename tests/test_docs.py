@@ -14,7 +14,13 @@ from support.mcp_client import serve
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = ["README.md", "docs/python.md", "docs/endings.md", "docs/services.md"]
+WITH_EXAMPLES = [
+    "README.md",
+    "docs/python.md",
+    "docs/endings.md",
+    "docs/services.md",
+    "docs/agents.md",
+]
 
 
 def blocks(page, language):
@@ -43,7 +49,7 @@ def test_a_shell_session_prints_what_is_shown(session, tmp_path):
 
 def test_the_host_settings_start_the_server():
     (settings,) = blocks("README.md", "json")
-    server = json.loads(settings)["mcpServers"]["runward"]
+    server = json.loads(settings)["servers"]["runward"]
     assert (Path(server["command"]).name, server["args"][0]) == ("runward", "mcp")
     with serve(*server["args"][1:]) as client:
         assert "run_start" in client.tools()

@@ -38,3 +38,13 @@ def test_a_name_is_looked_for_in_default_and_then_in_the_project(cli, sup, tmp_p
 
     sup.run(["echo", "default"], name="job")
     assert cli("logs", "job").stdout == "default\n"
+
+
+def test_ps_and_stop_say_what_other_workspaces_have_and_reach_it(cli, sup):
+    runs = [sup.start(["sleep", "30"], workspace=name) for name in ("one", "two")]
+    for command in (["ps"], ["stop", "--all"]):
+        assert "2 unfinished in other workspaces (one, two)" in cli(*command).stderr
+    runs.append(sup.start(["sleep", "30"]))
+    stopped = cli.json_lines("stop", "--all-workspaces")
+    assert {each["run_id"] for each in stopped} == {run.id for run in runs}
+    assert cli("ps").stderr == ""

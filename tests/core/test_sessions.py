@@ -61,6 +61,7 @@ CRASH = f"{sys.executable} -c 'import os; os.kill(os.getpid(), 11)'"
     "command",
     [
         "exit 7",
+        "printenv BASH_ENV",
         "false",
         "false; echo $?; true | false; echo ${PIPESTATUS[@]}",
         "echo one two; echo $_ $0 $# $-",

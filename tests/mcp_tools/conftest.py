@@ -53,6 +53,9 @@ def client(servers, era, workspace, home, monkeypatch):
             left += [sup.get_batch(status.id) for status in sup.list_batches(state="unfinished")]
             for work in left:
                 work.stop(kill_after_s=0)
+    # The next test is not to hear of this one's endings.
+    while "also_ended" in client.call("target_list"):
+        pass
     assert left == []
 
 

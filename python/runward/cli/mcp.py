@@ -13,17 +13,19 @@ from runward.cli import common
 
 @click.command()
 @click.option(
+    "--agent",
+    is_flag=True,
+    help="For a coding agent: fewer tools, short replies, and the project's own workspace.",
+)
+@click.option(
     "--tools",
     "sets",
-    default="core",
-    show_default=True,
     metavar="SET,SET",
-    help="Tool sets to serve: core, agent_runs, execute, submit, jobs, processes, or all.",
+    help="Tool sets to serve: core (the default), services, agent_runs, execute, submit, jobs,"
+    " processes, or all.",
 )
 @click.option("--tool-prefix", default="", metavar="P", help="Goes before every tool's name.")
-@click.option(
-    "--workspace", default="default", metavar="NAME", help="For calls that name no workspace."
-)
+@click.option("--workspace", metavar="NAME", help="For calls that name no workspace.")
 @click.option(
     "--allow-target",
     "allowed",
@@ -36,9 +38,10 @@ from runward.cli import common
 )
 @click.option("--read-only", is_flag=True, help="Let callers list, poll and wait, and no more.")
 def mcp(
-    sets: str,
+    agent: bool,
+    sets: str | None,
     tool_prefix: str,
-    workspace: str,
+    workspace: str | None,
     allowed: tuple[str, ...],
     address: str | None,
     read_only: bool,
@@ -54,7 +57,9 @@ def mcp(
     from runward.mcp.sets import select_tools
     from runward.mcp.stdio import serve_stdio
 
-    service = HostedService(workspace=workspace, allowed_targets=allowed or None)
+    if workspace is None:
+        workspace = (common.project_workspace() if agent else None) or "default"
+    service = HostedService(workspace=workspace, allowed_targets=allowed or None, agent=agent)
     with contextlib.closing(service):
         # All of the settings are read now, so that any mistake stops the server.
         settings = load_settings(service.home)
@@ -62,7 +67,8 @@ def mcp(
         service.guard = Guard(service.home, policy, read_only=read_only)
         for name in (*allowed, *service.registry.names()):
             service.registry.get(name)
-        tools = select_tools(sets.split(","), service.mcp_settings, tool_prefix)
+        chosen = None if sets is None else sets.split(",")
+        tools = select_tools(chosen, service.mcp_settings, tool_prefix, for_agent=agent)
         for warning in policy.warnings():
             common.note(warning)
         if address is None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 import click
 
-from runward import _fields
-from runward._errors import Error
+from runward import _elsewhere, _fields
+from runward._errors import Error, TargetUnreachableError
 from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Process, Status
 from runward._service import Ref, S, Service
@@ -61,16 +63,22 @@ def ps(
     if (state and work_id) or (filter and not work_id):
         raise click.UsageError("--state narrows the list of work, and --filter a batch's tasks.")
     is_complete = True
+    elsewhere: Counter[str] = Counter()
     with common.open_service(workspace) as service:
         found: list[Status | BatchStatus] = []
         if work_id is None:
-            workspaces: Sequence[str | None] = [None]
-            if all_workspaces:
-                workspaces = sorted({"default", *service.workspaces()})
             for name in service.registry.names() if all_targets else [target]:
                 try:
+                    workspaces: Sequence[str | None] = [None]
+                    if all_workspaces:
+                        workspaces = run_blocking(_elsewhere.all_workspaces(service, name))
                     for each in map(service.within, workspaces):
                         found += run_blocking(_select(each, name, state, limit, no_limit))
+                    if not all_workspaces:
+                        with contextlib.suppress(TargetUnreachableError):
+                            elsewhere.update(
+                                run_blocking(_elsewhere.unfinished_elsewhere(service, name))
+                            )
                 except Error as error:
                     if not all_targets:
                         raise
@@ -91,8 +99,19 @@ def ps(
     else:
         rows = [[each.id, wording.brief(each), _elapsed(each), _command(each)] for each in found]
         common.print_table(("ID", "STATUS", "TIME", "COMMAND"), rows)
+    note_elsewhere(elsewhere, "lists")
     if not is_complete:
         raise SystemExit(1)
+
+
+def note_elsewhere(counts: Mapping[str, int], verb: str) -> None:
+    if counts:
+        sys.stdout.flush()
+        names = ", ".join(sorted(counts)[:3]) + (", ..." if len(counts) > 3 else "")
+        total = sum(counts.values())
+        common.note(
+            f"{total} unfinished in other workspaces ({names}); --all-workspaces {verb} them"
+        )
 
 
 def list_work(

@@ -8,24 +8,27 @@ from typing import Any, NoReturn
 import click
 
 from runward import _fields
+from runward._elsewhere import unfinished_elsewhere
 from runward._errors import Error
 from runward._ops import run_blocking
 from runward._results import State, Status
 from runward._service import Ref
 from runward.cli import common, endings, flags, wording
-from runward.cli.ps import list_work
+from runward.cli.ps import list_work, note_elsewhere
 from runward.cli.wait import await_each
 
 
 @click.command()
 @click.argument("ids", metavar="ID...", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="All unfinished work of the workspace.")
+@click.option("--all-workspaces", is_flag=True, help="All unfinished work of every workspace.")
 @flags.options(_fields.STOP)
 @flags.whereabouts
 @common.json_option
 def stop(
     ids: tuple[str, ...],
     everything: bool,
+    all_workspaces: bool,
     workspace: str | None,
     target: str | None,
     as_json: bool,
@@ -35,6 +38,9 @@ def stop(
 
     Exit code 0 means that all of them are finished. Otherwise the stop goes on without us.
     """
+    everything = everything or all_workspaces
+    if all_workspaces and workspace is not None:
+        raise click.UsageError("Give either --workspace or --all-workspaces.")
     if bool(ids) == everything:
         raise click.UsageError("Give either the ids to stop, or --all.")
     order = _fields.check_all(_fields.STOP, values)
@@ -44,7 +50,12 @@ def stop(
     with common.open_service(workspace) as service:
         refs = [Ref(each, target) for each in ids]
         if everything:
-            work = run_blocking(list_work(service, target, "unfinished", None))
+            elsewhere = run_blocking(unfinished_elsewhere(service, target))
+            work = []
+            for name in (None, *(elsewhere if all_workspaces else ())):
+                work += run_blocking(list_work(service.within(name), target, "unfinished", None))
+            if not all_workspaces:
+                note_elsewhere(elsewhere, "stops")
             # Queues go first, or they would move up as running work makes room.
             work.sort(key=lambda each: (each.state is not State.QUEUED, isinstance(each, Status)))
             refs = [Ref.of(each) for each in work]

@@ -55,6 +55,7 @@ _PROGRAM = described(
     argv="Program and arguments; no shell.",
     command="Or a line for bash -c.",
     env="Added variables.",
+    env_file="A dotenv file.",
     name="Usable as its id.",
     timeout_s="Deadline; 0 for none.",
     idle_timeout_s="Longest silence allowed.",
@@ -69,6 +70,7 @@ _PROGRAM = described(
     max_memory_mb="For the tree.",
     max_cpu_s="For the tree.",
 )
+_SESSION = table(_fields.SESSION._replace(help="Keeps cd and exports."))
 _SERVICE = described(
     _fields.SERVICE,
     restart="When it ends.",
@@ -87,7 +89,7 @@ _SERVICE = described(
 _READ = described(
     _fields.READ,
     cursor="The last one, for what is new.",
-    view="summary (default): head, tail. page: all, in order. screen: of a pty.",
+    view="summary (default): both ends. page: all, in order. screen: of a pty.",
     grep="Regex: matching lines, with context.",
 )
 #: For calls that read as a second job, and leave the explaining to those that poll.
@@ -99,7 +101,7 @@ _VIEWING = described(
 POLL = waits(0) | _READ | PLACE
 PAGE_CURSOR = _fields.CURSOR._replace(help="Next page.")
 LISTING = (
-    described(_fields.LIST, state="Only these.", limit="At most.")
+    described(_fields.LIST, state="Only these.", name="Only this.", limit="At most.")
     # It holds a position on each target, so it can outgrow a word.
     | table(PAGE_CURSOR._replace(kind="text"))
     | described(PLACE, workspace="Which to list.", target="Default: all.")
@@ -125,4 +127,4 @@ ENDINGS = {
 
 
 def start_fields(wait_s: float) -> dict[str, Field]:
-    return _PROGRAM | _SERVICE | PLACEMENT | waits(wait_s) | _VIEWING
+    return _PROGRAM | _SESSION | _SERVICE | PLACEMENT | waits(wait_s) | _VIEWING

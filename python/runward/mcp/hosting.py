@@ -9,7 +9,9 @@ from typing import Any
 from mcp.server import Server
 
 from runward.guard.service import Caller, GuardedService
+from runward.mcp import agent
 from runward.mcp.elicitation import elicit_approval
+from runward.mcp.postscripts import add_postscripts
 from runward.mcp.server import Context, Wrapper, build_server
 from runward.mcp.service import AgentService
 from runward.mcp.tasks import Tasks
@@ -29,15 +31,21 @@ def build_hosted_server(
     def service_for(ctx: Context) -> HostedService:
         tool = (ctx.params or {}).get("name") if ctx.method == "tools/call" else None
         caller = caller_of(ctx)._replace(tool=tool, stops_everything=tool in stop_everything)
-        return service.for_caller(caller)
+        return service.for_caller(caller).for_call((caller.account, caller.client))
 
     guard = service.guard
     wait = next((tool for tool in tools if tool.name == "run_wait"), None)
     tasks = wait and Tasks(service.home, wait, service_for)
-    wrappers: list[Wrapper] = [tasks.wrap_call] if tasks else []
+    wrappers: list[Wrapper] = [add_postscripts, *([tasks.wrap_call] if tasks else [])]
     if guard.policy.elicitation:
         wrappers.append(partial(elicit_approval, guard.approvals))
-    server = build_server(tools, service_for, wrappers=wrappers, list_only_reads=guard.read_only)
+    server = build_server(
+        tools,
+        service_for,
+        wrappers=wrappers,
+        list_only_reads=guard.read_only,
+        instructions=agent.instructions(tools) if service.is_agent else None,
+    )
     if tasks:
         tasks.add_to(server)
     return server

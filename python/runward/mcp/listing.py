@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
+import contextlib
 import heapq
 import itertools
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from runward._errors import Error
-from runward._ops import Op, deadline_after, run_blocking, wait_for_future
+from runward._elsewhere import page_of_all, unfinished_elsewhere
+from runward._errors import Error, TargetUnreachableError
+from runward._ops import Op, deadline_after, wait_for_future
 from runward._results import BatchStatus, Page, Status
-from runward._service import Service
 from runward.mcp import replies
+from runward.mcp.background import in_background
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of, take
 from runward.mcp.schemas import NUMBER, STRING, array_of, each, object_of
 from runward.mcp.tool import Call
@@ -45,9 +44,11 @@ class _Source(NamedTuple):
     kind: str
     position: str = ""
 
-    def read(self, service: Service, state: str | None, limit: int) -> Op[Page[Any]]:
-        given = {"state": state, "limit": limit, "cursor": self.position or None}
-        return service.listing(_KINDS[self.kind], given, self.target)
+    def read(self, call: Call, limit: int) -> Op[Page[Any]]:
+        given = call.pick(("state", "name")) | {"limit": limit, "cursor": self.position or None}
+        if call.arguments.get("all_workspaces"):
+            return page_of_all(call.service, _KINDS[self.kind], given, self.target)
+        return call.service.listing(_KINDS[self.kind], given, self.target)
 
 
 def _sources(call: Call, kinds: Sequence[str]) -> list[_Source]:
@@ -61,26 +62,11 @@ def _sources(call: Call, kinds: Sequence[str]) -> list[_Source]:
     return [_Source(target, kind) for target in targets for kind in kinds]
 
 
-def _in_background(op: Op[Page[Any]]) -> Future[Page[Any]]:
-    # The thread outlives our patience, so a slow connection is ready for the next call.
-    future: Future[Page[Any]] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(run_blocking(op))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return future
-
-
 def _read_all(call: Call, sources: list[_Source], limit: int) -> Op[dict[_Source, Page[Any]]]:
     """Leaves out the sources on another machine that was not asked for and does not answer."""
-    service, state = call.service, call.arguments.get("state")
     needed = ("local", call.arguments.get("target"))
     optional = {
-        source: _in_background(source.read(service, state, limit))
+        source: in_background(source.read(call, limit))
         for source in sources
         if source.target not in needed
     }
@@ -88,7 +74,7 @@ def _read_all(call: Call, sources: list[_Source], limit: int) -> Op[dict[_Source
     pages = {}
     for source in sources:
         if source not in optional:
-            pages[source] = yield from source.read(service, state, limit)
+            pages[source] = yield from source.read(call, limit)
         elif (yield from wait_for_future(optional[source], until)) and not isinstance(
             optional[source].exception(), Error
         ):
@@ -96,8 +82,19 @@ def _read_all(call: Call, sources: list[_Source], limit: int) -> Op[dict[_Source
     return pages
 
 
-def _row(status: Status | BatchStatus, id_names: Sequence[str]) -> dict[str, object]:
+def _count_elsewhere(call: Call, targets: Iterable[str]) -> Op[int]:
+    count = 0
+    for target in targets:
+        # A target that is away may have answered the listing from its copies.
+        with contextlib.suppress(TargetUnreachableError):
+            count += sum((yield from unfinished_elsewhere(call.service, target)).values())
+    return count
+
+
+def _row(call: Call, status: Status | BatchStatus, id_names: Sequence[str]) -> dict[str, object]:
     row = dict.fromkeys(id_names, status.id) | replies.brief_reply(status, *_ROW)
+    if call.arguments.get("all_workspaces"):
+        row["workspace"] = status.workspace
     if "error" in row:
         row["error"] = clip(str(row["error"]), 120)
     return row | {"age_s": round(max((datetime.now(UTC) - status.created_at).total_seconds(), 0))}
@@ -117,6 +114,10 @@ def list_work(
     reply: dict[str, object] = {**listed}
     if silent := sorted({source.target for source in sources if source not in pages}):
         reply["unreachable"] = silent
+    if not call.arguments.get("all_workspaces") and (
+        elsewhere := (yield from _count_elsewhere(call, {source.target for source in pages}))
+    ):
+        reply["unfinished_elsewhere"] = elsewhere
 
     newest_first = heapq.merge(
         *([(source, status) for status in page.items] for source, page in pages.items()),
@@ -125,7 +126,7 @@ def list_work(
     )
     found = list(itertools.islice(newest_first, limit))
     room = RESULT_BYTES - size_of(reply) - PAGING_BYTES - sum(len(s.target) + 40 for s in pages)
-    rows = take((_row(status, id_names) for _, status in found), room)
+    rows = take((_row(call, status, id_names) for _, status in found), room)
     shown = dict.fromkeys(pages, 0)
     for (source, status), row in zip(found, rows, strict=False):
         shown[source] += 1
@@ -139,7 +140,7 @@ def list_work(
             continue
         if shown[source] < len(page.items):
             # Only a target knows its positions, so ask it for a page that ends where ours did.
-            page = yield from source.read(call.service, call.arguments.get("state"), shown[source])
+            page = yield from source.read(call, shown[source])
         if page.cursor:
             rest.append(source._replace(position=page.cursor))
     if rest:

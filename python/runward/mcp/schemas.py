@@ -52,4 +52,6 @@ def _properties(fields: Mapping[str, Field | TaskList]) -> dict[str, object]:
 
 
 def input_schema(tool: Tool) -> dict[str, object]:
-    return object_of(_properties(tool.fields), *tool.required) | {"additionalProperties": False}
+    listed = {name: field for name, field in tool.fields.items() if name not in tool.unlisted}
+    schema = object_of(_properties(listed), *tool.required)
+    return schema if tool.unlisted else schema | {"additionalProperties": False}

@@ -127,6 +127,7 @@ def build_server(
     *,
     wrappers: Sequence[Wrapper] = (),
     list_only_reads: bool = False,
+    instructions: str | None = None,
 ) -> Server[Any]:
     """`service_for` gives each call its service. The first of `wrappers` is the outermost."""
     by_name = {tool.served_name: tool for tool in tools}
@@ -160,7 +161,7 @@ def build_server(
     return Server(
         "runward",
         version=__version__,
-        instructions=_INSTRUCTIONS,
+        instructions=instructions or _INSTRUCTIONS,
         get_tool_input_schema=lambda name: listed[name].input_schema if name in listed else None,
         on_list_tools=list_tools,
         on_call_tool=answer,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from runward import _fields, _requests
+from runward._errors import Error
 from runward._fields import Field, table
-from runward._settings import load_settings
+from runward._settings import Section, load_settings
 
 #: In an interpreter's arguments, where the code goes. Without it, the code goes last.
 CODE = "{code}"
@@ -15,16 +17,33 @@ _LANGUAGES = {
     "node": ["node", f"--eval={CODE}"],
 }
 _FIELDS = table(Field("default_timeout_s", "number", "The deadline of runs that give none."))
+#: These say which run it is, or where, and no two calls could share them.
+_NO_DEFAULT = ("argv", "command", "name", *_fields.PLACEMENT)
 
 
 class McpSettings(NamedTuple):
     default_timeout_s: float | None
     languages: dict[str, list[str]]
+    #: Checked run fields.
+    defaults: dict[str, Any]
 
 
 def load_mcp_settings(home: str) -> McpSettings:
     section = load_settings(home).section("mcp")
-    values = section.read(_FIELDS, tables=("languages",))
+    values = section.read(_FIELDS, tables=("languages", "defaults"))
     added = section.section("languages")
     languages = added.read({name: Field(name, "argv", "") for name in added.values})
-    return McpSettings(values.get("default_timeout_s"), _LANGUAGES | languages)
+    defaults = _read_defaults(section.section("defaults"))
+    timeout_s = defaults.pop("timeout_s", values.get("default_timeout_s"))
+    return McpSettings(timeout_s, _LANGUAGES | languages, defaults)
+
+
+def _read_defaults(section: Section) -> dict[str, Any]:
+    for name in section.values.keys() & _NO_DEFAULT:
+        raise section.mistake(name, f"{name} cannot have a default", "Each call gives its own.")
+    defaults = section.read({n: field for n, field in _fields.RUN.items() if n not in _NO_DEFAULT})
+    try:
+        _requests.check_run({**section.values, "argv": ["true"]})
+    except Error as error:
+        raise section.mistake(None, error.message, error.hint) from None
+    return defaults

@@ -69,6 +69,8 @@ class Arguments(TypedDict, total=False):
     cursor: str
     limit: float
     state: str
+    name: str
+    all_workspaces: bool
     filter: str
     ids: list[str]
     mode: str
@@ -123,8 +125,10 @@ class Tool:
     description: str
     fields: Mapping[str, Field | TaskList]
     required: tuple[str, ...] = ()
+    #: Fields that a call may give, and that the schema leaves out.
+    unlisted: tuple[str, ...] = ()
     #: The JSON Schema of a result.
-    output: dict[str, object]
+    output: dict[str, object] | None
     annotations: Annotations
     handler: Handler
     prefix: str = ""

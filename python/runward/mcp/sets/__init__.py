@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from runward._errors import InvalidArgumentError
+from runward.mcp import agent
 from runward.mcp.sets import (
     agent_runs,
     core_batches,
@@ -34,9 +35,12 @@ _SETS: dict[str, Callable[[McpSettings, str], list[Tool]]] = {
 }
 
 
-def select_tools(sets: Iterable[str], settings: McpSettings, prefix: str = "") -> list[Tool]:
+def select_tools(
+    sets: Iterable[str] | None, settings: McpSettings, prefix: str = "", *, for_agent: bool = False
+) -> list[Tool]:
     """The tools of the named sets, where `all` is every set, under their prefixed names."""
-    chosen = {name.strip() for name in sets} - {""}
+    usual = ["core", "services"] if for_agent else ["core"]
+    chosen = {name.strip() for name in (usual if sets is None else sets)} - {""}
     if not chosen or not chosen <= {*_SETS, "all"}:
         unknown = min(chosen - {*_SETS, "all"}, default="")
         hint = f"Choose from {', '.join(_SETS)} and all, with commas between them."
@@ -47,6 +51,9 @@ def select_tools(sets: Iterable[str], settings: McpSettings, prefix: str = "") -
         if not chosen.isdisjoint((name, "all"))
         for tool in make(settings, prefix)
     ]
+    if for_agent:
+        tools = [agent.for_agent(tool) for tool in tools if sets or tool.name in agent.TOOL_NAMES]
+
     room = _LONGEST_NAME - max(len(tool.name) for tool in tools)
     if not re.fullmatch(rf"[A-Za-z0-9_-]{{0,{room}}}", prefix):
         hint = f"With these tools, use at most {room} letters, digits, _ and -."

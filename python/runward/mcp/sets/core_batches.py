@@ -91,7 +91,7 @@ def _stop(call: Call) -> Op[dict[str, object]]:
 
 
 _TASKS = TaskList(
-    "Each takes any run_start field.",
+    "Each takes the fields marked Per task, too.",
     arguments.described(
         {name: _fields.TASK[name] for name in ("argv", "command", "name", "depends_on")},
         argv="No shell.",

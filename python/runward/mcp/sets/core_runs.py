@@ -8,7 +8,7 @@ from runward._fields import Field, table
 from runward._ops import Op
 from runward._results import State, TargetInfo
 from runward._service import Ref
-from runward.mcp import arguments, listing, replies, runs
+from runward.mcp import arguments, listing, replies, runs, stops
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of, take
 from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
 from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, Tool
@@ -139,16 +139,20 @@ TOOLS = [
             "End a run's whole process tree: TERM, then KILL. If not acknowledged, the stop goes"
             " on. An ended run is unchanged."
         ),
-        fields=_RUN_ID | arguments.STOP,
-        required=("run_id",),
-        output=replies.stopped_schema(),
+        fields=_RUN_ID | table(Field("ids", "words", "Or several, batches too.")) | arguments.STOP,
+        output=object_of(
+            replies.RUN_PROPERTIES
+            | replies.STOP_PROPERTIES
+            | {"statuses": array_of(object_of(replies.RUN_PROPERTIES))},
+            "acknowledged",
+        ),
         annotations=STOPS,
-        handler=lambda call: runs.stop_and_report(call, "run_id"),
+        handler=stops.stop,
     ),
     Tool(
         name="run_list",
         description="Find runs and batches, ended ones too, newest first.",
-        fields=arguments.LISTING,
+        fields=arguments.LISTING | table(Field("all_workspaces", "boolean", "List them all.")),
         output=listing.schema("runs", "batches"),
         annotations=READS,
         handler=lambda call: listing.list_work(call, ("runs", "batches")),

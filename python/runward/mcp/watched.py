@@ -1,0 +1,182 @@
+"""`also_ended`: each client's unfinished work, and the endings that no reply has told it of."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NamedTuple
+
+from runward._errors import Error, NotFoundError
+from runward._hints import LastReads
+from runward._ops import Op, deadline_after, wait_for_future
+from runward._results import BatchStatus, State, Status, id_of
+from runward._service import Ref, Service
+from runward.mcp.background import in_background
+from runward.mcp.budget import clip, size_of
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
+#: Each costs every reply a look at its record. Past this, the longest unseen is let go.
+_MOST_WATCHED = 512
+_MOST_ROWS = 5
+_TAIL_BYTES = 2000
+_LINE_BYTES = 160
+#: How long a reply waits for another machine. A later answer goes with a later reply.
+_PATIENCE_S = 0.05
+_ATTEMPT_MARK = "[runward: attempt "
+
+Row = dict[str, object]
+
+
+class Sighting(NamedTuple):
+    target: str
+    attempt: int = 1
+
+
+class Sightings:
+    """The work that one call started, or found unfinished."""
+
+    def __init__(self) -> None:
+        self.work: dict[str, Sighting] = {}
+        #: What a start returned in place of new work.
+        self.reused: set[str] = set()
+        self.stopped: set[str] = set()
+        self.finished: set[str] = set()
+
+    def saw(self, status: wire.Status, target: str) -> None:
+        attempt = 1 if "batch_id" in status else status.get("attempt", 1)
+        if status.get("state") != "finished":
+            self.work[id_of(status)] = Sighting(target, attempt)
+            return
+        self.finished.add(id_of(status))
+        if kept := status.get("leftovers_run_id"):
+            self.work[str(kept)] = Sighting(target)
+
+
+class _Ending(NamedTuple):
+    row: Row
+    #: What is to be watched from here on: its next attempt, or its kept leftovers.
+    successors: dict[str, Sighting]
+
+
+class Client:
+    """What one client has been shown. It lasts as long as the server."""
+
+    def __init__(self) -> None:
+        self.last_reads = LastReads()
+        self._watched: dict[str, Sighting] = {}
+        self._remote: dict[tuple[str, Sighting], Future[_Ending | None]] = {}
+
+    def note(self, sightings: Sightings, reply: Mapping[str, object]) -> None:
+        """Watches what a call saw, but for what its reply shows to be over."""
+        shown = dict(_statuses_in(reply))
+        for work_id, sighting in sightings.work.items():
+            earlier = self._watched.pop(work_id, sighting)
+            self._watched[work_id] = sighting if work_id in shown else earlier
+
+        # A reply may only count what the call stopped, and a batch's end is that of its tasks.
+        over = {work_id for work_id, status in shown.items() if status["state"] == "finished"}
+        if reply:
+            over |= sightings.stopped & sightings.finished
+        for work_id in [each for each in self._watched if over & {each, each.partition("/")[0]}]:
+            del self._watched[work_id]
+        for work_id in list(self._watched)[:-_MOST_WATCHED]:
+            del self._watched[work_id]
+
+    def also_ended(self, service: Service, room: int) -> Op[Row]:
+        """Fields for a reply. Endings that do not fit in `room` bytes are kept for the next."""
+        found = yield from self._look(service)
+        rows: list[Row] = []
+        # Another call may have told of one while this one looked.
+        news = [each for each in found if self._watched.get(each[0]) == each[1]]
+        for work_id, _, ending in news[:_MOST_ROWS]:
+            if (room := room - size_of(ending.row) - 2) < 0:
+                break
+            rows.append(ending.row)
+            del self._watched[work_id]
+            self._watched |= ending.successors
+
+        fields = {"also_ended": rows, "also_ended_more": len(news) - len(rows)}
+        return {name: value for name, value in fields.items() if value}
+
+    def _look(self, service: Service) -> Op[list[tuple[str, Sighting, _Ending]]]:
+        watched = list(self._watched.items())
+        self._remote = {
+            (work_id, seen): self._remote.get((work_id, seen))
+            or in_background(_ending_of(service, work_id, seen))
+            for work_id, seen in watched
+            if seen.target != "local"
+        }
+        found, until = [], deadline_after(_PATIENCE_S)
+        for work_id, seen in watched:
+            try:
+                ending = None
+                if seen.target == "local":
+                    ending = yield from _ending_of(service, work_id, seen)
+                elif (asked := self._remote.get((work_id, seen))) and (
+                    yield from wait_for_future(asked, until)
+                ):
+                    self._remote.pop((work_id, seen), None)
+                    ending = asked.result()
+            except NotFoundError:
+                self._watched.pop(work_id, None)
+            except Error:
+                # It cannot be seen at present, which is no fault of the call being answered.
+                continue
+            if ending is not None:
+                found.append((work_id, seen, ending))
+        return found
+
+
+def _statuses_in(reply: Mapping[str, object]) -> Iterator[tuple[str, Mapping[str, object]]]:
+    rows = (value for value in reply.values() if isinstance(value, list))
+    for each in (reply, *itertools.chain.from_iterable(rows)):
+        if isinstance(each, Mapping) and (work_id := each.get("run_id") or each.get("batch_id")):
+            # The `execute` set has its own word for a state.
+            is_over = each.get("status") in ("completed", "failed", "cancelled")
+            if is_over or "state" in each:
+                yield str(work_id), {"state": "finished"} if is_over else each
+
+
+def _ending_of(service: Service, work_id: str, seen: Sighting) -> Op[_Ending | None]:
+    status = yield from service.status(Ref(work_id, seen.target))
+    is_over = status.state is State.FINISHED
+    if isinstance(status, BatchStatus):
+        names = ("batch_id", "name", "outcome", "succeeded", "failed")
+        return _Ending(_pick(status, *names), {}) if is_over else None
+    if not is_over and status.attempt <= seen.attempt:
+        return None
+
+    successors = {}
+    if is_over:
+        row = _pick(status, "run_id", "name", "outcome", "exit_code", "signal", "leftovers_run_id")
+        if status.leftovers_run_id:
+            successors[status.leftovers_run_id] = Sighting(seen.target)
+    else:
+        row = _pick(status, "run_id", "name", "state", "attempt")
+        row |= {"outcome": status.previous_outcome, "exit_code": status.previous_exit_code}
+        successors[work_id] = Sighting(seen.target, status.attempt)
+    row["last_line"] = yield from _last_line(service, status)
+    row["error"] = status.error and clip(status.error, _LINE_BYTES)
+    return _Ending({name: value for name, value in row.items() if value is not None}, successors)
+
+
+def _pick(status: Status | BatchStatus, *names: str) -> Row:
+    whole = status.to_json()
+    return {name: whole[name] for name in names if name in whole}
+
+
+def _last_line(service: Service, status: Status) -> Op[str | None]:
+    """Of the attempt that ended. After a failure, standard error is the likelier to say why."""
+    # Not `read`, after which the client would count as having been shown all of it.
+    output = yield from service._read(Ref.of(status), {"view": "tail", "max_bytes": _TAIL_BYTES})
+    streams = (output.stdout, output.stderr) if status.success else (output.stderr, output.stdout)
+    for text in streams:
+        if status.state is State.RUNNING:
+            text = text.rpartition(_ATTEMPT_MARK)[0]
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        if lines and not lines[-1].startswith(_ATTEMPT_MARK):
+            return clip(lines[-1], _LINE_BYTES)
+    return None
