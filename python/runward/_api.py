@@ -9,7 +9,7 @@ from typing import Literal, Self, Unpack
 
 from runward._cleanup import end
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
-from runward._following import Follower, output_from
+from runward._following import Follower
 from runward._handles import Handle, refs_of
 from runward._ops import run_blocking
 from runward._requests import (
@@ -97,9 +97,7 @@ class Run(Handle):
         offset: int = 0,
     ) -> bytes:
         """The exact bytes so far. If some were dropped: `OutputGapError`, unless `partial`."""
-        return run_blocking(
-            output_from(self._service, self._ref, stream, offset, skip_gaps=partial)
-        )
+        return run_blocking(self._service.output(self._ref, stream, partial=partial, offset=offset))
 
     def chunks(
         self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0

@@ -5,21 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from runward._errors import OutputGapError
-from runward._exact_output import OFFSET, STREAM, produced, read_all, read_chunk
+from runward._exact_output import OFFSET, STREAM, produced, read_chunk
 from runward._ops import Op, Wait
 from runward._results import BatchStatus, State, Status
 from runward._service import Ref, Service, expect
 
 #: A task's next attempt counts from nothing, so a wait for more than this one's bytes may not end.
 _TASK_LOOK_AGAIN_S = 1.0
-
-
-def output_from(
-    service: Service, ref: Ref, stream: str, offset: int, *, skip_gaps: bool
-) -> Op[bytes]:
-    status = expect(Status, (yield from service.status(ref)))
-    read = partial(service.read_bytes, Ref.of(status), stream)
-    return (yield from read_all(read, status, stream, offset, partial=skip_gaps))
 
 
 class Follower:

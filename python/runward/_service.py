@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -19,6 +20,8 @@ from runward._errors import (
     InvalidArgumentError,
     LimitExceededError,
 )
+from runward._exact_output import CHUNK_BYTES, STREAM, read_all
+from runward._failures import failure_of
 from runward._fields import check_all
 from runward._missing_program import about_missing_program, may_lack_program
 from runward._ops import Op, blocking, together
@@ -29,7 +32,6 @@ from runward._results import (
     Page,
     Process,
     Pruned,
-    RunFailedError,
     State,
     Status,
     StopResult,
@@ -48,9 +50,6 @@ if TYPE_CHECKING:
 
 Given = Mapping[str, Any]
 S = TypeVar("S", Status, BatchStatus)
-
-_CHUNK_BYTES = 4 << 20
-_STREAM = _fields.Field("stream", "choice", "", choices=("stdout", "stderr"))
 
 
 def expect(kind: type[S], status: Status | BatchStatus) -> S:
@@ -135,11 +134,8 @@ class Service(Router):
         values = {**vars(status), "reused": ref.id != asked.id or None}
         done = Completed._from_wire({}, **values, _streams=tuple(streams))
         if check and not done.success:
-            failure = RunFailedError(
-                f"{done.run_id} {done.describe_ending()}", "Its status is in `.status`."
-            )
-            failure.status = done
-            raise failure
+            is_merged = bool(fields.get("merge_output"))
+            raise (yield from failure_of(done, partial(self._read, ref), is_merged=is_merged))
         return done
 
     def start_batch(
@@ -352,14 +348,14 @@ class Service(Router):
         ref: Ref,
         stream: str,
         position: int,
-        limit: int = _CHUNK_BYTES,
+        limit: int = CHUNK_BYTES,
         *,
         spool: bool = False,
     ) -> Op[tuple[int, bytes]]:
         """Exact bytes and their position, which is past `position` where the cap dropped some."""
         request: wire.ReadBytes = {
             "id": ref.id,
-            "stream": _STREAM.check(stream),
+            "stream": STREAM.check(stream),
             "position": position,
             "limit": limit,
             "spool": spool,
@@ -367,32 +363,10 @@ class Service(Router):
         reply, _ = yield from self._on(ref, operations.READ_BYTES, request)
         return reply["position"], reply["data"]
 
-    def output(self, ref: Ref, stream: str, *, partial: bool) -> Op[bytes]:
+    def output(self, ref: Ref, stream: str, *, partial: bool, offset: int = 0) -> Op[bytes]:
         status = expect(Status, (yield from self.status(ref)))
-        # Only as far as it had got, or a program that floods would keep us reading for ever.
-        end = getattr(status, f"{_STREAM.check(stream)}_bytes")
-        chunks, position = [], 0
-        while position < end:
-            start, data = yield from self.read_bytes(
-                Ref.of(status), stream, position, min(end - position, _CHUNK_BYTES)
-            )
-            if (start > position or not data) and not partial:
-                cause = (
-                    "has been pruned"
-                    if status.output_pruned
-                    else "could not all be stored"
-                    if status.output_error
-                    else "outgrew max_output_bytes"
-                )
-                hint = f"get({status.run_id!r}).output(partial=True) gives what is stored."
-                raise LimitExceededError(
-                    f"the {stream} of {status.run_id} is incomplete: it {cause}", hint
-                )
-            if not data and start <= position:
-                break
-            chunks.append(data)
-            position = start + len(data)
-        return b"".join(chunks)
+        read = functools.partial(self.read_bytes, Ref.of(status), stream)
+        return (yield from read_all(read, status, stream, offset, partial=partial))
 
     def listing(self, kind: type[S], given: Given, target: str | None = None) -> Op[Page[S]]:
         """A page of the workspace's runs (`Status`) or batches on one target, newest first."""

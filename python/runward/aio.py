@@ -15,7 +15,7 @@ from typing import Literal, Self, Unpack
 from runward._async_driver import run_async
 from runward._cleanup import end
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
-from runward._following import Follower, output_from
+from runward._following import Follower
 from runward._handles import Handle, refs_of
 from runward._requests import (
     Args,
@@ -89,7 +89,7 @@ class Run(Handle):
         offset: int = 0,
     ) -> bytes:
         return await run_async(
-            output_from(self._service, self._ref, stream, offset, skip_gaps=partial)
+            self._service.output(self._ref, stream, partial=partial, offset=offset)
         )
 
     async def chunks(
