@@ -51,6 +51,16 @@ def about_buffering(status: Status, cursor: str | None) -> tuple[str, ...]:
     )
 
 
+def about_port(status: Status, awaited: int) -> tuple[str, ...]:
+    """For a wait for a port that ran out, given a status with its details."""
+    if status.ports is None or awaited in status.ports:
+        return ()
+    if not status.ports:
+        return (f"It does not listen on port {awaited}, or on any other TCP port.",)
+    listed = ", ".join(map(str, status.ports[:10])) + (" and more" if status.ports[10:] else "")
+    return (f"It listens on port{'s' * (len(status.ports) > 1)} {listed}, and not on {awaited}.",)
+
+
 class LastReads:
     """Where this client's last read of each run ended, for the runs that it read most recently."""
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from runward import _fields, _hints, _native, _requests
 from runward._answers import Exchange, Woken
+from runward._details import detailed, keep_details
 from runward._errors import (
     Error,
     InvalidArgumentError,
@@ -200,9 +201,16 @@ class Service(Router):
     def _wait_for_run(self, ref: Ref, checked: wire.Polling) -> Op[Woken]:
         found, woke_on = yield from self._wait(ref, checked)
         status = expect(Status, found)
-        if woke_on == "timeout" and "until_output" in checked and checked.get("wait_s"):
-            return Woken(status, woke_on, _hints.about_buffering(status, checked.get("cursor")))
-        return Woken(status, woke_on)
+        if woke_on != "timeout" or not checked.get("wait_s"):
+            return Woken(status, woke_on)
+
+        hints: tuple[str, ...] = ()
+        if port := checked.get("until_port") or (checked.get("until_ready") and status.port):
+            status = yield from detailed(self, status)
+            hints += _hints.about_port(status, port)
+        if "until_output" in checked:
+            hints += _hints.about_buffering(status, checked.get("cursor"))
+        return Woken(status, woke_on, hints)
 
     def _wait(self, ref: Ref, checked: wire.Polling) -> Op[tuple[Status | BatchStatus, str]]:
         request: wire.Wait = {"id": ref.id, "wait_s": None, **checked}
@@ -254,6 +262,7 @@ class Service(Router):
         """Reads from the same cursor, and keeps what the wait or the input had to say."""
         ref, reading = Ref.of(earlier.status), {**given, "cursor": earlier._since}
         output = yield from self.read(ref, reading, earlier.woke_on)
+        output = output._with({"status": keep_details(earlier.status, output.status)})
         return _hints.annotated(output, earlier._hints, earlier._unread_bytes)
 
     def _read(self, ref: Ref, given: Given, woke_on: str | None = None) -> Op[Output]:

@@ -22,6 +22,8 @@ _MODULES = {
     "ps": "ps",
     "status": "status",
     "logs": "logs",
+    "top": "top",
+    "events": "events",
     "wait": "wait",
     "stop": "stop",
     "restart": "restart",

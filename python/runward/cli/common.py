@@ -63,6 +63,15 @@ def open_service(workspace: str | None = None) -> Iterator[Service]:
         yield service.within(workspace)
 
 
+def allow_many_descriptors() -> None:
+    """For a command that waits on any number of runs, and starts none that would inherit this."""
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def visible(text: str, keep: str = "") -> str:
     """Text that cannot act on a terminal: what does not print is spelled out, but for `keep`."""
     if text.isprintable():

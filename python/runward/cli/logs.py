@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from runward import _fields, _requests
+from runward._errors import NotFoundError
 from runward._native import Cursor
 from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Output, State, Status
@@ -16,15 +18,16 @@ from runward.cli import common, flags, streams
 from runward.cli.task_output import finished_tasks
 
 LARGEST_PAGE = int(_fields.READ["max_bytes"].maximum)
-_LOOK_BACK_BYTES = 1 << 16
 
 
 @click.command()
-@click.argument("work_id", metavar="ID")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until it has finished.")
 @click.option(
     "-n", "--tail", type=click.IntRange(0), metavar="N", help="The last N lines a stream."
 )
+@click.option("-t", "--timestamps", is_flag=True, help="Begin each line with its time.")
+@click.option("--tag", is_flag=True, help="Tag and merge lines even for one run or batch.")
 @click.option("--raw", is_flag=True, help="The exact bytes, at a terminal too.")
 @click.option(
     "--stream", type=click.Choice(list(streams.DESCRIPTORS)), help="Only this, on stdout."
@@ -38,9 +41,11 @@ _LOOK_BACK_BYTES = 1 << 16
 @flags.whereabouts
 @common.json_option
 def logs(
-    work_id: str,
+    ids: tuple[str, ...],
     follow: bool,
     tail: int | None,
+    timestamps: bool,
+    tag: bool,
     raw: bool,
     stream: str | None,
     workspace: str | None,
@@ -52,8 +57,16 @@ def logs(
 
     A terminal gets readable text, without escape codes and with progress bars collapsed.
     A pipe or a file gets the exact bytes, unless a view is asked for.
+
+    Several IDs, or with none the named runs of this project, give one stream of tagged lines in
+    order of time. So does --follow on a running batch, at a terminal.
     """
     reading = _requests.check_poll(flags.given(values), _fields.READ)
+    is_merged = len(ids) != 1 or timestamps or tag
+    if is_merged and (raw or reading):
+        raise click.UsageError(
+            "--raw, views and searches take one ID, and no --timestamps or --tag."
+        )
     is_snapshot = reading.get("view") in ("summary", "screen")
     if raw and (reading or as_json):
         raise click.UsageError("--raw gives bytes, so it goes with no view, search or --json.")
@@ -62,9 +75,22 @@ def logs(
     if tail is not None and "cursor" in reading:
         raise click.UsageError("--tail and --cursor both say where to begin: give one.")
     with common.open_service(workspace) as service:
+        if not ids:
+            service = service.within(workspace or common.project_workspace())
+        found = _find(service, ids, target)
+        work = found[0]
+        is_watched = follow and os.isatty(1) and not (raw or reading or as_json)
+        if is_merged or (is_watched and isinstance(work, BatchStatus) and not work.outcome):
+            from runward.cli import merged_logs
+
+            printer = merged_logs.Printer(found, times=timestamps, as_json=as_json)
+            merged_logs.show(
+                service, found, printer, follow=follow, tail=tail, stream=stream, successors=not ids
+            )
+            return
+
         is_exact = raw or not (reading or as_json or os.isatty(1))
         reader = _Reader(service, reading, stream, tail, is_exact=is_exact, as_json=as_json)
-        work = run_blocking(service.status(Ref(work_id, target)))
         if isinstance(work, BatchStatus):
             if "cursor" in reading:
                 raise click.UsageError(f"A cursor belongs to one task, such as {work.id}/0.")
@@ -76,6 +102,24 @@ def logs(
             run_blocking(reader.show(work, follow=follow))
     if "grep" in reading and not (reader.has_printed or as_json):
         raise SystemExit(1)
+
+
+def _find(service: Service, ids: Sequence[str], target: str | None) -> list[Status | BatchStatus]:
+    """Each once, or with no ids, the latest run of each name."""
+    if ids:
+        found = [run_blocking(service.status(Ref(each, target))) for each in ids]
+        return list({each.id: each for each in found}.values())
+
+    from runward.cli.merged_logs import latest_by_name
+
+    if target not in (None, "local"):
+        raise click.UsageError("A stack runs on this machine: with --target, give IDs.")
+    if named := latest_by_name(service):
+        return [*named]
+    raise NotFoundError(
+        f"the workspace {service.scope['workspace']} has no named runs",
+        "Start the project's stack with `runward up`, or give an ID from `runward ps`.",
+    )
 
 
 class _Reader:
@@ -100,7 +144,9 @@ class _Reader:
         begin = {}
         if self._tail is not None:
             for stream in streams.DESCRIPTORS:
-                begin[stream] = yield from _last_lines(self._service, run, stream, self._tail)
+                begin[stream] = yield from streams.last_lines(
+                    self._service, run, stream, self._tail
+                )
         if not self._is_exact:
             cursor = self._reading.get("cursor")
             if begin:
@@ -153,26 +199,3 @@ class _Reader:
             self.has_printed |= bool(text)
         if output.more and "max_bytes" in self._reading:
             common.note(f"there is more: go on with --cursor {output.cursor}")
-
-
-def _last_lines(service: Service, run: Status, stream: str, count: int) -> Op[int]:
-    """Where the last lines begin, or where the stretch that the cap has left unbroken does."""
-    size = streams.produced(run, stream)
-    if not count:
-        return size
-    # A final newline ends the last line, and begins none.
-    end = size - 1
-    while end > 0:
-        wanted = max(end - _LOOK_BACK_BYTES, 0)
-        start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
-        if start == wanted and len(data) < end - wanted:
-            # That was the head, and what we are after is beyond the gap that follows it.
-            wanted += len(data)
-            start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
-        earlier, *lines = data[: max(end - start, 0)].rsplit(b"\n", count)
-        if len(lines) == count:
-            return start + len(earlier) + 1
-        if start > wanted or not data:
-            return wanted
-        end, count = start, count - len(lines)
-    return 0

@@ -18,6 +18,7 @@ Sink: TypeAlias = Callable[[bytes], None]
 DESCRIPTORS = {"stdout": 1, "stderr": 2}
 CHUNK_BYTES = 1 << 20
 _INPUT_BYTES = 1 << 18
+_LOOK_BACK_BYTES = 1 << 16
 
 
 def own(stream: str) -> Sink:
@@ -62,6 +63,29 @@ def copy(
     if is_spooled and status.state is State.FINISHED:
         yield from service.read_bytes(ref, stream, end, 1, spool=True)
     return position
+
+
+def last_lines(service: Service, run: Status, stream: str, count: int) -> Op[int]:
+    """Where the last lines begin, or where the stretch that the cap has left unbroken does."""
+    size = produced(run, stream)
+    if not count:
+        return size
+    # A final newline ends the last line, and begins none.
+    end = size - 1
+    while end > 0:
+        wanted = max(end - _LOOK_BACK_BYTES, 0)
+        start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
+        if start == wanted and len(data) < end - wanted:
+            # That was the head, and what we are after is beyond the gap that follows it.
+            wanted += len(data)
+            start, data = yield from service.read_bytes(Ref.of(run), stream, wanted, end - wanted)
+        earlier, *lines = data[: max(end - start, 0)].rsplit(b"\n", count)
+        if len(lines) == count:
+            return start + len(earlier) + 1
+        if start > wanted or not data:
+            return wanted
+        end, count = start, count - len(lines)
+    return 0
 
 
 def follow(

@@ -81,6 +81,12 @@ READ_BYTES: Operation[wire.ReadBytes, wire.BytesReply] = _query("read_bytes")
 LIST: Operation[wire.List, wire.ListReply] = _query("list")
 TASKS: Operation[wire.Tasks, wire.TasksReply] = _query("tasks")
 PROCESSES: Operation[wire.About, wire.ProcessesReply] = _query("processes")
+DETAILS: Operation[wire.Details, wire.DetailsReply] = Operation(
+    "details", mutates=False, resend="as_is"
+)
+READ_LINES: Operation[wire.ReadLines, wire.LinesReply] = Operation(
+    "read_lines", mutates=False, resend="as_is"
+)
 #: It only settles which ports these names will get, as a later start would.
 RESERVE_PORTS: Operation[wire.ReservePorts, wire.PortsReply] = Operation(
     "reserve_ports", mutates=False, resend="as_is"

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use runward_core::client::{Restart, Start, Stop, Wait, parse, search_path, to_json};
+use runward_core::client::{Events, Restart, Start, Stop, Wait, parse, search_path, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
 use serde::{Deserialize, Serialize};
@@ -147,6 +147,10 @@ impl Client {
         self.begin(py, scope, |scope| Ok(Restart::new(scope, parse(request)?)))
     }
 
+    fn events(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
+        self.begin(py, scope, |scope| Ok(Events::new(scope, parse(request)?)))
+    }
+
     fn stop(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
         self.begin(py, scope, |scope| Ok(Stop::new(scope, parse(request)?)))
     }
@@ -179,6 +183,10 @@ impl Client {
         let id = || parse::<About>(request).map(|about| about.id);
         self.call(py, scope, |client, scope| match operation {
             "tasks" => Ok(to_json(&client.tasks(scope, &id()?, &parse(request)?)?)),
+            "details" => {
+                Ok(json!({"details": client.details(scope, &parse(request)?)?}).to_string())
+            }
+            "read_lines" => Ok(to_json(&client.read_lines(scope, &id()?, &parse(request)?)?)),
             "processes" => Ok(json!({"processes": client.processes(scope, &id()?)?}).to_string()),
             "reserve_ports" => Ok(to_json(&client.reserve_ports(scope, &parse(request)?)?)),
             "rehearse" => Ok(to_json(&client.rehearse(scope, &parse(request)?)?)),

@@ -168,7 +168,7 @@ impl Client {
         Ok(processes::of_run(started.runner_pid, started.pid, started.whole_tree))
     }
 
-    fn check_pids_are_ours(&self, attempt: &Attempt) -> Result<()> {
+    pub(super) fn check_pids_are_ours(&self, attempt: &Attempt) -> Result<()> {
         if attempt.ended.is_some() {
             return Ok(());
         }

@@ -4,9 +4,12 @@
 //! them in whatever way suits it. The host gets no handler, no thread and no child from us,
 //! unless it is pid 1: see `executable::reap_in_background`.
 
+mod details;
 mod diagnosis;
 pub(crate) mod draft;
+mod events;
 mod input;
+mod lines;
 mod list;
 mod observe;
 mod pool;
@@ -24,6 +27,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 
+pub use self::events::Events;
 pub use self::list::{ListQuery, TaskQuery};
 pub use self::pool::after_fork;
 pub use self::read::{OutputWait, ReadQuery};

@@ -115,6 +115,11 @@ impl Watcher {
         }
     }
 
+    /// Whether there may have been a change since the last look.
+    pub fn is_outdated(&self) -> bool {
+        !self.complete || self.subscriptions.iter().any(poll::is_readable)
+    }
+
     pub fn sleep(&self, until: Option<Instant>) -> Step {
         if let Some(link) = &self.followed {
             return Step::sleep(&[&link.channel], until);
@@ -161,6 +166,13 @@ impl Status {
         match self {
             Self::Run(run) => run.state,
             Self::Batch(batch) => batch.state,
+        }
+    }
+
+    pub(super) fn workspace(&self) -> &str {
+        match self {
+            Self::Run(run) => &run.workspace,
+            Self::Batch(batch) => &batch.workspace,
         }
     }
 

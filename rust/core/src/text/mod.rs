@@ -4,6 +4,7 @@ mod codes;
 mod cursor;
 mod grep;
 mod likeness;
+mod lines;
 mod render;
 mod rows;
 mod scan;
@@ -14,6 +15,7 @@ mod views;
 
 pub use cursor::Cursor;
 pub(crate) use grep::grep;
+pub(crate) use lines::{last_line, lines};
 pub use scan::Scanner;
 pub(crate) use views::{Excerpt, Source, page, summary, tail};
 

@@ -46,7 +46,7 @@ impl Source<'_> {
 
     /// Renders one unbroken stretch from the first stored position at or after `from`, until
     /// `enough`. Returns where it began, and whether it got to the end of the stream.
-    fn render(
+    pub(super) fn render(
         &self,
         from: u64,
         enough: impl Fn(&Traced, u64) -> bool,
@@ -225,7 +225,7 @@ pub(super) fn end_line(text: &mut String) {
 }
 
 /// At least `budget` bytes of text from the end, if a bounded look back after `floor` holds them.
-fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Traced> {
+pub(super) fn render_tail(source: &Source, floor: u64, budget: usize) -> Result<Traced> {
     let earliest = floor.max(source.stored.last_stretch());
     let mut look_back = budget as u64 + LONGEST_CODE as u64;
     let mut bytes = Vec::new();

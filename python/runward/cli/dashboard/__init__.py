@@ -1,0 +1,1 @@
+"""The screen of `runward top`. Nothing else imports Textual."""
