@@ -49,7 +49,7 @@ def without_id(reply):
 
 def test_the_tools_are_few_small_and_without_output_schemas(agent):
     tools = agent.tools()
-    assert set(TOOL_NAMES[:7]) <= set(tools) <= set(TOOL_NAMES)
+    assert set(tools) == set(TOOL_NAMES)
     assert len(json.dumps({"tools": list(tools.values())})) <= 11_000
     for tool in tools.values():
         assert "outputSchema" not in tool
@@ -125,6 +125,16 @@ def test_a_restart_is_told_with_how_the_attempt_ended(agent, sup):
     assert "also_ended" not in agent.call("run_restart", run_id="worker", until_output="up")
     assert "also_ended" not in agent.call("run_start", command="true")
     assert "out of luck" not in agent.call("run_poll", run_id="worker")["stdout"]
+
+
+def test_a_stacks_services_are_reached_by_name_and_watched(agent, sup, project):
+    (project / "runward.toml").write_text('[services.idle]\ncommand = "echo up; sleep 30"\n')
+    assert agent.call("stack_up")["ready"]
+    assert agent.call("run_poll", run_id="idle", until_output="up")["stdout"] == "up\n"
+    sup.get("idle").stop()
+    assert agent.call("run_start", command="true")["also_ended"][0]["name"] == "idle"
+    assert agent.call("stack_up")["ready"]
+    assert "also_ended" not in agent.call("stack_down")
 
 
 def test_a_missing_program_and_a_literal_path_get_hints(agent, project):
