@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -112,6 +114,20 @@ def pueue(directory):
             yield run
         finally:
             daemon.terminate()
+
+
+@contextlib.contextmanager
+def hyperqueue(directory):
+    script = Path(__file__).with_name("hyperqueue_peer.py")
+    argv = ["unshare", "--net", "--uts", "--map-root-user", sys.executable, script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(argv, cwd=directory, text=True, **pipes) as server:
+
+        def run(count, at_once):
+            print(json.dumps([ARGV, count, at_once]), file=server.stdin, flush=True)
+            return float(server.stdout.readline())
+
+        yield run
 
 
 def is_installed(program):

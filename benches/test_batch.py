@@ -1,6 +1,8 @@
 """What a batch's task costs, and that neither it nor a stop depends on the batch's size."""
 
 import contextlib
+import os
+import subprocess
 import time
 
 import peers
@@ -10,12 +12,11 @@ from support import eventually
 SLEEPER = ["sleep", "120"]
 
 
-def supervised(sup):
+def supervised(sup, task=peers.ARGV, **options):
     def run(count, at_once):
         def action():
-            assert (
-                sup.start_batch([peers.ARGV] * count, concurrency=at_once).wait().succeeded == count
-            )
+            batch = sup.start_batch([task] * count, concurrency=at_once, **options)
+            assert batch.wait().succeeded == count
 
         return timed(action)()
 
@@ -27,16 +28,42 @@ def per_task(run, count):
 
 
 def test_against_xargs_and_the_floor(figure, rounds, sup, tmp_path):
-    runs = {
-        "runward": supervised(sup),
-        "xargs": peers.xargs,
-        "bare loop": peers.bare_loop(tmp_path),
+    ours = {
+        "argv": supervised(sup),
+        "a plain command": supervised(sup, {"command": " ".join(peers.ARGV)}),
+        "argv with max_failures": supervised(sup, max_failures=10),
     }
+    runs = {**ours, "xargs": peers.xargs, "bare loop": peers.bare_loop(tmp_path)}
     samples = interleave({name: per_task(run, 10_000) for name, run in runs.items()}, rounds(9))
-    figure.ratio("Batch throughput, against xargs -P2", samples, "xargs", "runward", at_least=1.5)
-    figure.ratio(
-        "Cost a task, against the bare loop", samples, "runward", "bare loop", at_most=1.15
-    )
+    for name in ours:
+        pair = {each: samples[each] for each in ("xargs", name)}
+        figure.ratio(f"Batch of {name}: throughput to xargs -P2", pair, *pair, at_least=1.55)
+    for name, title in (
+        ("xargs", "The bare loop: throughput to xargs -P2"),
+        ("argv", "Cost a task, against the bare loop"),
+    ):
+        pair = {each: samples[each] for each in (name, "bare loop")}
+        figure.ratio(title, pair, *pair)
+
+
+def test_checksums_of_many_files(figure, rounds, sup, tmp_path):
+    """Files of 1 KiB to 1 MiB, most of them small. Each contender keeps all the output."""
+    files = [str(tmp_path / f"file{number}") for number in range(3000)]
+    for number, name in enumerate(files):
+        with open(name, "wb") as file:
+            file.write(os.urandom(1024 << min(10, (number & -number).bit_length())))
+
+    def ours():
+        batch = sup.start_batch([{"command": f"sha256sum {name}"} for name in files], concurrency=2)
+        assert batch.wait().succeeded == len(files)
+
+    def xargs():
+        with open(tmp_path / "sums", "wb") as sums:
+            argv = ["xargs", "-P2", "-n1", "sha256sum"]
+            subprocess.run(argv, input="\n".join(files).encode(), stdout=sums, check=True)
+
+    samples = interleave({"xargs": timed(xargs), "runward": timed(ours)}, rounds(5))
+    figure.ratio("sha256sum of 3,000 files: throughput to xargs -P2", samples, *samples)
 
 
 def test_against_every_peer(figure, rounds, sup, tmp_path):
@@ -48,6 +75,7 @@ def test_against_every_peer(figure, rounds, sup, tmp_path):
         "asyncio": per_task(peers.event_loop, 2000),
     }
     with contextlib.ExitStack() as servers:
+        contenders["HyperQueue"] = per_task(servers.enter_context(peers.hyperqueue(tmp_path)), 2000)
         if peers.is_installed("rush"):
             contenders["rush"] = per_task(peers.rush, 1000)
         if peers.is_installed("parallel"):

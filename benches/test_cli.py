@@ -24,15 +24,16 @@ def command(tmp_path):
     return make
 
 
-def test_ps(sup, command, figure, rounds):
+@pytest.mark.parametrize("words", ["run -- true", "ps"])
+def test_start_up(sup, command, figure, rounds, words):
     for _ in range(10):
         sup.run(["/bin/true"])
     contenders = {
-        "runward ps": command(RUNWARD, "ps"),
+        f"runward {words}": command(RUNWARD, *words.split()),
         "python -c pass": command(sys.executable, "-c", "pass"),
     }
     samples = interleave(contenders, rounds(50))
-    figure.ratio("`runward ps` with 10 runs", samples, *contenders, at_most=10)
+    figure.ratio(f"`runward {words}`, against `python -c pass`", samples, *contenders, at_most=4)
 
 
 @pytest.mark.parametrize("program", ["/bin/true", "/bin/echo"])
@@ -48,4 +49,4 @@ def test_foreground_batch(sup, command, figure, rounds, tmp_path, program):
     samples = interleave(contenders, rounds(7))
     assert {status.succeeded for status in sup.list_batches()} == {TASKS}
     title = f"`runward batch` of {TASKS:,} {program}, throughput to xargs"
-    figure.ratio(title, samples, *contenders)
+    figure.ratio(title, samples, *contenders, at_least=1.45 if program == "/bin/true" else None)

@@ -30,7 +30,7 @@ def test_spawn(benchmark, figure, rounds, sup, tmp_path):
     supervised(sup)
     benchmark.pedantic(our_turn, setup=peers_turn, rounds=rounds(100))
     compared = (samples, "runward", "subprocess.run")
-    figure.ratio("Start to final status, against subprocess.run", *compared, at_most=1.2)
+    figure.ratio("Start to final status, against subprocess.run", *compared, at_most=1.05)
     figure.ratio("The same, by the mean", *compared, by="mean")
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 
+import runward
 from harness import interleave, timed
 from support import processes
 
@@ -46,7 +47,19 @@ def test_kill(benchmark, figure, rounds, sup):
 
     benchmark.pedantic(stop, setup=set_up, rounds=rounds(1000), warmup_rounds=5)
     samples = {"runward": benchmark.stats.stats.data, "killpg and wait": theirs[5:]}
-    figure.ratio("Stop until acknowledged, against killpg and wait", samples, *samples, at_most=2.5)
+    figure.ratio("Stop until acknowledged, against killpg and wait", samples, *samples, at_most=2)
+
+
+def test_kill_by_another_client(figure, rounds, sup):
+    with runward.Supervisor() as other:
+
+        def ours():
+            run = other.get(sup.start(SLEEPER).id)
+            await_sleep(run.status().pid)
+            return timed(lambda: stop(run))()
+
+        samples = interleave({"runward": ours, "killpg and wait": killpg_and_wait}, rounds(1000), 5)
+    figure.ratio("Stop by another client, against killpg and wait", samples, *samples, at_most=2.3)
 
 
 def test_a_stop_among_strangers(figure, rounds, sup):
