@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [
     "README.md",
     "docs/python.md",
+    "docs/python-recipes.md",
     "docs/endings.md",
     "docs/services.md",
     "docs/agents.md",

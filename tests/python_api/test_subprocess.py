@@ -153,3 +153,10 @@ def test_a_restart_runs_it_as_an_ordinary_run(sup):
 
     with pytest.raises(runward.ConflictError, match="executable"):
         sup.get(subprocess.run(["alias"], executable="true").run_id).restart()
+
+
+def test_a_time_out_counts_the_time_in_the_queue(sup, tmp_path):
+    sup.set_max_running(1)
+    with sup.start(["sleep", "30"]), pytest.raises(subprocess.TimeoutExpired):
+        subprocess.run(["touch", tmp_path / "ran"], capture_output=True, timeout=0.1)
+    assert sup.list("unfinished") == [] and not (tmp_path / "ran").exists()

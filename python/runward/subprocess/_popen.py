@@ -53,27 +53,22 @@ class Popen(standard.Popen[AnyStr]):
         super().__init__(*arguments, **options)
 
     def _execute_child(self, *given: Any) -> None:
-        arguments = _launch.Arguments(*given)
+        self._arguments = arguments = _launch.Arguments(*given)
         self._service = _launch.service()
         self._has_own_session = arguments.wants_own_session
         self.run_id = _requests.new_id("r")
         self._ref = Ref(self.run_id, "local")
 
         try:
-            status = run_blocking(self._start(arguments))
+            run_blocking(self._start(arguments))
+            self._confirm_start()
         except (KeyboardInterrupt, SystemExit):
             with contextlib.suppress(Error):
                 run_blocking(end(self._service, self._ref, _KILL))
             raise
-        if status.outcome is Outcome.EXEC_FAILED:
-            raise arguments.error_for(status)
-        if status.pid is None:
-            raise standard.SubprocessError(f"{self.run_id} {status.describe_ending()} unstarted")
-
-        self.pid = status.pid
         self._close_pipe_fds(*arguments.pipe_ends)
 
-    def _start(self, arguments: _launch.Arguments) -> Op[Status]:
+    def _start(self, arguments: _launch.Arguments) -> Op[None]:
         spec = self._amend(arguments.spec(self._fields))
         with contextlib.ExitStack() as opened:
             streams = [arguments.their_stdin, arguments.their_stdout, arguments.their_stderr]
@@ -85,15 +80,23 @@ class Popen(standard.Popen[AnyStr]):
 
             foreground = streams + arguments.further_descriptors()
             request: wire.Start = {"id": self.run_id, "spec": spec, "foreground": foreground}
+            request["id_only"] = True
             local = self._service.registry.local
-            reply = yield from self._service.dispatch(local, operations.START, request)
+            yield from self._service.dispatch(local, operations.START, request)
 
-        status = Status._from_wire(reply["status"], target="local")
+    def _confirm_start(self) -> None:
+        status = expect(Status, run_blocking(self._service.status(self._ref)))
         while status.state is State.QUEUED:
             # A queued run is not being quiet, so this wakes at its first pause.
             given = {"wait_s": _LOOK_AGAIN_S, "until_quiet_s": 0.001}
-            status = expect(Status, (yield from self._service.wait(self._ref, given)))
-        return status
+            status = expect(Status, run_blocking(self._service.wait(self._ref, given)))
+
+        if status.outcome is Outcome.EXEC_FAILED:
+            raise self._arguments.error_for(status)
+        if status.pid is None:
+            raise standard.SubprocessError(f"{self.run_id} {status.describe_ending()} unstarted")
+
+        self.pid = status.pid
 
     def _amend(self, spec: Any) -> Any:
         return spec
@@ -128,9 +131,18 @@ class Popen(standard.Popen[AnyStr]):
         if status.state is State.FINISHED:
             self._status = status
             yield from self._stop_leftovers()
-            self.returncode = _returncode(status)
+            self._conclude(status)
         elif is_terminating:
             yield from self._hurry_if_exited()
+
+    def _conclude(self, status: Status) -> None:
+        if status.pid is not None or status.outcome is Outcome.LOST:
+            self.returncode = _returncode(status)
+            return
+
+        self.returncode = -signal.SIGKILL
+        if status.outcome is Outcome.EXEC_FAILED:
+            raise self._arguments.error_for(status)
 
     def _hurry_if_exited(self) -> Op[None]:
         """What outlasts a terminated program gets the usual time, and is then killed."""
@@ -198,6 +210,9 @@ class TimedPopen(Popen[Any]):
             spec["timeout_s"] = min(float(self._timeout), 1e9)
             spec["kill_after_s"] = 0
         return spec
+
+    def _confirm_start(self) -> None:
+        """Left to the wait, since nobody needs the pid and a status costs a read."""
 
     def _wait(self, timeout: float | None) -> int:
         code = super()._wait(timeout)
