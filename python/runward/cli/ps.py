@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 
 import click
 
 from runward import _elsewhere, _fields
+from runward._details import with_details
 from runward._errors import Error, TargetUnreachableError
 from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Process, Status
 from runward._service import Ref, S, Service
 from runward.cli import common, flags, wording
+from runward.cli.work_table import command, elapsed, print_work
 
 _RECENT = 50
 _PAGE = 1000
@@ -85,6 +85,8 @@ def ps(
                     common.print_error(error)
                     is_complete = False
             found = _newest_first(found)[:limit]
+            if as_json or not quiet:
+                found = run_blocking(with_details(service, found))
         elif isinstance(work := run_blocking(service.status(Ref(work_id, target))), Status):
             _print_processes(run_blocking(service.processes(Ref.of(work))), quiet, as_json)
             return
@@ -95,9 +97,9 @@ def ps(
     elif quiet:
         sys.stdout.writelines(f"{each.id}\n" for each in found)
     elif work_id is None:
-        _print_work(found, all_workspaces, all_targets)
+        print_work(found, all_workspaces, all_targets)
     else:
-        rows = [[each.id, wording.brief(each), _elapsed(each), _command(each)] for each in found]
+        rows = [[each.id, wording.brief(each), elapsed(each), command(each)] for each in found]
         common.print_table(("ID", "STATUS", "TIME", "COMMAND"), rows)
     note_elsewhere(elsewhere, "lists")
     if not is_complete:
@@ -167,48 +169,6 @@ def _list_tasks(
         tasks += page.tasks
         start, more = page.next, page.more
     return tasks
-
-
-def _print_work(work: Sequence[Status | BatchStatus], workspaces: bool, targets: bool) -> None:
-    now = datetime.now(UTC)
-    columns = {
-        "ID": [each.id for each in work],
-        "NAME": [getattr(each, "name", None) or "-" for each in work],
-        "WORKSPACE": [each.workspace for each in work],
-        "TARGET": [each.target for each in work],
-        "STATUS": [wording.brief(each) for each in work],
-        "AGE": [wording.duration((now - each.created_at).total_seconds()) for each in work],
-        "TIME": [_elapsed(each) for each in work],
-        "DIRECTORY": [_directory(each) for each in work],
-        "COMMAND": [_command(each) for each in work],
-    }
-    has_names = any(name != "-" for name in columns["NAME"])
-    for header, is_wanted in (("NAME", has_names), ("WORKSPACE", workspaces), ("TARGET", targets)):
-        if not is_wanted:
-            del columns[header]
-    common.print_table(list(columns), list(zip(*columns.values(), strict=True)))
-
-
-def _elapsed(status: Status | BatchStatus) -> str:
-    began = status.started_at if isinstance(status, Status) else status.created_at
-    if began is None or (status.outcome and not status.ended_at):
-        return "-"
-    return wording.duration(((status.ended_at or datetime.now(UTC)) - began).total_seconds())
-
-
-def _directory(status: Status | BatchStatus) -> str:
-    path, home = status.cwd or "-", os.path.expanduser("~")
-    if not sys.stdout.isatty():
-        return path
-    if status.target == "local" and f"{path}/".startswith(f"{home}/"):
-        path = f"~{path[len(home) :]}"
-    return path if len(path) <= 20 else f"…{path[-19:]}"
-
-
-def _command(status: Status | BatchStatus) -> str:
-    command = status.command_line if isinstance(status, Status) else status.command
-    # Work that cannot be read has no command, and the reason as its error.
-    return command or (f"({status.error})" if status.error else "")
 
 
 def _print_processes(processes: Sequence[Process], quiet: bool, as_json: bool) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from runward._details import with_details
 from runward._elsewhere import page_of_all, unfinished_elsewhere
 from runward._errors import Error, TargetUnreachableError
 from runward._ops import Op, deadline_after, wait_for_future
@@ -27,6 +28,7 @@ _PATIENCE_S = 2.0
 _KINDS: dict[str, type[Any]] = {"runs": Status, "batches": BatchStatus}
 
 _ROW = each(STRING, ("command", "cwd", "target")) | {"age_s": NUMBER}
+_LIVE = ("ready", "ports", "rss_bytes", "last_line")
 _RUN_ROWS = array_of(object_of(replies.RUN_PROPERTIES | _ROW, "run_id", "state"))
 _BATCH_ROWS = array_of(object_of(replies.BATCH_PROPERTIES | _ROW, "batch_id", "state"))
 
@@ -47,8 +49,10 @@ class _Source(NamedTuple):
     def read(self, call: Call, limit: int) -> Op[Page[Any]]:
         given = call.pick(("state", "name")) | {"limit": limit, "cursor": self.position or None}
         if call.arguments.get("all_workspaces"):
-            return page_of_all(call.service, _KINDS[self.kind], given, self.target)
-        return call.service.listing(_KINDS[self.kind], given, self.target)
+            page = yield from page_of_all(call.service, _KINDS[self.kind], given, self.target)
+        else:
+            page = yield from call.service.listing(_KINDS[self.kind], given, self.target)
+        return Page((yield from with_details(call.service, page.items)), page.cursor)
 
 
 def _sources(call: Call, kinds: Sequence[str]) -> list[_Source]:
@@ -92,11 +96,11 @@ def _count_elsewhere(call: Call, targets: Iterable[str]) -> Op[int]:
 
 
 def _row(call: Call, status: Status | BatchStatus, id_names: Sequence[str]) -> dict[str, object]:
-    row = dict.fromkeys(id_names, status.id) | replies.brief_reply(status, *_ROW)
+    row = dict.fromkeys(id_names, status.id) | replies.brief_reply(status, *_ROW, *_LIVE)
     if call.arguments.get("all_workspaces"):
         row["workspace"] = status.workspace
-    if "error" in row:
-        row["error"] = clip(str(row["error"]), 120)
+    for name in row.keys() & {"error", "last_line"}:
+        row[name] = clip(str(row[name]), 120)
     return row | {"age_s": round(max((datetime.now(UTC) - status.created_at).total_seconds(), 0))}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from runward import _fields, _requests
+from runward._details import detailed
 from runward._errors import Error, InvalidArgumentError
 from runward._ops import Op
 from runward._results import BatchStatus, Status, StopResult
@@ -46,6 +47,7 @@ def start(
 def poll(call: Call, ref: Ref, wait_s: float, *id_names: str) -> Op[dict[str, object]]:
     polling = call.pick(_fields.POLL) | {"wait_s": call.seconds("wait_s", wait_s)}
     output = yield from call.service.poll(ref, polling)
+    output = output._with({"status": (yield from detailed(call.service, output.status))})
     return (yield from output_reply(call, output, polling, *id_names))
 
 
