@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Self, Unpack
 
 from runward._cleanup import end
+from runward._batches import add, tune
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._following import Follower
 from runward._handles import Handle, refs_of
@@ -17,6 +18,7 @@ from runward._requests import (
     BatchFields,
     Polling,
     Reading,
+    RetryFields,
     RunFields,
     Task,
     Until,
@@ -150,6 +152,10 @@ class Run(Handle):
     def resize(self, rows: int, cols: int) -> None:
         run_blocking(self._service.deliver(self._ref, {}, size=(rows, cols)))
 
+    def set_priority(self, priority: int) -> None:
+        """For a task that has not started. Of those that could, the highest goes first."""
+        run_blocking(tune(self._service, self._ref, {"priority": priority}))
+
     def processes(self) -> list[Process]:
         return run_blocking(self._service.processes(self._ref))
 
@@ -203,9 +209,31 @@ class Batch(Handle):
         }
         return run_blocking(self._service.stop(self._ref, given))
 
-    def retry(self, *, idempotency_key: str | None = None) -> BatchStatus:
+    def retry(
+        self, *, idempotency_key: str | None = None, **fields: Unpack[RetryFields]
+    ) -> BatchStatus:
         """Reopens a finished batch, to run again what did not succeed. It does not wait."""
-        return run_blocking(self._service.retry(self._ref, {"idempotency_key": idempotency_key}))
+        given = {"idempotency_key": idempotency_key, **fields}
+        return run_blocking(self._service.retry(self._ref, given))
+
+    def add(
+        self, tasks: Iterable[Task], *, close: bool = False, idempotency_key: str | None = None
+    ) -> list[Run]:
+        """Adds all the tasks or none, to a batch that is open or still running.
+
+        Once it returns, no crash loses them. If it is interrupted, repeat it with its key.
+        """
+        given = {"close": close, "idempotency_key": idempotency_key}
+        added = run_blocking(add(self._service, self._ref, tasks, given))
+        return [Run(self._service, ref) for ref in added.refs()]
+
+    def close(self) -> BatchStatus:
+        """Lets an open batch finish once it is empty. It does not wait for that."""
+        return run_blocking(tune(self._service, self._ref, {"close": True}))
+
+    def set_concurrency(self, concurrency: int) -> BatchStatus:
+        """Raises or lowers how many tasks run at once. 0 pauses. It ends nothing."""
+        return run_blocking(tune(self._service, self._ref, {"concurrency": concurrency}))
 
 
 class Stack(StackHandle[Run]):

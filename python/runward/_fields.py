@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
@@ -14,10 +15,13 @@ from runward._errors import InvalidArgumentError, LimitExceededError
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
     "signal", "port", "url_path", "boolean", "number", "integer", "choice",
+    "label", "values", "pool",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
 MAX_U32 = 2**32 - 1
+_MOST_AT_ONCE = 100_000
+_MOST_LABELS_CHARS = 1 << 20
 
 
 class Field(NamedTuple):
@@ -113,6 +117,44 @@ def _name(field: Field, value: object) -> str:
     return name
 
 
+def _label(field: Field, value: object) -> str:
+    label = _bounded(field, value, _native.MAX_LABEL_CHARS)
+    if not label.isprintable() and re.search("[\0-\x1f\x7f-\x9f]", label):
+        raise field.refuse(value, "one line with no control characters")
+    return label
+
+
+def _values(field: Field, value: object) -> dict[str, object]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise field.refuse(value, "a mapping of names to values, as in {'seed': 1}")
+    values = dict(value)
+    try:
+        text = json.dumps(values, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        hint = "Give text, finite numbers, booleans, None, and lists and mappings of those."
+        raise InvalidArgumentError(f"{field.name} is not JSON: {error}", hint) from None
+    if len(text) > _MOST_LABELS_CHARS:
+        raise LimitExceededError(f"{field.name} is over 1 MiB", "Keep large values in a file.")
+    return values
+
+
+def _pool(field: Field, value: object) -> dict[str, list[str]]:
+    if not isinstance(value, Mapping) or not value:
+        raise field.refuse(value, "variables with their values, as in {'GPU': ['0', '1']}")
+    _env(field, dict.fromkeys(value, ""))
+
+    pool = {}
+    for name, values in value.items():
+        own = field._replace(name=f"{field.name}[{name!r}]")
+        items = _items(own, values)
+        texts = [_text(own, str(item) if type(item) is int else item) for item in items]
+        pool[_word(field, name)] = texts
+    if len(sizes := set(map(len, pool.values()))) > 1 or 0 in sizes:
+        hint = "A task gets the values at one position, so give each variable as many."
+        raise InvalidArgumentError(f"{field.name} has an empty list, or lists of two sizes", hint)
+    return pool
+
+
 def _items(field: Field, value: object) -> Iterable[object]:
     if not isinstance(value, list | tuple):
         raise field.refuse(value, "a list")
@@ -136,7 +178,7 @@ def _argv(field: Field, value: object) -> list[str]:
 
 def _names(field: Field, value: object) -> list[str]:
     # An unnamed task is called by its index, which people write as a number.
-    return [_name(field, str(item) if type(item) is int else item) for item in _items(field, value)]
+    return [_label(field, str(item) if type(item) is int else item) for item in _items(field, value)]
 
 
 def _env(field: Field, value: object) -> list[str]:
@@ -219,6 +261,9 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
     "data": _data,
     "word": _word,
     "name": _name,
+    "label": _label,
+    "values": _values,
+    "pool": _pool,
     "pattern": _word,
     "argv": _argv,
     "names": _names,
@@ -333,18 +378,46 @@ SESSION = Field(
 )
 
 RUN = PROGRAM | table(SESSION) | SERVICE | PLACEMENT
-TASK = PROGRAM | table(Field("depends_on", "names", "Tasks that must succeed first."))
+PRIORITY = Field("priority", "integer", "The highest starts first (default 0).", -(10**9), 10**9)
+TASK = PROGRAM | table(
+    Field("name", "label", "Any label. Its id is BATCH/NAME."),
+    Field("depends_on", "names", "Tasks that must succeed first."),
+    PRIORITY,
+    Field("labels", "values", "Its own values, given back with its result."),
+    Field("title", "text", "What lists show in place of its command."),
+)
 
 BATCH_OPTIONS = table(
-    Field("concurrency", "integer", "Tasks at once (default: the CPUs).", 1, 100_000),
+    Field("concurrency", "integer", "Tasks at once (default: the CPUs).", 1, _MOST_AT_ONCE),
     Field("retries", "integer", "Further attempts for a failed task.", 0, 10_000),
     Field("retry_lost", "boolean", "Also retry lost tasks, which may have run."),
     Field("max_failures", "integer", "Skip the rest after this many failures.", 1, MAX_U32),
+    Field("max_successes", "integer", "Skip the rest after this many successes.", 1, MAX_U32),
+    Field("halt", "choice", "now: at either maximum, also stop what runs.", choices=("soon", "now")),
+    Field("retry_delay_s", "number", "Before a task's next attempt; doubles up to 30."),
+    Field("start_delay_s", "number", "The least time between two starts."),
+    Field("pool", "pool", "A variable's values, of which each running task holds one alone."),
+    Field("open", "boolean", "Wait for more tasks until it is closed."),
+    PROGRAM["name"],
 )
 BATCH_DEFAULTS = {
     name: PROGRAM[name] for name in PROGRAM if name not in ("argv", "command", "name")
 }
 BATCH = BATCH_OPTIONS | BATCH_DEFAULTS | PLACEMENT
+
+CLOSE = Field("close", "boolean", "Let an open batch finish once it is empty.")
+ADD = table(CLOSE, KEY)
+TUNE = table(
+    Field("concurrency", "integer", "Tasks at once; 0 pauses.", 0, _MOST_AT_ONCE), CLOSE, PRIORITY
+)
+#: What a retry can change. All but `open` then hold for later retries too.
+RETUNE = table(
+    BATCH_OPTIONS["concurrency"]._replace(help="Tasks at once."),
+    PROGRAM["timeout_s"]._replace(help="In place of every task's own; 0 for never."),
+    BATCH_OPTIONS["max_failures"],
+    BATCH_OPTIONS["open"],
+)
+RETRY = RETUNE | table(Field("tasks", "names", "Only these, by name."), KEY, PROGRAM["lifetime"])
 
 CURSOR = Field("cursor", "word", "From the last result, for only what is new.")
 WAITS = table(

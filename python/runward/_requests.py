@@ -75,6 +75,21 @@ class BatchFields(_SharedFields, total=False):
     retries: int
     retry_lost: bool
     max_failures: int | None
+    max_successes: int | None
+    halt: Literal["soon", "now"]
+    retry_delay_s: float | None
+    start_delay_s: float | None
+    pool: Mapping[str, Sequence[Word | int]] | None
+    open: bool
+    name: str | None
+
+
+class RetryFields(TypedDict, total=False):
+    tasks: Sequence[str | int] | None
+    concurrency: int | None
+    timeout_s: float | None
+    max_failures: int | None
+    open: bool
 
 
 class Until(TypedDict, total=False):

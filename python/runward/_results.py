@@ -135,6 +135,9 @@ class Status(_Record):
     target: str
     account: str | None = None
     index: int | None = None
+    priority: int | None = None
+    labels: dict[str, Any] | None = field(default=None, hash=False)
+    title: str | None = None
     attempt: int = 1
     #: How the attempt before this one ended, for a run that was restarted.
     previous_outcome: str | None = None
@@ -180,6 +183,8 @@ class Status(_Record):
         """The command as one would type it, for people to read."""
         import shlex
 
+        if self.title:
+            return self.title
         return self.command if self.command is not None else shlex.join(self.argv or ())
 
     def describe_ending(self) -> str:
@@ -222,8 +227,11 @@ class BatchStatus(_Record):
     """A batch at one moment. The seven counts always add up to `total`."""
 
     batch_id: str
+    name: str | None = None
     state: State
     outcome: BatchOutcome | None = None
+    #: True while it waits for more tasks, and else None.
+    open: bool | None = None
     total: int
     queued: int
     running: int

@@ -180,9 +180,14 @@ class Service(Router):
         return service, target, request
 
     def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:
-        checked = check_all(_fields.table(_fields.KEY, _fields.PROGRAM["lifetime"]), given)
+        """`ref` is a batch, or the one task of it that is to run again."""
+        checked = check_all(_fields.RETRY, given)
         key = checked.pop("idempotency_key", None)
         request: wire.Retry = {"id": ref.id, "key": key, "spool": spool}
+        if "tasks" in checked:
+            request["only"] = checked.pop("tasks")
+        if tuning := {name: checked.pop(name) for name in _fields.RETUNE if name in checked}:
+            request["tuning"] = tuning
         request.update(checked)
         reply, target = yield from self._on(ref, operations.RETRY, request)
         return expect(BatchStatus, status_from_wire(reply["status"], target))

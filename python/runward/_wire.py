@@ -50,6 +50,8 @@ class Spec(TypedDict, total=False):
 
 class BatchOptions(TypedDict):
     defaults: Spec
+    name: NotRequired[str]
+    pool: NotRequired[dict[str, list[str]]]
 
 
 class _Status(TypedDict):
@@ -82,6 +84,8 @@ class RunStatus(_Status):
 @final
 class BatchStatus(_Status):
     batch_id: str
+    name: NotRequired[str]
+    open: NotRequired[bool]
     command: str
     cwd: str | None
     round: int
@@ -150,14 +154,39 @@ class PortsReply(TypedDict):
     ports: list[int]
 
 
-class Retry(Launch, total=False):
+class Round(Launch, total=False):
     #: For this round alone.
     lifetime: str | None
 
 
-class StartBatch(Retry):
+class Retry(Round, total=False):
+    #: Checked values of `RETUNE`.
+    tuning: dict[str, float]
+    #: The names of the only tasks to run again.
+    only: list[str]
+
+
+class StartBatch(Round):
     options: BatchOptions
     tasks: list[Spec]
+
+
+class Add(About):
+    key: str | None
+    tasks: list[Spec]
+    close: bool
+
+
+class AddReply(StatusReply):
+    #: The index of the first new task.
+    first: int
+
+
+class Tune(About, total=False):
+    concurrency: int
+    close: bool
+    #: For this, the id is a task's. The reply has the status of its batch.
+    priority: int
 
 
 class Reading(TypedDict, total=False):

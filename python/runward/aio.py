@@ -14,6 +14,7 @@ from typing import Literal, Self, Unpack
 
 from runward._async_driver import run_async
 from runward._cleanup import end
+from runward._batches import add, tune
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._following import Follower
 from runward._handles import Handle, refs_of
@@ -22,6 +23,7 @@ from runward._requests import (
     BatchFields,
     Polling,
     Reading,
+    RetryFields,
     RunFields,
     Task,
     Until,
@@ -131,6 +133,9 @@ class Run(Handle):
     async def resize(self, rows: int, cols: int) -> None:
         await run_async(self._service.deliver(self._ref, {}, size=(rows, cols)))
 
+    async def set_priority(self, priority: int) -> None:
+        await run_async(tune(self._service, self._ref, {"priority": priority}))
+
     async def processes(self) -> list[Process]:
         return await run_async(self._service.processes(self._ref))
 
@@ -181,8 +186,24 @@ class Batch(Handle):
         }
         return await run_async(self._service.stop(self._ref, given))
 
-    async def retry(self, *, idempotency_key: str | None = None) -> BatchStatus:
-        return await run_async(self._service.retry(self._ref, {"idempotency_key": idempotency_key}))
+    async def retry(
+        self, *, idempotency_key: str | None = None, **fields: Unpack[RetryFields]
+    ) -> BatchStatus:
+        given = {"idempotency_key": idempotency_key, **fields}
+        return await run_async(self._service.retry(self._ref, given))
+
+    async def add(
+        self, tasks: Iterable[Task], *, close: bool = False, idempotency_key: str | None = None
+    ) -> list[Run]:
+        given = {"close": close, "idempotency_key": idempotency_key}
+        added = await run_async(add(self._service, self._ref, tasks, given))
+        return [Run(self._service, ref) for ref in added.refs()]
+
+    async def close(self) -> BatchStatus:
+        return await run_async(tune(self._service, self._ref, {"close": True}))
+
+    async def set_concurrency(self, concurrency: int) -> BatchStatus:
+        return await run_async(tune(self._service, self._ref, {"concurrency": concurrency}))
 
 
 class Stack(StackHandle[Run]):

@@ -1,6 +1,7 @@
 import pytest
 
 from targets.behaviour import BatchBehaviour, RunBehaviour
+from targets.open_behaviour import OpenBehaviour, SharingBehaviour
 
 
 @pytest.fixture
@@ -9,6 +10,10 @@ def target():
 
 
 class TestRuns(RunBehaviour):
+    pass
+
+
+class TestOpenBatches(OpenBehaviour, SharingBehaviour):
     pass
 
 

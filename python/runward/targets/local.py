@@ -66,7 +66,7 @@ class LocalTarget(Target):
         self.client.close()
 
     def _capabilities(self) -> dict[str, bool]:
-        always = ("runs", "batches", "cancel", "input", "pty", "lifetime_owner", "max_running")
+        always = ("runs", "batches", "cancel", "input", "pty", "lifetime_owner", "max_running", "slots")
         found: dict[str, bool] = json.loads(self.client.capabilities())
         return found | dict.fromkeys(always, True)
 
@@ -137,9 +137,28 @@ class LocalTarget(Target):
         return self._reply(scope, (yield from drive(start)))
 
     def _retry(self, scope: str, request: wire.Retry) -> Op[wire.StatusReply]:
-        order = _encode(_pick(request, "id", "key", "lifetime", "spool"))
+        order = _encode(_pick(request, "id", "key", "lifetime", "spool", "tuning", "only"))
         retry = self.client.retry(scope, order, _env_block(request))
         return self._reply(scope, (yield from drive(retry)))
+
+    def _add(self, scope: str, request: wire.Add) -> Op[wire.AddReply]:
+        is_plain = all(len(task) == 1 for task in request["tasks"])
+        encode = partial(_encode, request) if is_plain else partial(self._encode_add, scope, request)
+        text = encode() if is_plain and len(request["tasks"]) < 100 else (yield from blocking(encode))
+        reply: wire.AddReply = decode((yield from drive(self.client.amend(scope, text))))
+        return reply
+
+    def _encode_add(self, scope: str, request: wire.Add) -> str:
+        base = json.loads(self.client.status(scope, request["id"])).get("cwd")
+        resolve = cache(partial(resolve_directory, base=base))
+        _, tasks = resolve_batch({"cwd": base}, request["tasks"])
+        for index, task in enumerate(tasks):
+            self._require_support(task, f"task {task.get('name', index)!r}: ")
+        placed = [{**task, "cwd": resolve(task["cwd"])} if "cwd" in task else task for task in tasks]
+        return _encode({**request, "tasks": placed})
+
+    def _tune(self, scope: str, request: wire.Tune) -> Op[wire.StatusReply]:
+        return _decode(drive(self.client.amend(scope, _encode(request))))
 
     def _reply(self, scope: str, work_id: str) -> wire.StatusReply:
         return {"status": json.loads(self.client.status(scope, work_id))}

@@ -102,6 +102,21 @@ START_BATCH: Operation[wire.StartBatch, wire.StatusReply] = Operation(
     is_large=True,
     on_ray=True,
 )
+ADD: Operation[wire.Add, wire.AddReply] = Operation(
+    "add",
+    resend="by_key",
+    doubt="The tasks may have been added to {}: look at its total, or repeat the call with its key.",
+    specs=lambda request: request["tasks"],
+    is_large=True,
+    on_ray=True,
+)
+TUNE: Operation[wire.Tune, wire.StatusReply] = Operation(
+    "tune",
+    follows_default=True,
+    resend="as_is",
+    doubt="The change may not have reached {}: send it again.",
+    on_ray=True,
+)
 RETRY: Operation[wire.Retry, wire.StatusReply] = Operation(
     "retry", resend="by_key", doubt="{} may have been reopened.", on_ray=True
 )

@@ -31,14 +31,8 @@ impl Store {
         detached(py, || self.0.start(&Scope::parse(scope)?, request, cpus, extras))
     }
 
-    fn retry(
-        &self,
-        py: Python,
-        batch_id: String,
-        key: Option<String>,
-        extras: &str,
-    ) -> PyResult<String> {
-        detached(py, || self.0.retry(batch_id, key, extras))
+    fn retry(&self, py: Python, request: &str, extras: &str) -> PyResult<String> {
+        detached(py, || self.0.retry(request, extras))
     }
 
     fn appointments(&self, py: Python) -> PyResult<Vec<cluster::Appointment>> {
@@ -164,6 +158,14 @@ impl Coordinator {
         signal: Option<String>,
     ) {
         self.0.stop(task, Termination { kill_after_s, signal });
+    }
+
+    fn amend(&mut self, py: Python, request: &str, task: Option<u32>) -> PyResult<u32> {
+        detached(py, || self.0.amend(request, task))
+    }
+
+    fn is_over(&self) -> bool {
+        self.0.state().is_over()
     }
 
     fn give_up(&mut self, reason: String) {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use runward_core::client::{Events, Restart, Start, Stop, Wait, parse, search_path, to_json};
+use runward_core::client::{Amend, Events, Restart, Start, Stop, Wait, parse, search_path, to_json};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
 use serde::{Deserialize, Serialize};
@@ -137,6 +137,10 @@ impl Client {
     ) -> PyResult<Operation> {
         let environment = environment(defaults);
         self.begin(py, scope, |scope| Start::retry(scope, parse(request)?, environment))
+    }
+
+    fn amend(&self, py: Python, scope: &str, request: String) -> PyResult<Operation> {
+        self.begin(py, scope, |scope| Ok(Amend::new(scope, request)))
     }
 
     fn wait(&self, py: Python, scope: &str, request: &str) -> PyResult<Operation> {
@@ -365,6 +369,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("DEFAULT_COLS", spec::DEFAULT_COLS)?;
     module.add("MAX_TASKS", spec::MAX_TASKS)?;
     module.add("MAX_TERMINAL_CELLS", spec::MAX_TERMINAL_CELLS)?;
+    module.add("MAX_LABEL_CHARS", runward_core::ids::MAX_LABEL_CHARS)?;
     module.add("MAX_NAME_CHARS", runward_core::ids::MAX_NAME_CHARS)?;
     module.add("MAX_PATTERN_CHARS", runward_core::text::MAX_PATTERN_CHARS)
 }

@@ -5,12 +5,15 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 pub const MAX_NAME_CHARS: usize = 128;
+/// Of a task's name.
+pub const MAX_LABEL_CHARS: usize = 512;
 
 /// What a user typed where an id goes. Parsing it is what keeps `../x` out of every path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reference<'a> {
     Run(&'a str),
     Batch(&'a str),
+    /// `batch` is an id or a name. `name` is any label, and must never become part of a path.
     Task { batch: &'a str, name: &'a str },
     Name(&'a str),
 }
@@ -21,12 +24,12 @@ impl<'a> Reference<'a> {
             None if is_id('r', text) => Ok(Self::Run(text)),
             None if is_id('b', text) => Ok(Self::Batch(text)),
             None if is_name(text) => Ok(Self::Name(text)),
-            Some((batch, name)) if is_id('b', batch) && is_name(name) => {
+            Some((batch, name)) if (is_id('b', batch) || is_name(batch)) && is_label(name) => {
                 Ok(Self::Task { batch, name })
             }
             _ => Err(Error::invalid(
                 format!("{:?} is not an id or a name", text.chars().take(160).collect::<String>()),
-                "Use a run id (r-0123456789ab), a batch id (b-...), BATCH_ID/TASK or a run's name.",
+                "Use a run id (r-0123456789ab), a batch id (b-...), a name, or BATCH/TASK.",
             )),
         }
     }
@@ -47,6 +50,10 @@ pub fn is_name(text: &str) -> bool {
         && text.bytes().next().is_some_and(is_word)
         && text.bytes().all(|byte| is_word(byte) || byte == b'.' || byte == b'-')
         && !['r', 'b', 'a'].into_iter().any(|kind| is_id(kind, text))
+}
+
+fn is_label(text: &str) -> bool {
+    (1..=MAX_LABEL_CHARS).contains(&text.chars().count()) && !text.contains(char::is_control)
 }
 
 pub(crate) fn random_hex() -> Result<String> {

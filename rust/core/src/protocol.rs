@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::ids::Place;
 use crate::os_text::OsText;
-use crate::spec::{Lifetime, RunSpec};
+use crate::spec::{BatchOptions, Lifetime, RunSpec};
 use crate::status::Tally;
 use crate::store::address::Seat;
 use crate::store::control::Action;
+use crate::store::record::Tuning;
 use crate::sys::limits::SoftLimits;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -55,6 +56,9 @@ pub struct Opening {
     pub key: Option<String>,
     pub lifetime: Option<Lifetime>,
     pub spool: bool,
+    pub tuning: Tuning,
+    /// For a retry, the names of the only tasks that may run again.
+    pub only: Option<Vec<String>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -93,7 +97,7 @@ pub struct Job {
 pub struct BatchContext {
     pub batch_id: String,
     pub workspace: String,
-    pub defaults: RunSpec,
+    pub options: BatchOptions,
     pub spool: bool,
 }
 
@@ -106,6 +110,15 @@ pub struct Assignment {
     pub may_retry: bool,
     /// The workspace has a running limit, so the task counts as queued until it is `Admitted`.
     pub limited: bool,
+    pub slot: u32,
+}
+
+/// What of a task's tree outlives the task.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Remains {
+    /// They are gone when the runner is.
+    Leftovers,
+    Unkillable,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -126,5 +139,7 @@ pub enum Report {
         /// The first of those that the task ended with.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         warning: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        remains: Option<Remains>,
     },
 }

@@ -1,5 +1,6 @@
 //! What to run. Python has validated these values; the defaults are defined here.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -165,6 +166,9 @@ run_spec! {
     routes: [Route; 2],
     executable: OsText,
     depends_on: Vec<String>,
+    priority: i32,
+    labels: Box<RawValue>,
+    title: OsText,
     restart: Restart,
     restart_delay_s: f64,
     max_restarts: u32,
@@ -282,39 +286,77 @@ impl RunSpec {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct BatchOptions {
-    pub defaults: RunSpec,
-    /// None for the usable CPUs.
-    pub concurrency: Option<u32>,
-    pub retries: u32,
-    pub retry_lost: bool,
-    pub max_failures: Option<u32>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Halt {
+    Soon,
+    Now,
 }
 
-/// Reads [`BatchOptions`] from a request, as [`RequestedSpec`] does a run's fields.
-#[derive(Deserialize)]
-#[serde(remote = "BatchOptions", deny_unknown_fields)]
-pub struct RequestedOptions {
-    #[serde(default, with = "RequestedSpec")]
-    defaults: RunSpec,
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Those after `;` are left out at their default, which keeps the fingerprints of format 1.
+macro_rules! batch_options {
+    ($($first:ident: $first_type:ty,)* ; $($field:ident: $type:ty,)*) => {
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct BatchOptions {
+            pub defaults: RunSpec,
+            $(pub $first: $first_type,)*
+            $(#[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+        }
+
+        /// Reads [`BatchOptions`] from a request, as [`RequestedSpec`] does a run's fields.
+        #[derive(Deserialize)]
+        #[serde(remote = "BatchOptions", deny_unknown_fields)]
+        pub struct RequestedOptions {
+            #[serde(default, with = "RequestedSpec")]
+            defaults: RunSpec,
+            $(#[serde(default)] $first: $first_type,)*
+            $(#[serde(default)] $field: $type,)*
+        }
+    };
+}
+
+batch_options! {
+    // None for the size of the pool, or else the usable CPUs.
     concurrency: Option<u32>,
-    #[serde(default)]
     retries: u32,
-    #[serde(default)]
     retry_lost: bool,
     max_failures: Option<u32>,
+    ;
+    open: bool,
+    name: Option<String>,
+    // Each variable's values, by slot.
+    pool: BTreeMap<String, Vec<OsText>>,
+    retry_delay_s: Option<f64>,
+    start_delay_s: Option<f64>,
+    max_successes: Option<u32>,
+    halt: Option<Halt>,
+    // These two are no caller's. The first is a retry's, in place of every task's own.
+    overriding_timeout_s: Option<f64>,
+    hides_slot: bool,
+}
+
+impl BatchOptions {
+    pub(crate) fn pool_size(&self) -> Option<u32> {
+        self.pool.values().map(|values| values.len() as u32).min()
+    }
 }
 
 /// Tasks are copied to their plan as text, so nothing else would look at their fields in time.
-pub fn check_tasks(tasks: &[&RawValue]) -> Result<()> {
+/// Returns whether any asks to be detached.
+pub fn check_tasks(tasks: &[&RawValue]) -> Result<bool> {
+    let mut has_detached = false;
     for (index, task) in tasks.iter().enumerate() {
         let mut reader = serde_json::Deserializer::from_str(task.get());
-        RequestedSpec::deserialize(&mut reader)
+        let spec = RequestedSpec::deserialize(&mut reader)
             .map_err(|cause| Error::invalid(format!("task {index} is malformed: {cause}"), ""))?;
+        has_detached |= spec.lifetime == Some(Lifetime::Detached);
     }
-    Ok(())
+    Ok(has_detached)
 }
 
 /// Clamped to a century, so that adding it to an `Instant` cannot overflow.

@@ -1,6 +1,7 @@
 //! What callers are told about a run or a batch. Times are microseconds since the Unix epoch.
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::os_text::OsText;
 use crate::spec::Stdin;
@@ -62,6 +63,9 @@ run_status! {
     account: String,
     /// A task's position in its batch.
     index: u32,
+    priority: i32,
+    labels: Box<RawValue>,
+    title: OsText,
     argv: Vec<OsText>,
     command: OsText,
     cwd: OsText,
@@ -178,9 +182,15 @@ pub struct BatchStatus {
     pub account: Option<String>,
     pub state: State,
     pub outcome: Option<BatchOutcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// True while it waits for more tasks, and else absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub open: Option<bool>,
     pub total: u32,
     #[serde(flatten)]
     pub counts: Counts,
+    /// 0 while it is paused.
     pub concurrency: u32,
     /// 1, and one more for each retry of the batch.
     pub round: u32,

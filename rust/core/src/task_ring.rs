@@ -2,6 +2,9 @@
 //!
 //! It spares quick tasks a round trip to the keeper. One compare-and-swap both claims an offer and
 //! names the claimant, so tasks are taken in order, and a runner may die at any instant.
+//!
+//! A runner whose task fails can *hold* the ring, so that none is claimed until the keeper has
+//! counted the failure.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,6 +15,9 @@ use crate::protocol::Assignment;
 use crate::sys::shared;
 
 pub const SLOTS: usize = 256;
+/// Only the seats below this can hold the ring.
+pub const HOLDING_SEATS: u32 = 64 * HOLD_WORDS as u32;
+const HOLD_WORDS: usize = 8;
 /// Not 0, which is what a slot holds before any offer.
 pub const FIRST_NUMBER: u32 = 1;
 /// What a slot's holder is, when it is no runner's seat.
@@ -23,6 +29,8 @@ const WITHDRAWN: u32 = 0;
 pub struct TaskRing {
     /// No offer before this one is open.
     oldest: &'static AtomicU64,
+    /// A bit for each seat.
+    holds: &'static [AtomicU64; HOLD_WORDS],
     slots: &'static [[AtomicU64; 5]],
 }
 
@@ -32,7 +40,7 @@ fn state(number: u32, holder: u32) -> u64 {
 
 impl TaskRing {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let memory = shared::create(1 + 5 * SLOTS)?;
+        let memory = shared::create(1 + HOLD_WORDS + 5 * SLOTS)?;
         let ring = Self::open(&memory)?;
         ring.oldest.store(FIRST_NUMBER.into(), SeqCst);
         Ok((ring, memory))
@@ -41,7 +49,20 @@ impl TaskRing {
     pub fn open(memory: &OwnedFd) -> io::Result<Self> {
         let (oldest, rest) =
             shared::map(memory)?.split_first().ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { oldest, slots: rest.as_chunks().0 })
+        let (holds, rest) = rest.split_first_chunk().ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { oldest, holds, slots: rest.as_chunks().0 })
+    }
+
+    pub fn hold(&self, seat: u32) {
+        if let Some(word) = self.holds.get(seat as usize / 64) {
+            word.fetch_or(1 << (seat % 64), SeqCst);
+        }
+    }
+
+    pub fn end_hold(&self, seat: u32) {
+        if let Some(word) = self.holds.get(seat as usize / 64) {
+            word.fetch_and(!(1 << (seat % 64)), SeqCst);
+        }
     }
 
     fn slot(&self, number: u32) -> &[AtomicU64; 5] {
@@ -57,7 +78,7 @@ impl TaskRing {
         holder.store(state(number, OPEN), SeqCst);
     }
 
-    /// Takes the oldest open offer.
+    /// Takes the oldest open offer. It has no slot, since a runner keeps its own.
     pub fn claim(&self, seat: u32) -> Option<Assignment> {
         let mut number = self.oldest.load(SeqCst) as u32;
         loop {
@@ -67,6 +88,8 @@ impl TaskRing {
             ((seen >> 32) as u32 == number).then_some(())?;
             // Read first: once it is claimed, the keeper may reuse the slot.
             let [which, start, end, may_retry] = rest.each_ref().map(|cell| cell.load(SeqCst));
+            // Last, and after the offer was seen: a hold ends only once all offers are withdrawn.
+            self.holds.iter().all(|word| word.load(SeqCst) == 0).then_some(())?;
             if holder
                 .compare_exchange(state(number, OPEN), state(number, seat), SeqCst, SeqCst)
                 .is_ok()
@@ -78,6 +101,7 @@ impl TaskRing {
                     line: (start, end),
                     may_retry: may_retry != 0,
                     limited: false,
+                    slot: 0,
                 });
             }
             number = number.wrapping_add(1);
@@ -110,6 +134,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn nothing_is_claimed_until_every_hold_has_ended() {
+        let (ring, _memory) = TaskRing::create().unwrap();
+        let offer =
+            Assignment { task: 7, attempt: 1, line: (0, 1), may_retry: false, limited: false, slot: 0 };
+        ring.offer(FIRST_NUMBER, &offer);
+        ring.hold(1);
+        ring.hold(HOLDING_SEATS - 1);
+
+        ring.end_hold(1);
+        assert!(ring.claim(2).is_none());
+        ring.end_hold(HOLDING_SEATS - 1);
+        assert_eq!(ring.claim(2).map(|claimed| claimed.task), Some(7));
+    }
+
+    #[test]
     fn each_offer_is_withdrawn_or_goes_whole_to_the_one_seat_that_the_keeper_sees() {
         let (ring, _memory) = TaskRing::create().unwrap();
         let is_over = AtomicBool::new(false);
@@ -128,7 +167,7 @@ mod tests {
                     let line = (task.into(), u64::from(task) * 2);
                     ring.offer(
                         task,
-                        &Assignment { task, attempt: task, line, may_retry: false, limited: false },
+                        &Assignment { task, attempt: task, line, may_retry: false, limited: false, slot: 0 },
                     );
                     open.push_back(task);
                 }

@@ -53,7 +53,8 @@ class Dispatcher:
         while not self._is_over:
             await self._due.wait()
             self._due.clear()
-            self._advance()
+            if not self._is_over:
+                self._advance()
 
         survey.cancel()
         await self._fleet.disband(_FAREWELL_S)
@@ -89,6 +90,17 @@ class Dispatcher:
             self._core.stop(task, kill_after_s, signal)
             self._due.set()
 
+    async def amend(self, request: str, task: int | None) -> int | None:
+        """Carries out a change, and returns the index of its first task. None if it is too late."""
+        if self._is_over:
+            return None
+        first = self._core.amend(request, task)
+        self._fleet.resize(self._core.concurrency())
+        # The caller's next look is at the summary.
+        self._advance()
+        self._due.set()
+        return first
+
     def _advance(self) -> None:
         """Decides what follows from the state, records it, and only then acts on it."""
         self._fill_slots()
@@ -104,7 +116,7 @@ class Dispatcher:
                 member.spent.append(chunk_id)
             for chunk in self._members.keys() - self._followers.keys():
                 self._begin_following(chunk)
-            if not self._unfinished() and not self._followers:
+            if self._core.is_over() and not self._followers:
                 self._is_over = self._is_recorded = self._core.close()
 
         if not self._is_recorded:

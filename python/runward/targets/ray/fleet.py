@@ -83,6 +83,11 @@ class Fleet:
         self._hungry.pop(member, None)
         self._hungry[member] = None
 
+    def resize(self, concurrency: int) -> None:
+        """After a change of the concurrency, or of how many tasks there are to share out."""
+        self.concurrency = concurrency
+        self._apportion()
+
     def worry(self) -> None:
         """After a failed call: has Ray asked soon which nodes are dead."""
         self._worried.set()

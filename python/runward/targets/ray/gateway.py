@@ -26,7 +26,9 @@ from runward._errors import (
 )
 from runward._ops import deadline_after, has_passed
 from runward.targets.local import LocalTarget
+from runward.targets.local_steps import drive
 from runward.targets.operations import (
+    ADD,
     DESCRIBE,
     LIST,
     OPERATIONS,
@@ -34,6 +36,7 @@ from runward.targets.operations import (
     START_BATCH,
     STOP,
     TASKS,
+    TUNE,
     WAIT,
     Operation,
 )
@@ -45,10 +48,10 @@ from runward.targets.ray.node import OWNER, remote_node
 if TYPE_CHECKING:
     from runward import _wire as wire
 
-_LACKING = ("runs", "lifetime_owner", "max_running")
+_LACKING = ("runs", "lifetime_owner", "max_running", "slots")
 _ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
 #: What a node's status of a task says only of the chunk.
-_OF_THE_BATCH = ("run_id", "name", "index", "attempt", "workspace", "account", "created_us")
+_OF_THE_BATCH = ("run_id", "name", "index", "attempt", "workspace", "account", "created_us", "priority")
 #: What a node or a coordinator is given for an answer that takes no waiting.
 _PROMPT_S = 5.0
 _AGAIN_S = 0.1
@@ -70,7 +73,7 @@ def _at_least_prompt(deadline: float | None) -> float | None:
     return deadline and max(deadline, time.monotonic() + _PROMPT_S)
 
 
-def _extras(request: wire.Retry) -> str:
+def _extras(request: wire.Round) -> str:
     """What goes from the request that begins a round into that of each chunk."""
     return json.dumps({name: request.get(name) for name in ("spool", "env_defaults")})
 
@@ -131,11 +134,12 @@ class Gateway(actors.Actor):
             return Answer(copy="current" if length else "only")
         if operation is RETRY:
             await asyncio.shield(self.spawn(self._reopen(scope, request)))
+            request = {"id": batch_id}
 
         status = self._status(scope, request["id"])
         reply = await self._reply(operation, status, await self._round(batch_id), scope, request)
         is_over = reply.get("status", status)["state"] == "finished"
-        if is_over or operation in (START_BATCH, RETRY, TASKS):
+        if is_over or operation in (START_BATCH, RETRY, TASKS, ADD):
             return Answer(reply, Manifest(batch_id, *self._store.manifest(batch_id)))
         return Answer(reply)
 
@@ -153,6 +157,8 @@ class Gateway(actors.Actor):
     ) -> Any:
         if operation in (START_BATCH, RETRY):
             return {"status": status}
+        if operation in (ADD, TUNE):
+            return await asyncio.shield(self.spawn(self._amend(round, status, scope, request)))
         if round and operation is not TASKS and status["state"] != "finished":
             if operation is STOP:
                 return await self._stop(round, status, scope, request)
@@ -208,13 +214,16 @@ class Gateway(actors.Actor):
         described["capabilities"] |= dict.fromkeys(_LACKING, False)
         return described
 
-    async def _accept(self, scope: wire.Scope, request: wire.StartBatch) -> str:
-        """Stores a new batch, unless its id or its key is known. Returns the id."""
+    async def _require_enforcement(self, specs: list[wire.Spec]) -> None:
         capabilities = (await self._describe())["capabilities"]
         for name in (name for name in _ENFORCED if not capabilities[name]):
-            if any(spec.get(name) for spec in START_BATCH.specs(request)):
+            if any(spec.get(name) for spec in specs):
                 hint = "Leave it out, or use a target whose capabilities include it."
                 raise UnsupportedError(f"{name} cannot be enforced on this cluster", hint)
+
+    async def _accept(self, scope: wire.Scope, request: wire.StartBatch) -> str:
+        """Stores a new batch, unless its id or its key is known. Returns the id."""
+        await self._require_enforcement(list(START_BATCH.specs(request)))
         cpus = int(sum((await actors.cpus_by_node()).values()))
         if not request["options"].get("concurrency", cpus):
             hint = "Give a concurrency, and the batch waits for a node with CPUs to join."
@@ -231,11 +240,21 @@ class Gateway(actors.Actor):
         return batch_id
 
     async def _reopen(self, scope: wire.Scope, request: wire.Retry) -> None:
-        if "run_id" in self._status(scope, request["id"]):
-            hint = "Only a whole batch can be retried."
-            raise InvalidArgumentError(f"{request['id']} is not a batch", hint)
-        key = request.get("key")
-        await self._alone(lambda: self._store.retry(request["id"], key, _extras(request)))
+        self._status(scope, request["id"])
+        batch_id, _, task = request["id"].partition("/")
+        order = json.dumps({**request, "id": batch_id} | ({"only": [task]} if task else {}))
+        await self._alone(lambda: self._store.retry(order, _extras(request)))
+
+    async def _amend(
+        self, round: Round | None, status: wire.Status, scope: wire.Scope, request: Any
+    ) -> Any:
+        await self._require_enforcement(request.get("tasks", ()))
+        text = await asyncio.to_thread(json.dumps, request, separators=(",", ":"))
+        first = round and await round.call("amend", text, status.get("index"))
+        if round is None or first is None:
+            # The round is over, and the core has the words for that.
+            return json.loads(await run_async(drive(self._local.client.amend(json.dumps(scope), text))))
+        return {"status": self._status(scope, round.batch_id), "first": first}
 
     async def _prune(self) -> None:
         with contextlib.suppress(Error):

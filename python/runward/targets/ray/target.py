@@ -7,6 +7,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +34,18 @@ _BATCH_OR_TASK = re.compile(r"(b-[0-9a-f]{12})(?:/|\Z)")
 #: A call goes on fetching output for this long, or for what is left of its wait.
 _FETCH_S = 2.0
 _DRIVERS = 3
+#: What no copy can answer.
+_FOR_THE_CLUSTER = (operations.RETRY, operations.ADD, operations.TUNE)
+_CHANGES = ("tuning", "only")
 #: After a failure, finished copies are read for so long with no new try at the cluster.
 _OUTAGE_S = 15.0
 _TASKS_ACCEPTED_PER_S = 10_000
+_USE_SSH = "Nodes start tasks by themselves, many at a time. Leave it out, or use an SSH target."
+_LACKED_OPTIONS = {
+    "name": "Keep the batch's id, or find it again by repeating the start with an idempotency_key.",
+    "pool": "Its values would be of one machine. Use an SSH target for each.",
+    **dict.fromkeys(("max_successes", "halt", "retry_delay_s", "start_delay_s"), _USE_SSH),
+}
 
 
 class RayTarget(Target):
@@ -95,8 +105,9 @@ class RayTarget(Target):
         if request.get("spool") and operation is operations.READ_BYTES and _has_dropped(copy):
             # What the cap dropped is kept on the cluster only, until it has been printed.
             is_final = have = 0
-        if operation is operations.RETRY:
-            if is_final and copy and "batch_id" in copy:
+        if operation in _FOR_THE_CLUSTER:
+            is_plain_retry = operation is operations.RETRY and request.keys().isdisjoint(_CHANGES)
+            if is_plain_retry and is_final and copy and "batch_id" in copy:
                 return {"status": copy}
             # A key of our own makes it safe to send the request again.
             request = {**request, "key": request.get("key") or os.urandom(16).hex()}
@@ -112,7 +123,7 @@ class RayTarget(Target):
             return answer.reply
         if answer.copy == "only" and copy:
             self._copies.abandon(scope, batch_id)
-            if operation is operations.RETRY:
+            if operation in _FOR_THE_CLUSTER:
                 hint = (
                     "Its cluster was restarted, or has pruned it. Start the tasks as a new batch."
                 )
@@ -181,6 +192,11 @@ def _refuse_what_it_cannot_do(operation: Operation[Request, Any], request: Reque
     if any("env_file" in spec for spec in operation.specs(request)):
         hint = "Give its variables as env, or have the command read the file on its node."
         raise UnsupportedError("env_file is not available on Ray", hint)
+    if operations.START_BATCH.matches(request, operation):
+        options: Mapping[str, object] = request["options"]
+        for name, instead in _LACKED_OPTIONS.items():
+            if options.get(name) not in (None, 0, "soon"):
+                raise UnsupportedError(f"{name} is not available on Ray", instead)
     if operation.asks_for_owner(request):
         raise UnsupportedError(
             "lifetime=owner is not available on Ray, where a batch outlives its client",

@@ -1,4 +1,4 @@
-//! From a request for a batch to the draft of its plan, which a keeper or a cluster's head opens.
+//! From a request for a batch, a retry or a change to what a keeper or a cluster's head acts on.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -6,9 +6,11 @@ use serde_json::value::RawValue;
 use crate::error::{Code, Context};
 use crate::ids::{self, Place};
 use crate::protocol::Opening;
-use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS};
+use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS, fingerprint};
+use crate::store::change::{Addition, Change};
 use crate::store::home::Home;
 use crate::store::plan::{self, Header};
+use crate::store::record::Tuning;
 use crate::sys::file;
 use crate::{Error, Result};
 
@@ -28,6 +30,72 @@ pub(crate) struct BatchRequest<'a> {
     spool: bool,
 }
 
+#[derive(Clone, Deserialize)]
+pub struct RetryRequest {
+    pub id: String,
+    pub key: Option<String>,
+    /// None keeps the batch's own.
+    pub lifetime: Option<Lifetime>,
+    #[serde(default)]
+    pub spool: bool,
+    #[serde(default)]
+    pub tuning: Tuning,
+    /// The names of the only tasks to run again.
+    pub only: Option<Vec<String>>,
+}
+
+impl RetryRequest {
+    pub(crate) fn into_opening(self, place: Place) -> Opening {
+        let Self { id, key, lifetime, spool, tuning, only } = self;
+        Opening { batch_id: id, draft: None, place, key, lifetime, spool, tuning, only }
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct AmendRequest<'a> {
+    /// A batch, or for a `priority`, a task.
+    pub id: String,
+    key: Option<String>,
+    #[serde(borrow)]
+    tasks: Option<Vec<&'a RawValue>>,
+    #[serde(default)]
+    close: bool,
+    concurrency: Option<u32>,
+    priority: Option<i32>,
+}
+
+impl AmendRequest<'_> {
+    /// The change, and the lines of its tasks. `task` is the one that `id` names, if it names one.
+    pub fn prepare(self, task: Option<u32>) -> Result<(Change, Vec<u8>)> {
+        let Self { id, key, tasks, close, concurrency, priority } = self;
+        let is_for_batch = tasks.is_some() || close || concurrency.is_some();
+        if task.is_some() && is_for_batch {
+            let hint = "Name its batch. A task has only a priority.";
+            return Err(Error::invalid(format!("{id} is a task, not a batch"), hint));
+        }
+        if task.is_none() && priority.is_some() {
+            let hint = format!("Name one of its tasks, as in {id}/0.");
+            return Err(Error::invalid("a priority is a task's, not a batch's", hint));
+        }
+
+        let change = Change { addition: None, close, concurrency, priority: task.zip(priority) };
+        let Some(tasks) = tasks else { return Ok((change, Vec::new())) };
+        let addition = Addition {
+            has_detached: spec::check_tasks(&tasks)?,
+            count: tasks.len() as u32,
+            // With a key of our own, the journal can tell what a keeper did before it died.
+            key: match key {
+                Some(key) => fingerprint(&key),
+                None => ids::random_hex()? + &ids::random_hex()?,
+            },
+            request: fingerprint(&(plan::digest(&tasks), close)),
+            command: plan::first_command(&tasks),
+        };
+        let lines: String = tasks.iter().flat_map(|task| [task.get(), "\n"]).collect();
+        Ok((Change { addition: Some(addition), ..change }, lines.into_bytes()))
+    }
+}
+
 pub(super) fn check_id(kind: char, id: &str) -> Result<()> {
     match ids::is_id(kind, id) {
         true => Ok(()),
@@ -42,16 +110,17 @@ impl BatchRequest<'_> {
             let message = format!("a batch has at most {MAX_TASKS} tasks");
             return Err(Error::new(Code::LimitExceeded, message, "Split it."));
         }
-        spec::check_tasks(&self.tasks)
+        spec::check_tasks(&self.tasks).map(drop)
     }
 
     /// For a request that has been checked. `cpus` replaces this machine's own as the concurrency
     /// of a batch that gives none.
     pub fn write_draft(self, home: &Home, place: &Place, cpus: Option<u32>) -> Result<Opening> {
         let Self { id, key, options, tasks, lifetime, spool } = self;
+        let tuning = Tuning { open: options.open.then_some(true), ..Tuning::default() };
         let mut header = Header::describe(place.clone(), options, &tasks);
         header.concurrency =
-            header.options.concurrency.or(cpus).unwrap_or(header.concurrency).max(1);
+            header.options.concurrency.or(header.options.pool_size()).or(cpus).unwrap_or(header.concurrency).max(1);
 
         let directory = home.batch(&id).0;
         let draft = format!("plan.{}", ids::random_hex()?);
@@ -61,6 +130,6 @@ impl BatchRequest<'_> {
             let _ = std::fs::remove_dir(&directory);
             return Err(error);
         }
-        Ok(Opening { batch_id: id, draft: Some(draft), place: header.place, key, lifetime, spool })
+        Ok(Opening { batch_id: id, draft: Some(draft), place: header.place, key, lifetime, spool, tuning, only: None })
     }
 }

@@ -66,7 +66,7 @@ fn state_and_birth(status: &Status) -> (State, u64) {
 fn name_of(status: &Status) -> Option<&String> {
     match status {
         Status::Run(run) => run.name.as_ref(),
-        Status::Batch(_) => None,
+        Status::Batch(batch) => batch.name.as_ref(),
     }
 }
 
@@ -154,12 +154,13 @@ impl Client {
     }
 
     pub fn tasks(&self, scope: &Scope, batch_id: &str, query: &TaskQuery) -> Result<TaskPage> {
-        let Observed::Batch(_) = self.observe(scope, batch_id)? else {
+        let Observed::Batch(batch) = self.observe(scope, batch_id)? else {
             return Err(Error::invalid(
                 format!("{batch_id} is not a batch"),
                 "A batch's id begins with b-.",
             ));
         };
+        let batch_id = &batch.id;
         self.with_ledger(batch_id, |ledger| {
             let (first, end) = match query.as_finished {
                 true => (ledger.carried_over, ledger.finish_order.len()),

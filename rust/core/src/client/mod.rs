@@ -5,6 +5,7 @@
 //! unless it is pid 1: see `executable::reap_in_background`.
 
 mod details;
+mod amend;
 mod diagnosis;
 pub(crate) mod draft;
 mod events;
@@ -28,6 +29,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 
 pub use self::events::Events;
+pub use self::amend::Amend;
 pub use self::list::{ListQuery, TaskQuery};
 pub use self::pool::after_fork;
 pub use self::read::{OutputWait, ReadQuery};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::{Client, lock};
-use crate::ids::{Place, Reference, Scope};
+use crate::ids::{self, Place, Reference, Scope};
 use crate::status::Status;
 use crate::store::address::{Address, Seat};
 use crate::store::claims;
@@ -22,6 +22,8 @@ pub(super) struct BatchView {
     pub header: Header,
     pub summary: Summary,
     pub orphans: Vec<(Seat, Address)>,
+    /// Its summary was written by the keeper of a release that knew no changes.
+    pub is_of_format_1: bool,
 }
 
 pub(super) enum Observed {
@@ -97,14 +99,31 @@ impl Client {
         }
     }
 
+    /// A batch, or a task's batch with the task's index.
+    pub(super) fn observe_batch_of(
+        &self,
+        scope: &Scope,
+        reference: &str,
+    ) -> Result<(BatchView, Option<u32>)> {
+        match self.observe(scope, reference)? {
+            Observed::Batch(batch) => Ok((*batch, None)),
+            Observed::Run(run) if run.address.task.is_some() => {
+                Ok((self.observe_batch_of(scope, &run.address.id)?.0, run.address.task))
+            }
+            Observed::Run(_) => Err(Error::invalid(
+                format!("{reference} is a run, not a batch"),
+                "Give a batch's id or name, or BATCH/TASK.",
+            )),
+        }
+    }
+
     pub(super) fn find(&self, scope: &Scope, reference: &str) -> Result<Option<Observed>> {
         let as_run = |attempt: Attempt| Observed::Run(Box::new(attempt));
-        let found = match Reference::parse(reference)? {
+        let resolved = self.resolve_name(scope, reference)?;
+        let found = match Reference::parse(resolved.as_deref().unwrap_or(reference))? {
             Reference::Run(run_id) => run::read(&self.home, run_id)?.map(as_run),
-            Reference::Name(name) => match claims::resolve_name(&self.home, &scope.place, name)? {
-                Some(run_id) => run::read(&self.home, &run_id)?.map(as_run),
-                None => None,
-            },
+            Reference::Name(_) => None,
+            Reference::Task { batch, .. } if !ids::is_id('b', batch) => None,
             Reference::Batch(batch) | Reference::Task { batch, .. }
                 if !run::is_stored(&self.home, batch) =>
             {
@@ -123,17 +142,29 @@ impl Client {
         Ok(found.filter(|observed| scope.admits(observed.place())))
     }
 
+    /// The same reference by an id, if it begins with a name that stands for one.
+    fn resolve_name(&self, scope: &Scope, reference: &str) -> Result<Option<String>> {
+        let (name, rest) = reference.split_at(reference.find('/').unwrap_or(reference.len()));
+        if !ids::is_name(name) {
+            return Ok(None);
+        }
+        let id = claims::resolve_name(&self.home, &scope.place, name)?;
+        Ok(id.filter(|id| rest.is_empty() || ids::is_id('b', id)).map(|id| id + rest))
+    }
+
     fn view_batch(&self, batch_id: &str) -> Result<Option<BatchView>> {
         let Some(header) = Header::read(&self.home.batch(batch_id).plan())? else {
             return Ok(None);
         };
-        let (summary, orphans) = match Summary::stored(&self.home, batch_id)? {
+        let stored = Summary::stored(&self.home, batch_id)?;
+        let is_of_format_1 = stored.as_ref().is_some_and(|summary| summary.total.is_none());
+        let (summary, orphans) = match stored {
             Some(summary) => (summary, Vec::new()),
             None => self.with_ledger(batch_id, |ledger| {
                 Ok((ledger.summary.clone(), ledger.orphans.clone()))
             })?,
         };
-        Ok(Some(BatchView { id: batch_id.to_owned(), header, summary, orphans }))
+        Ok(Some(BatchView { id: batch_id.to_owned(), header, summary, orphans, is_of_format_1 }))
     }
 
     pub(super) fn with_ledger<T>(

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::draft::{BatchRequest, check_id};
-use super::observe::Observed;
+use super::draft::{BatchRequest, RetryRequest, check_id};
 use super::pool::{Followed, Link};
 use super::step::{Operation, Step, has_passed, parse};
 use super::{Client, lock};
@@ -16,7 +15,7 @@ use crate::error::{Code, Context};
 use crate::ids::{self, Scope};
 use crate::os_text::OsText;
 use crate::protocol::{Job, Opening, Report, ToKeeper, ToRunner};
-use crate::spec::{self, Lifetime, RunSpec};
+use crate::spec::{self, RunSpec};
 use crate::store::address::Address;
 use crate::sys::channel::MAX_DESCRIPTORS;
 use crate::sys::poll::{self, Poll};
@@ -36,16 +35,6 @@ pub struct RunRequest {
     #[serde(with = "spec::RequestedSpec")]
     pub spec: RunSpec,
     /// As for a batch.
-    #[serde(default)]
-    pub spool: bool,
-}
-
-#[derive(Clone, Deserialize)]
-pub struct RetryRequest {
-    pub id: String,
-    pub key: Option<String>,
-    /// None keeps the batch's own.
-    pub lifetime: Option<Lifetime>,
     #[serde(default)]
     pub spool: bool,
 }
@@ -240,24 +229,14 @@ impl Client {
     fn submit_retry(
         &self,
         scope: &Scope,
-        request: RetryRequest,
+        mut request: RetryRequest,
         environment: &[u8],
     ) -> Result<Link> {
-        let RetryRequest { id, key, lifetime, spool } = request;
-        let Observed::Batch(batch) = self.observe(scope, &id)? else {
-            return Err(Error::invalid(
-                format!("{id} is not a batch"),
-                "Only a whole batch can be retried.",
-            ));
-        };
-        let opening = Opening {
-            batch_id: batch.id,
-            draft: None,
-            place: batch.header.place,
-            key,
-            lifetime,
-            spool,
-        };
+        let (batch, task) = self.observe_batch_of(scope, &request.id)?;
+        if let Some((_, name)) = request.id.split_once('/').filter(|_| task.is_some()) {
+            request.only = Some(vec![name.to_owned()]);
+        }
+        let opening = RetryRequest { id: batch.id, ..request }.into_opening(batch.header.place);
         open(self.launch_keeper()?, opening, environment)
     }
 }

@@ -9,10 +9,12 @@ use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
 
 use super::chunk::{Ending, Report, part_name};
 use super::store::{Store, keeper_id, put};
+use crate::client::draft::AmendRequest;
 use crate::client::{parse, to_json};
 use crate::error::Context;
+use crate::keeper::batch::events::{Effect, Event};
 use crate::keeper::batch::round::Round;
-use crate::keeper::batch::state::{BatchState, Effect, Event};
+use crate::keeper::batch::state::BatchState;
 use crate::spec::BatchOptions;
 use crate::status::{Outcome, Tally};
 use crate::store::address::{Address, Seat};
@@ -68,7 +70,7 @@ impl Coordinator {
         for line in BufReader::new(&journal).split(b'\n') {
             let Some(line) = record::parse(&line.at("read", &path)?) else { continue };
             match (line.task, line.event) {
-                (_, record::Event::Opened { .. }) => holders.clear(),
+                (_, record::Event::Opened(_)) => holders.clear(),
                 (_, record::Event::Handed(chunk)) => {
                     holders.extend(chunk.tasks.iter().map(|&task| (task, handed.len() as u32)));
                     handed.push(chunk);
@@ -81,14 +83,15 @@ impl Coordinator {
             }
         }
 
-        let edges = ledger.plan.edges(&directory.plan())?;
-        let (round, effects) = Round::new(&home, ledger, edges, journal, &holders)?;
+        let edges = ledger.plan.edges()?;
+        let (round, effects) = Round::new(&home, ledger, &edges, journal, &holders)?;
         let (chunks, redirected, shared_output) = Default::default();
         let mut this =
             Self { home, batch_id, round, chunks, chunks_made: 0, redirected, shared_output };
         handed.into_iter().for_each(|chunk| this.add_chunk(chunk));
         this.chunks.retain(|_, chunk| !chunk.held.is_empty());
         this.obey(effects);
+        this.drain_if_too_wide();
         Ok(Some(this))
     }
 
@@ -128,10 +131,10 @@ impl Coordinator {
         let mut starts = Vec::new();
         for effect in effects {
             match effect {
-                Effect::Start(attempt) => starts.push(attempt.task),
+                Effect::Start { attempt, .. } => starts.push(attempt.task),
                 Effect::Tell { holder, task, action } => self.tell(holder, task, action),
                 // Shortages are for each node's own keeper to meet.
-                Effect::SetTimer(_) | Effect::Record(_) => {}
+                Effect::SetTimer(..) | Effect::Record(_) => {}
             }
         }
         starts
@@ -174,13 +177,13 @@ impl Coordinator {
     /// A chunk's lines of the plan, and the options of its local batch. None once its node has
     /// shown that it has the chunk.
     pub fn order(&self, number: u32) -> Result<Option<(Vec<u8>, String)>> {
-        let (Round { plan, plan_file, state, .. }, chunk) = (&self.round, &self.chunks[&number]);
+        let (Round { plan, plan_file, state, summary, .. }, chunk) = (&self.round, &self.chunks[&number]);
         if !chunk.started.is_empty() || chunk.held.len() < chunk.handed.tasks.len() {
             return Ok(None);
         }
 
         let mut lines = Vec::new();
-        for run in chunk.handed.tasks.chunk_by(|task, next| task + 1 == *next) {
+        for run in chunk.handed.tasks.chunk_by(|task, next| plan.line(*task).1 == plan.line(*next).0) {
             let (start, end) = (plan.line(run[0]).0, plan.line(run[run.len() - 1]).1);
             let bytes = file::read_range(plan_file, start, (end - start) as usize);
             lines.extend(bytes.doing("read a batch's plan")?);
@@ -188,11 +191,14 @@ impl Coordinator {
 
         // Its share of the failures, after which it gives the rest of its tasks back.
         let width = chunk.handed.width;
-        let share = |left| (u64::from(left) * u64::from(width) / state.concurrency() as u64) as u32;
+        let share = |left| (u64::from(left) * u64::from(width) / state.concurrency().max(1) as u64) as u32;
         let options = BatchOptions {
             defaults: plan.header.options.defaults.clone(),
             concurrency: Some(width),
             max_failures: state.failures_left().map(|left| share(left).max(1)),
+            overriding_timeout_s: summary.controls.options(&plan.header).overriding_timeout_s,
+            // Each chunk would count its own from 1.
+            hides_slot: true,
             ..BatchOptions::default()
         };
         Ok(Some((lines, to_json(&options))))
@@ -204,6 +210,28 @@ impl Coordinator {
             Some((task, attempt)) => Event::StopTask { task, attempt, how },
             None => Event::Stop(how),
         });
+    }
+
+    /// Carries out a request to change the batch, or its `task`. Returns the first new index.
+    pub fn amend(&mut self, request: &str, task: Option<u32>) -> Result<u32> {
+        let (change, lines) = parse::<AmendRequest>(request)?.prepare(task)?;
+        let (first, effects) = self.round.amend(&change, &lines)?;
+        self.obey(effects);
+        if change.concurrency.is_some() {
+            self.drain_if_too_wide();
+        }
+        Ok(first)
+    }
+
+    /// Has the nodes give back what they have not started, if they could run too many at once.
+    fn drain_if_too_wide(&mut self) {
+        let width = |chunk: &Chunk| chunk.held.len().min(chunk.handed.width as usize);
+        if self.chunks.values().map(width).sum::<usize>() > self.state().concurrency() {
+            for (&number, chunk) in self.chunks.iter_mut().filter(|(_, chunk)| !chunk.drain) {
+                chunk.drain = true;
+                self.redirected.insert(number);
+            }
+        }
     }
 
     pub fn give_up(&mut self, reason: String) {

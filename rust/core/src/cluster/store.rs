@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::client::draft::BatchRequest;
+use crate::client::draft::{BatchRequest, RetryRequest};
 use crate::client::{parse, to_json};
 use crate::error::{Context, if_present};
 use crate::ids::Scope;
@@ -55,10 +55,11 @@ impl Store {
         self.open(&request.write_draft(&self.0, &scope.place, Some(cpus))?, extras)
     }
 
-    pub fn retry(&self, batch_id: String, key: Option<String>, extras: &str) -> Result<String> {
-        let place = self.header(&batch_id)?.place;
-        let opening = Opening { batch_id, draft: None, place, key, lifetime: None, spool: false };
-        self.open(&opening, extras)
+    /// The request's `id` is that of the batch.
+    pub fn retry(&self, request: &str, extras: &str) -> Result<String> {
+        let request: RetryRequest = parse(request)?;
+        let place = self.header(&request.id)?.place;
+        self.open(&request.into_opening(place), extras)
     }
 
     fn header(&self, batch_id: &str) -> Result<Header> {
@@ -66,7 +67,7 @@ impl Store {
     }
 
     fn open(&self, opening: &Opening, extras: &str) -> Result<String> {
-        let opened = opening::open(&self.0, opening, &|row| {
+        let opened = opening::open(&self.0, opening, &[], &|row| {
             let (batch_id, round) = (row.address.id.clone(), row.address.attempt);
             let keeper = keeper_id(&batch_id, round);
             let directory = self.0.live().join(&keeper);
@@ -117,8 +118,9 @@ impl Store {
 
     pub fn manifest(&self, batch_id: &str) -> Result<Manifest> {
         let measure = |name: String| (name.clone(), self.size(batch_id, &name));
-        // The journal is measured before the output because it is written after it.
-        let mut files = Vec::from(["plan.jsonl", "journal.jsonl"].map(String::from).map(measure));
+        // The journal is measured before the plan and the output because it is written after them.
+        let journal = measure("journal.jsonl".into());
+        let mut files = vec![measure("plan.jsonl".into()), journal];
         let output = names_in(&self.0.batch(batch_id).output())?.into_iter();
         let kept = output.filter(|name| !name.ends_with("-spool") && !name.ends_with(".part"));
         files.extend(kept.map(|name| measure(format!("output/{name}"))));

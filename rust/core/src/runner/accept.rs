@@ -5,6 +5,7 @@ use std::io::Seek;
 
 use super::context::RunnerContext;
 use crate::error::{Code, Context};
+use crate::keeper::batch::names;
 use crate::protocol::Job;
 use crate::spec::fingerprint;
 use crate::status::now_us;
@@ -48,6 +49,12 @@ pub fn accept(runner: &mut RunnerContext, job: &Job) -> Result<Acceptance> {
     }
     let name =
         spec.name.as_ref().map(|name| Claim::take(home, place, Purpose::Name, name)).transpose()?;
+    if let Some(holder) = name.as_ref().and_then(|claim| claim.holder.as_ref())
+        && holder.id.starts_with('b')
+        && names::is_unfinished(home, holder)?
+    {
+        return Err(names::taken(spec.name.as_deref().unwrap_or_default(), holder));
+    }
     if let Some(holder) = name.as_ref().and_then(|claim| claim.holder.as_ref())
         && let Some(attempt) = run::read(home, &holder.id)?
         && attempt.ended.is_none()

@@ -384,7 +384,7 @@ impl Supervision<'_, '_> {
                 }
             }
             Action::Resize { .. } => self.streams.accept(order),
-            Action::Restart { .. } | Action::Skip | Action::Input(_) | Action::Eof => {}
+            Action::Restart { .. } | Action::Change { .. } | Action::Skip | Action::Input(_) | Action::Eof => {}
         }
     }
 

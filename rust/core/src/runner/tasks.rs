@@ -8,7 +8,9 @@ use super::attachments::Attachments;
 use super::context::RunnerContext;
 use super::{Conclusion, Milestone, Work, carry_out, program};
 use crate::error::{Code, Context};
-use crate::protocol::{Assignment, BatchContext, Report};
+use crate::os_text::OsText;
+use crate::protocol::{Assignment, BatchContext, Remains, Report};
+use crate::spec::RunSpec;
 use crate::status::Tally;
 use crate::store::address::{Address, Seat};
 use crate::store::control::Bells;
@@ -54,7 +56,7 @@ impl Batch {
             journal: file::private().append(true).open(&journal).at("open", &journal)?,
             keeper_bells: Bells::of(&runner.home, &Seat::of_keeper(&runner.seat.keeper))?,
             ring: ring.and_then(|memory| TaskRing::open(memory).ok()),
-            attachments: Attachments::out_of(&mut context.defaults),
+            attachments: Attachments::out_of(&mut context.options.defaults),
             context,
             environment,
             outputs,
@@ -65,10 +67,25 @@ impl Batch {
     pub fn run_tasks(&mut self, runner: &mut RunnerContext, mut assignment: Assignment) -> bool {
         loop {
             match self.run_task(runner, assignment) {
-                Continue(next) => assignment = next,
+                Continue(next) => assignment = Assignment { slot: assignment.slot, ..next },
                 Break(reusable) => return reusable,
             }
         }
+    }
+
+    /// A task's own fields, with all that the batch has to say of them.
+    fn complete(&self, own: RunSpec, slot: u32) -> RunSpec {
+        let options = &self.context.options;
+        let mut spec = own.over(&options.defaults);
+        spec.timeout_s = options.overriding_timeout_s.or(spec.timeout_s);
+        if !options.hides_slot {
+            spec.env.push(OsText(format!("{}={slot}", plan::SLOT_VARIABLE).into_bytes()));
+        }
+        for (name, values) in &options.pool {
+            let value = &values[slot as usize - 1].0;
+            spec.env.push(OsText([name.as_bytes(), b"=", value].concat()));
+        }
+        spec
     }
 
     fn run_task(
@@ -76,7 +93,7 @@ impl Batch {
         runner: &mut RunnerContext,
         assignment: Assignment,
     ) -> ControlFlow<bool, Assignment> {
-        let Assignment { task, attempt, line, may_retry, limited } = assignment;
+        let Assignment { task, attempt, line, may_retry, limited, slot } = assignment;
         let address = Address { id: self.context.batch_id.clone(), task: Some(task), attempt };
         let activity = if limited { Activity::Queued } else { Activity::Running };
         let mut task_spec = plan::read_task(&self.plan, task, line);
@@ -84,7 +101,7 @@ impl Batch {
         let own_attachments = with_input.map(Attachments::out_of);
         let prepared = task_spec.and_then(|spec| {
             Ok((
-                spec.over(&self.context.defaults),
+                self.complete(spec, slot),
                 runner.occupy(address, &self.context.workspace, activity)?,
             ))
         });
@@ -128,13 +145,23 @@ impl Batch {
             return Break(false);
         }
 
+        // Before anyone can know of a failure, so that no task is claimed after the last one.
+        let hold_ring = |tally: Tally| {
+            if tally != Tally::Succeeded && self.context.options.max_failures.is_some() {
+                self.ring.iter().for_each(|ring| ring.hold(runner.seat.number));
+            }
+        };
+        hold_ring(ended.tally());
+
         let failed = ended.tally() == Tally::Failed;
         ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
         let result = (ended.tally(), ended.again, ended.warnings.first().cloned());
         let (tally, again, warning) =
             work.record(Event::Ended(ended)).map_or((Tally::Lost, false, None), |()| result);
+        hold_ring(tally);
         if let Some(handover) = handover {
-            runner.report(&Report::Done { tally, again, retiring: true, warning });
+            let remains = Some(Remains::Leftovers);
+            runner.report(&Report::Done { tally, again, retiring: true, warning, remains });
             handover.complete(runner, work);
             return Break(false);
         }
@@ -148,7 +175,8 @@ impl Batch {
             .ring
             .filter(|_| !retiring && !again)
             .and_then(|ring| ring.claim(runner.seat.number));
-        runner.report(&Report::Done { tally, again, retiring, warning });
+        let remains = has_unkillable.then_some(Remains::Unkillable);
+        runner.report(&Report::Done { tally, again, retiring, warning, remains });
         next.map_or(Break(!retiring), Continue)
     }
 }

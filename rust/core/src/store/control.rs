@@ -40,6 +40,10 @@ pub enum Action {
     },
     /// Gives up a task that has not started, or sent to a batch, all such tasks.
     Skip,
+    /// To a batch: the file of a change is waiting.
+    Change {
+        id: String,
+    },
     /// To one process of the tree, or without a pid, to the program's group.
     Signal {
         name: String,

@@ -45,6 +45,8 @@ pub fn status(home: &Home, workspace: &str, id: &str, error: Error) -> Result<Op
         created_us,
         error,
         account: None,
+        name: None,
+        open: None,
         total: 0,
         counts: Counts::default(),
         concurrency: 0,

@@ -1,105 +1,72 @@
 //! A batch's journal, replayed. The journal is the truth; the summary file only saves the replay.
 
+mod summary;
 mod warnings;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 
-use serde::{Deserialize, Serialize};
-
-use self::warnings::Warnings;
+pub use self::summary::Summary;
 use super::address::{Address, Seat};
 use super::home::Home;
-use super::plan::{self, Header, Plan};
-use super::record::{self, Ended, Event, Line};
+use super::plan::{self, Plan};
+use super::record::{self, Added, Ended, Event, Line, Opened};
 use super::roster::{self, Roster};
 use super::run::Attempt;
-use super::sealed;
 use crate::Result;
 use crate::error::Context;
-use crate::status::{BatchStatus, Counts, Outcome, State, Tally};
+use crate::status::{Counts, Outcome, Tally};
 use crate::sys::file;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Summary {
-    pub round: u32,
-    pub keeper: String,
-    pub keeper_pid: i32,
-    pub counts: Counts,
-    pub stop_requested: bool,
-    pub error: Option<String>,
-    pub finished: bool,
-    pub ended_us: Option<u64>,
-    /// The journal's length when the batch finished. Any other length outdates this summary.
-    pub journal_bytes: u64,
-    #[serde(default, skip_serializing_if = "Warnings::is_empty")]
-    pub warnings: Warnings,
-}
+/// Where a line begins in the journal, in few bytes because a million tasks have two each. The
+/// default means that there is none: a journal begins with a newline.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Position([u8; 5]);
 
-impl Summary {
-    /// The keeper's own summary, if it can be trusted.
-    pub fn stored(home: &Home, batch_id: &str) -> Result<Option<Self>> {
-        let directory = home.batch(batch_id);
-        let Some(summary) = sealed::read::<Self>(&directory.summary()) else { return Ok(None) };
-        let current = if summary.finished {
-            directory
-                .journal()
-                .metadata()
-                .is_ok_and(|journal| journal.len() == summary.journal_bytes)
-        } else {
-            roster::keeper_is_alive(home, &summary.keeper)?
-        };
-        Ok(current.then_some(summary))
+impl Position {
+    fn at(offset: u64) -> Self {
+        let [a, b, c, d, e, ..] = offset.to_le_bytes();
+        Self([a, b, c, d, e])
     }
 
-    pub fn status(&self, batch_id: &str, header: &Header) -> BatchStatus {
-        BatchStatus {
-            batch_id: batch_id.to_owned(),
-            workspace: header.place.workspace.clone(),
-            account: header.place.account.clone(),
-            state: match (self.finished, self.stop_requested) {
-                (true, _) => State::Finished,
-                (false, true) => State::Stopping,
-                (false, false) => State::Running,
-            },
-            outcome: self.finished.then(|| self.counts.outcome(self.stop_requested)),
-            total: header.total,
-            counts: self.counts,
-            concurrency: header.concurrency,
-            round: self.round.max(1),
-            command: header.command.clone(),
-            cwd: header.options.defaults.cwd.clone(),
-            created_us: header.created_us,
-            ended_us: self.ended_us,
-            error: self.error.clone(),
-            // A Ray coordinator has no pid that a caller could use, and gives 0.
-            keeper_pid: Some(self.keeper_pid).filter(|&pid| pid != 0 && !self.finished),
-            warnings: self.warnings.sentences(),
+    fn is_set(self) -> bool {
+        self != Self::default()
+    }
+
+    fn read(self, journal: &File) -> Result<Option<Event>> {
+        if !self.is_set() {
+            return Ok(None);
+        }
+
+        let [a, b, c, d, e] = self.0;
+        let (offset, mut len) = (u64::from_le_bytes([a, b, c, d, e, 0, 0, 0]), 512);
+        loop {
+            let bytes = file::read_range(journal, offset, len).doing("read a batch's journal")?;
+            let end = memchr::memchr(b'\n', &bytes).unwrap_or(bytes.len());
+            if end < len {
+                return Ok(record::parse(&bytes[..end]).map(|line| line.event));
+            }
+            len *= 8;
         }
     }
-}
-
-/// Where a line is in the journal. A length of 0 means that there is none.
-#[derive(Clone, Copy, Debug, Default)]
-struct Span {
-    offset: u64,
-    len: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Entry {
     pub tally: Tally,
     pub attempt: u32,
-    started: Span,
-    ended: Span,
+    started: Position,
+    ended: Position,
+    /// `ended` is the line that halted its round.
+    is_halted: bool,
     pub stopping: bool,
     input_closed: bool,
 }
 
 impl Entry {
     pub fn has_own_line(&self) -> bool {
-        self.started.len > 0 || self.ended.len > 0
+        self.started.is_set() || (self.ended.is_set() && !self.is_halted)
     }
 }
 
@@ -111,10 +78,16 @@ pub struct Ledger {
     /// Tasks in the order that they finished, starting with those carried over by a retry.
     pub finish_order: Vec<u32>,
     pub carried_over: usize,
+    /// The counts with which this round began.
+    pub carried: Counts,
+    pub additions: Vec<Added>,
+    /// The names of the variables that the first round inherited.
+    pub inherited: BTreeSet<String>,
     /// Once the keeper is dead: the runners still at work, each with its task.
     pub orphans: Vec<(Seat, Address)>,
     pub halted_as: Option<Tally>,
-    halted_us: Option<u64>,
+    /// When and why each halt came.
+    halts: HashMap<Position, (u64, Option<String>)>,
     /// For the tasks that have been retried in this round, the attempt that they began it with.
     first_attempts: HashMap<u32, u32>,
     replayed_bytes: u64,
@@ -141,7 +114,10 @@ impl Ledger {
             carried_over: 0,
             orphans: Vec::new(),
             halted_as: None,
-            halted_us: None,
+            halts: HashMap::new(),
+            carried: Counts::default(),
+            additions: Vec::new(),
+            inherited: BTreeSet::new(),
             first_attempts: HashMap::new(),
             replayed_bytes: 0,
         }
@@ -162,7 +138,7 @@ impl Ledger {
                 let seat = |number| Seat { keeper: keeper.clone(), number };
                 self.orphans = rows.map(|(number, row)| (seat(number), row.address)).collect();
                 let held = self.orphans.iter().filter_map(|(_, address)| address.task).collect();
-                self.settle(|tally| !tally.is_final(), Tally::Lost, &held);
+                self.settle(Tally::Lost, None, &held);
                 self.summary.finished = self.summary.counts.unfinished() == 0;
                 break;
             }
@@ -184,9 +160,8 @@ impl Ledger {
         let mut reader = BufReader::with_capacity(1 << 16, journal);
         let mut bytes = Vec::new();
         while reader.read_until(b'\n', &mut bytes).at("read", &path)? > 0 {
-            let span = Span { offset: self.replayed_bytes, len: bytes.len() as u32 };
             match record::parse(bytes.trim_ascii_end()) {
-                Some(line) => self.apply(line, span),
+                Some(line) => self.apply(line, Position::at(self.replayed_bytes))?,
                 // It may be half written, and is read again next time.
                 None if bytes.last() != Some(&b'\n') => break,
                 None => {}
@@ -208,8 +183,25 @@ impl Ledger {
         self.first_attempts.get(&task).copied().unwrap_or(self.entries[task as usize].attempt)
     }
 
-    fn apply(&mut self, Line { task, attempt, event }: Line, span: Span) {
-        let Some(task) = task else { return self.apply_to_batch(attempt, event) };
+    fn apply(&mut self, Line { task, attempt, event }: Line, at: Position) -> Result<()> {
+        match (task, event) {
+            (Some(task), event) => self.apply_to_task(task, attempt, event, at),
+            (None, Event::Added(added)) => self.add(*added)?,
+            (None, event) => self.apply_to_batch(attempt, event, at),
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, added: Added) -> Result<()> {
+        self.plan.load_added(added.from, added.count)?;
+        self.entries.resize(self.plan.header.total as usize, Entry { attempt: 1, ..Entry::default() });
+        self.summary.counts.queued += added.count;
+        self.summary.note_addition(&added);
+        self.additions.push(added);
+        Ok(())
+    }
+
+    fn apply_to_task(&mut self, task: u32, attempt: u32, event: Event, at: Position) {
         let entry = self.entries.get_mut(task as usize);
         let Some(entry) = entry.filter(|entry| attempt >= entry.attempt && !entry.tally.is_final())
         else {
@@ -218,7 +210,8 @@ impl Ledger {
         entry.attempt = attempt;
         let mut next = *entry;
         match event {
-            Event::Started(_) => (next.tally, next.started) = (Tally::Running, span),
+            Event::Started(_) => (next.tally, next.started) = (Tally::Running, at),
+            Event::Prioritized { priority } => _ = self.plan.priorities.insert(task, priority),
             Event::Stopping => next.stopping = true,
             Event::InputClosed => next.input_closed = true,
             Event::Ended(ended) if ended.again => {
@@ -226,7 +219,7 @@ impl Ledger {
                 next = Entry { attempt: attempt.saturating_add(1), ..Entry::default() };
             }
             Event::Ended(ended) => {
-                (next.tally, next.ended) = (ended.tally(), span);
+                (next.tally, next.ended) = (ended.tally(), at);
                 self.summary.warnings.note_end(task, &ended);
             }
             _ => {}
@@ -234,51 +227,77 @@ impl Ledger {
         self.replace(task, next);
     }
 
-    pub fn apply_to_batch(&mut self, round: u32, event: Event) {
-        match event {
-            Event::Opened { keeper, keeper_pid } => {
-                let further = u32::from(self.summary.round > 0);
-                for task in 0..self.plan.header.total {
-                    let Entry { tally, attempt, .. } = self.entries[task as usize];
-                    if tally != Tally::Succeeded {
-                        let attempt = attempt.saturating_add(further);
-                        self.replace(task, Entry { attempt, ..Entry::default() });
-                    }
-                }
-                self.finish_order.retain(|&task| self.entries[task as usize].tally.is_final());
-                self.carried_over = self.finish_order.len();
-                self.halted_as = None;
-                self.first_attempts.clear();
+    /// Takes the round's first line into account.
+    pub fn open(&mut self, round: u32, opened: Opened) {
+        let Opened { keeper, keeper_pid, tuning, only, inherited } = opened;
+        if self.summary.round == 0 {
+            self.inherited = inherited;
+        } else {
+            self.settle(Tally::Lost, None, &HashSet::new());
+            self.queue_again(only.as_ref());
+        }
+        self.carried_over = self.finish_order.len();
+        self.carried = self.summary.counts;
+        self.halted_as = None;
+        self.first_attempts.clear();
 
-                let (counts, warnings) =
-                    (self.summary.counts, self.summary.warnings.for_next_round());
-                self.summary =
-                    Summary { round, keeper, keeper_pid, counts, warnings, ..Summary::default() };
+        self.summary = Summary {
+            round,
+            keeper,
+            keeper_pid,
+            counts: self.summary.counts,
+            warnings: self.summary.warnings.for_next_round(),
+            total: self.summary.total,
+            controls: self.summary.controls.for_next_round(),
+            command: self.summary.command.take(),
+            ..Summary::default()
+        };
+        self.summary.controls.apply(&tuning);
+    }
+
+    fn queue_again(&mut self, only: Option<&BTreeSet<u32>>) {
+        for task in 0..self.plan.header.total {
+            let Entry { tally, attempt, .. } = self.entries[task as usize];
+            if tally != Tally::Succeeded && only.is_none_or(|only| only.contains(&task)) {
+                let attempt = attempt.saturating_add(1);
+                self.replace(task, Entry { attempt, ..Entry::default() });
             }
-            Event::Halted { at_us, tally, except, error } => {
-                (self.halted_as, self.halted_us) = (Some(tally), Some(at_us));
-                self.summary.stop_requested |= tally == Tally::Stopped;
+        }
+        self.finish_order.retain(|&task| self.entries[task as usize].tally.is_final());
+    }
+
+    fn apply_to_batch(&mut self, round: u32, event: Event, at: Position) {
+        match event {
+            Event::Opened(opened) => self.open(round, *opened),
+            Event::Tuned(tuning) => self.summary.controls.apply(&tuning),
+            Event::Halted { at_us, tally, except, error, satisfied } => {
+                self.halted_as = Some(tally);
+                self.summary.note_halt(tally, satisfied);
                 self.summary.error = self.summary.error.take().or(error);
-                self.settle(|now| now == Tally::Queued, tally, &except.into_iter().collect());
+                self.halts.insert(at, (at_us, self.summary.error.clone()));
+                self.settle(tally, Some(at), &except.into_iter().collect());
             }
-            Event::Warned { text } => self.summary.warnings.of_batch = Some(text),
+            Event::Warned { text } => _ = self.summary.warnings.note_of_batch(&text),
             Event::Closed { at_us } => {
-                self.settle(|tally| !tally.is_final(), Tally::Lost, &HashSet::new());
+                self.settle(Tally::Lost, None, &HashSet::new());
                 (self.summary.finished, self.summary.ended_us) = (true, Some(at_us));
             }
             _ => {}
         }
     }
 
-    /// Gives many tasks an outcome that has no line of its own.
-    fn settle(&mut self, applies: fn(Tally) -> bool, tally: Tally, except: &HashSet<u32>) {
+    /// Gives unfinished tasks an outcome that has no line of its own. A `halt` spares the running.
+    fn settle(&mut self, tally: Tally, halt: Option<Position>, except: &HashSet<u32>) {
         if self.summary.counts.unfinished() == 0 {
             return;
         }
+
+        let (ended, is_halted) = (halt.unwrap_or_default(), halt.is_some());
         for task in 0..self.plan.header.total {
             let entry = self.entries[task as usize];
-            if applies(entry.tally) && !except.contains(&task) {
-                self.replace(task, Entry { tally, ..entry });
+            let applies = entry.tally == Tally::Queued || (entry.tally == Tally::Running && !is_halted);
+            if applies && !except.contains(&task) {
+                self.replace(task, Entry { tally, ended, is_halted, ..entry });
             }
         }
     }
@@ -305,29 +324,27 @@ impl Ledger {
     fn attempt(&self, plan: &File, journal: &File, task: u32) -> Result<Attempt> {
         let entry = self.entries[task as usize];
         let header = &self.plan.header;
-        let event = |span: Span| -> Result<Option<Event>> {
-            let bytes = file::read_range(journal, span.offset, span.len as usize);
-            Ok(record::parse(&bytes.doing("read a batch's journal")?).map(|line| line.event))
-        };
-        let started = match event(entry.started)? {
+        let started = match entry.started.read(journal)? {
             Some(Event::Started(started)) => Some(started),
             _ => None,
         };
-        let halted = |outcome| Ended {
-            at_us: self.halted_us,
-            ..Ended::unstarted(outcome, self.summary.error.clone())
-        };
-        let ended = match (event(entry.ended)?, entry.tally) {
-            (Some(Event::Ended(ended)), _) => Some(ended),
-            (_, Tally::Queued | Tally::Running) => None,
-            (_, Tally::Stopped) => Some(halted(Outcome::Stopped)),
-            (_, Tally::Skipped) => Some(halted(Outcome::Skipped)),
-            _ => Some(Ended::abandoned()),
+        let ended = match self.halts.get(&entry.ended) {
+            Some((at_us, error)) => {
+                let is_stopped = entry.tally == Tally::Stopped;
+                let outcome = if is_stopped { Outcome::Stopped } else { Outcome::Skipped };
+                Some(Ended { at_us: Some(*at_us), ..Ended::unstarted(outcome, error.clone()) })
+            }
+            None => match entry.ended.read(journal)? {
+                Some(Event::Ended(ended)) => Some(ended),
+                _ => entry.tally.is_final().then(Ended::abandoned),
+            },
         };
         let orphan = self.orphans.iter().find(|(_, address)| address.task == Some(task));
         let seat = started.as_ref().map(|started| &started.seat).or(orphan.map(|(seat, _)| seat));
-        let spec =
+        let mut spec =
             plan::read_task(plan, task, self.plan.line(task))?.over(&header.options.defaults);
+        spec.priority = self.plan.priorities.get(&task).copied();
+        let additions = &self.additions[..self.additions.partition_point(|it| it.first <= task)];
         Ok(Attempt {
             address: Address {
                 id: self.batch_id.clone(),
@@ -336,7 +353,7 @@ impl Ledger {
             },
             place: header.place.clone(),
             request: (&spec).into(),
-            created_us: header.created_us,
+            created_us: additions.last().map_or(header.created_us, |added| added.at_us),
             seat: seat.cloned().unwrap_or_else(|| Seat::of_keeper(&self.summary.keeper)),
             runner_pid: started.as_ref().map(|started| started.runner_pid),
             started,

@@ -1,6 +1,7 @@
 //! The state directory. `docs/format.md` describes every file in it.
 
 pub mod address;
+pub(crate) mod change;
 pub(crate) mod claims;
 pub mod control;
 pub(crate) mod damage;

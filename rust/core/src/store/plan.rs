@@ -1,9 +1,9 @@
-//! A batch's plan: a header line, then one line for each task. It never changes.
+//! A batch's plan: a header line, then one line for each task. Added tasks are appended.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::path::Path;
+use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -15,10 +15,13 @@ use crate::spec::{BatchOptions, RunSpec, fingerprint};
 use crate::sys::file;
 use crate::{Error, Result};
 
+pub const SLOT_VARIABLE: &str = "RUNWARD_SLOT";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
     pub created_us: u64,
     pub place: Place,
+    /// As stored, the tasks that it began with. A [`Plan`] counts those added too.
     pub total: u32,
     pub concurrency: u32,
     /// The start of the first task's command.
@@ -30,25 +33,16 @@ pub struct Header {
 
 impl Header {
     pub fn describe(place: Place, options: BatchOptions, tasks: &[&RawValue]) -> Self {
-        let mut hasher = Sha256::new();
-        tasks.iter().for_each(|task| hasher.update(task.get()));
         let canonical = BatchOptions { defaults: options.defaults.canonical(), ..options.clone() };
-        let first: RunSpec = tasks
-            .first()
-            .and_then(|task| serde_json::from_str(task.get()).ok())
-            .unwrap_or_default();
-        let words = first.argv.into_iter().flatten().chain(first.command);
-        let words: Vec<_> =
-            words.map(|word| String::from_utf8_lossy(&word.0).into_owned()).collect();
         let usable_cpus =
             || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
         Self {
             created_us: crate::status::now_us(),
             place,
             total: tasks.len() as u32,
-            concurrency: options.concurrency.unwrap_or_else(usable_cpus).max(1),
-            command: super::record::clip(&words.join(" ")),
-            request: fingerprint(&(canonical, format!("{:x}", hasher.finalize()))),
+            concurrency: options.concurrency.or(options.pool_size()).unwrap_or_else(usable_cpus).max(1),
+            command: first_command(tasks),
+            request: fingerprint(&(canonical, digest(tasks))),
             options,
         }
     }
@@ -59,6 +53,24 @@ impl Header {
         BufReader::with_capacity(1024, opened).read_until(b'\n', &mut line).at("read", path)?;
         serde_json::from_slice(&line).map(Some).map_err(|_| Error::damaged(path))
     }
+}
+
+pub fn digest(tasks: &[&RawValue]) -> String {
+    let mut hasher = Sha256::new();
+    tasks.iter().for_each(|task| hasher.update(task.get()));
+    format!("{:x}", hasher.finalize())
+}
+
+/// The start of the first task's command, as it was written.
+pub fn first_command(tasks: &[&RawValue]) -> String {
+    let first: RunSpec =
+        tasks.first().and_then(|task| serde_json::from_str(task.get()).ok()).unwrap_or_default();
+    let words = match first.title {
+        Some(title) => vec![title],
+        None => first.argv.into_iter().flatten().chain(first.command).collect(),
+    };
+    let words: Vec<_> = words.iter().map(|word| String::from_utf8_lossy(&word.0)).collect();
+    super::record::clip(&words.join(" "))
 }
 
 pub fn write(path: &Path, header: &Header, tasks: &[&RawValue]) -> Result<()> {
@@ -79,9 +91,15 @@ pub fn write(path: &Path, header: &Header, tasks: &[&RawValue]) -> Result<()> {
 /// Where each task's line is. The tasks themselves stay on disk.
 pub struct Plan {
     pub header: Header,
+    pub path: PathBuf,
     /// The offset of each line, and then of the end.
     offsets: Vec<u64>,
+    /// Where a task's line ends, if what follows it is left from an add that failed.
+    early_ends: BTreeMap<u32, u64>,
     names: HashMap<Box<str>, u32>,
+    /// The tasks whose names are numbers, by those.
+    numbered: BTreeMap<u32, u32>,
+    pub priorities: BTreeMap<u32, i32>,
     /// Names that were given, to tell a task called "7" from the unnamed task 7.
     named: Vec<bool>,
     /// The tasks that have `depends_on`.
@@ -93,49 +111,99 @@ pub struct Plan {
 struct Links {
     name: Option<Box<str>>,
     depends_on: Vec<serde::de::IgnoredAny>,
+    priority: i32,
 }
 
 impl Plan {
     pub fn load(path: &Path) -> Result<Self> {
         let mut reader = BufReader::with_capacity(1 << 16, File::open(path).at("open", path)?);
         let mut line = Vec::new();
-        let mut offset = reader.read_until(b'\n', &mut line).at("read", path)? as u64;
+        let from = reader.read_until(b'\n', &mut line).at("read", path)? as u64;
         let header: Header = serde_json::from_slice(&line).map_err(|_| Error::damaged(path))?;
-        let (names, named, dependants) = Default::default();
-        let mut plan = Self { offsets: vec![offset], header, names, named, dependants };
-        let markers = [&b"\"name\""[..], b"\"depends_on\""].map(memchr::memmem::Finder::new);
-        for task in 0..plan.header.total {
-            line.clear();
-            offset += reader.read_until(b'\n', &mut line).at("read", path)? as u64;
-            if line.last() != Some(&b'\n') {
-                return Err(Error::damaged(path));
-            }
-            plan.offsets.push(offset);
-            let links: Links = match markers.iter().any(|marker| marker.find(&line).is_some()) {
-                true => serde_json::from_slice(&line).map_err(|_| Error::damaged(path))?,
-                false => Links::default(),
-            };
-            plan.named.push(links.name.is_some());
-            if !links.depends_on.is_empty() {
-                plan.dependants.push(task);
-            }
-            if let Some(name) = links.name
-                && let Some(first) = plan.names.insert(name.clone(), task)
-            {
-                return Err(duplicate(&name, first, task));
-            }
-        }
-        for (name, &task) in &plan.names {
-            if let Some(unnamed) = plan.by_default_name(name) {
-                return Err(duplicate(name, unnamed.min(task), unnamed.max(task)));
-            }
-        }
+
+        let count = header.total;
+        let (early_ends, names, numbered, priorities, named, dependants) = Default::default();
+        let mut plan = Self {
+            header: Header { total: 0, ..header },
+            path: path.to_owned(),
+            offsets: vec![from],
+            early_ends,
+            names,
+            numbered,
+            priorities,
+            named,
+            dependants,
+        };
+        plan.extend(reader, from, count)?;
         Ok(plan)
     }
 
+    /// Takes in tasks that the journal says were added.
+    pub fn load_added(&mut self, from: u64, count: u32) -> Result<()> {
+        let mut opened = File::open(&self.path).at("open", &self.path)?;
+        opened.seek(SeekFrom::Start(from)).at("read", &self.path)?;
+        let total = self.header.total;
+        self.extend(BufReader::new(opened), from, count).inspect_err(|_| self.truncate(total))
+    }
+
+    /// Takes in the lines of more tasks, whose place is `from`. After a failure, truncate it.
+    pub fn extend(&mut self, mut lines: impl BufRead, from: u64, count: u32) -> Result<()> {
+        let first = self.header.total;
+        let end = std::mem::replace(&mut self.offsets[first as usize], from);
+        if end != from && first > 0 {
+            self.early_ends.entry(first - 1).or_insert(end);
+        }
+
+        let markers = [&b"\"name\""[..], b"\"depends_on\"", b"\"priority\""];
+        let markers = markers.map(memchr::memmem::Finder::new);
+        let (mut line, mut offset) = (Vec::new(), from);
+        for task in first..first + count {
+            line.clear();
+            offset += lines.read_until(b'\n', &mut line).at("read", &self.path)? as u64;
+            if line.last() != Some(&b'\n') {
+                return Err(Error::damaged(&self.path));
+            }
+            let links: Links = match markers.iter().any(|marker| marker.find(&line).is_some()) {
+                true => serde_json::from_slice(&line).map_err(|_| Error::damaged(&self.path))?,
+                false => Links::default(),
+            };
+            self.offsets.push(offset);
+            self.link(task, links)?;
+        }
+        self.header.total += count;
+        Ok(())
+    }
+
+    fn link(&mut self, task: u32, Links { name, depends_on, priority }: Links) -> Result<()> {
+        self.named.push(name.is_some());
+        self.dependants.extend((!depends_on.is_empty()).then_some(task));
+        self.priorities.extend((priority != 0).then_some((task, priority)));
+
+        let Some(name) = name else {
+            let namesake = self.numbered.get(&task);
+            return namesake.map_or(Ok(()), |&first| Err(duplicate(&task.to_string(), first, task)));
+        };
+        if let Some(first) = self.find(&name) {
+            return Err(duplicate(&name, first, task));
+        }
+        self.numbered.extend(as_index(&name).map(|index| (index, task)));
+        self.names.insert(name, task);
+        Ok(())
+    }
+
+    /// Forgets all but the first `total` tasks.
+    pub fn truncate(&mut self, total: u32) {
+        self.header.total = total;
+        self.offsets.truncate(total as usize + 1);
+        self.named.truncate(total as usize);
+        self.names.retain(|_, task| *task < total);
+        self.numbered.retain(|_, task| *task < total);
+        self.priorities.retain(|task, _| *task < total);
+        self.dependants.retain(|task| *task < total);
+    }
+
     fn by_default_name(&self, name: &str) -> Option<u32> {
-        let task: u32 = name.parse().ok()?;
-        (self.named.get(task as usize) == Some(&false) && task.to_string() == name).then_some(task)
+        as_index(name).filter(|&task| self.named.get(task as usize) == Some(&false))
     }
 
     pub fn find(&self, name: &str) -> Option<u32> {
@@ -143,7 +211,8 @@ impl Plan {
     }
 
     pub fn line(&self, task: u32) -> (u64, u64) {
-        (self.offsets[task as usize], self.offsets[task as usize + 1])
+        let end = self.early_ends.get(&task).unwrap_or(&self.offsets[task as usize + 1]);
+        (self.offsets[task as usize], *end)
     }
 
     /// A task whose line cannot be read is called by its index.
@@ -153,11 +222,20 @@ impl Plan {
     }
 
     /// Pairs of a task and one that must wait for it.
-    pub fn edges(&self, path: &Path) -> Result<Vec<(u32, u32)>> {
-        let opened = File::open(path).at("open", path)?;
+    pub fn edges(&self) -> Result<Vec<(u32, u32)>> {
+        let opened = File::open(&self.path).at("open", &self.path)?;
+        self.edges_from(0, |task| read_task(&opened, task, self.line(task)))
+    }
+
+    /// Those in which the one that waits is `first` or later.
+    pub fn edges_from(
+        &self,
+        first: u32,
+        read: impl Fn(u32) -> Result<RunSpec>,
+    ) -> Result<Vec<(u32, u32)>> {
         let mut edges = Vec::new();
-        for &task in &self.dependants {
-            let spec = read_task(&opened, task, self.line(task))?;
+        for &task in &self.dependants[self.dependants.partition_point(|&task| task < first)..] {
+            let spec = read(task)?;
             for needed in spec.depends_on.iter().flatten() {
                 let dependency = self.find(needed).ok_or_else(|| {
                     let name = spec.name.as_deref().unwrap_or_default();
@@ -171,19 +249,22 @@ impl Plan {
         }
         Ok(edges)
     }
+}
 
-    /// For a keeper, which has no use for names once it has the edges.
-    pub fn forget_names(&mut self) {
-        (self.names, self.named, self.dependants) = Default::default();
-    }
+fn as_index(name: &str) -> Option<u32> {
+    name.parse().ok().filter(|index: &u32| index.to_string() == name)
 }
 
 /// One task with its name filled in, and the batch's defaults not yet applied.
 pub fn read_task(plan: &File, task: u32, (start, end): (u64, u64)) -> Result<RunSpec> {
     let line =
         file::read_range(plan, start, (end - start) as usize).doing("read a batch's plan")?;
+    parse_task(&line, task)
+}
+
+pub fn parse_task(line: &[u8], task: u32) -> Result<RunSpec> {
     let mut spec: RunSpec =
-        serde_json::from_slice(&line).map_err(|_| Error::damaged(Path::new("a plan")))?;
+        serde_json::from_slice(line).map_err(|_| Error::damaged(Path::new("a plan")))?;
     spec.name.get_or_insert_with(|| task.to_string());
     Ok(spec)
 }

@@ -1,9 +1,11 @@
 //! The lines of a run's record and of a batch's journal.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::address::Seat;
 use crate::ids::Place;
@@ -36,9 +38,11 @@ pub enum Event {
     Stopping,
     InputClosed,
     Ended(Ended),
-    Opened {
-        keeper: String,
-        keeper_pid: i32,
+    Opened(Box<Opened>),
+    Added(Box<Added>),
+    Tuned(Tuning),
+    Prioritized {
+        priority: i32,
     },
     /// Every queued task ends as `tally`, but for those that runners already hold.
     Halted {
@@ -46,6 +50,9 @@ pub enum Event {
         tally: Tally,
         except: Vec<u32>,
         error: Option<String>,
+        /// It is `max_successes` that has been reached.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        satisfied: bool,
     },
     /// Of a whole round.
     Warned {
@@ -60,6 +67,52 @@ pub enum Event {
     Closed {
         at_us: u64,
     },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Opened {
+    pub keeper: String,
+    pub keeper_pid: i32,
+    #[serde(default)]
+    pub tuning: Tuning,
+    /// The only tasks that are queued again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<BTreeSet<u32>>,
+    /// For the first round, the names of the variables that it inherits.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub inherited: BTreeSet<String>,
+}
+
+/// `count` tasks, the first with the index `first`, are in the plan from the byte `from`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Added {
+    pub at_us: u64,
+    pub first: u32,
+    pub count: u32,
+    pub from: u64,
+    /// The fingerprints of the key and of the request.
+    pub key: String,
+    pub request: String,
+    /// For a batch's first task, the start of its command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub close: bool,
+}
+
+/// New settings for a batch. What it leaves out stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tuning {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub open: Option<bool>,
+    /// 0 pauses the round.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_failures: Option<u32>,
 }
 
 /// Tasks that one node of a cluster runs as the local batch `id`, `width` at a time.
@@ -92,6 +145,12 @@ pub struct Request {
     pub command: Option<OsText>,
     pub cwd: Option<OsText>,
     pub stdin: Stdin,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Box<RawValue>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub title: Option<OsText>,
     /// For a run that nobody asked for: the run or task whose leftovers it took over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leftovers_of: Option<String>,
@@ -113,6 +172,9 @@ impl From<&RunSpec> for Request {
             command: spec.command.clone(),
             cwd: spec.cwd.clone(),
             stdin: spec.stdin.unwrap_or_default(),
+            priority: spec.priority,
+            labels: spec.labels.clone(),
+            title: spec.title.clone(),
             ..Self::default()
         }
     }

@@ -175,7 +175,7 @@ impl Attempt {
     }
 
     pub fn status(&self, home: &Home) -> Result<RunStatus> {
-        let Request { name, argv, command, cwd, stdin, leftovers_of, port, .. } =
+        let Request { name, argv, command, cwd, stdin, leftovers_of, port, priority, labels, title, .. } =
             self.request.clone();
         let mut status = RunStatus {
             run_id: self.public_id(),
@@ -195,6 +195,9 @@ impl Attempt {
             cwd,
             stdin,
             leftovers_of,
+            priority,
+            labels,
+            title,
             ..RunStatus::default()
         };
         if let Some(started) = &self.started {

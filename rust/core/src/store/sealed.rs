@@ -18,11 +18,12 @@ pub fn write(file: &File, value: &impl Serialize) -> io::Result<()> {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    let decode = |bytes: Vec<u8>| {
-        let line = bytes.split(|&byte| byte == b'\n').next()?;
-        let (sum, json) = str::from_utf8(line).ok()?.split_once(' ')?;
-        (u64::from_str_radix(sum, 16) == Ok(checksum(json.as_bytes()))).then_some(())?;
-        serde_json::from_str(json).ok()
-    };
-    (0..4).map_while(|_| std::fs::read(path).ok()).find_map(decode)
+    (0..4).map_while(|_| std::fs::read(path).ok()).find_map(|bytes| decode(&bytes))
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let line = bytes.split(|&byte| byte == b'\n').next()?;
+    let (sum, json) = str::from_utf8(line).ok()?.split_once(' ')?;
+    (u64::from_str_radix(sum, 16) == Ok(checksum(json.as_bytes()))).then_some(())?;
+    serde_json::from_str(json).ok()
 }

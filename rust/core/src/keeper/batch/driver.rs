@@ -3,29 +3,35 @@
 //!
 //! Runners write their own results to the journal, so that those outlive the keeper.
 
+mod closing;
+mod reports;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::time::{Duration, Instant};
 
+use super::events::{Attempt, Effect, Event};
 use super::offers::{NAP, Offers};
 use super::opening::{self, Opened};
 use super::reserve::JournalReserve;
 use super::round::Round;
 use super::spools::UnreadSpools;
-use super::state::{Attempt, Effect, Event};
+use super::timers::Timers;
 use crate::error::Context;
-use crate::keeper::runners::{Departure, Runners};
+use crate::keeper::runners::Runners;
 use crate::protocol::{Assignment, BatchContext, Opening, Report, ToRunner};
 use crate::store::address::KEEPER_SEAT;
 use crate::store::control::{Action, Message, Termination};
-use crate::store::record::{self, Ended};
+use crate::store::change::{Answer, ChangeFile};
 use crate::store::{running_limit, troubles};
 use crate::sys::channel::Channel;
 use crate::sys::poll::{self, Poll};
+use crate::task_ring::HOLDING_SEATS;
 use crate::{Error, Result};
 
 const LIMIT_INTERVAL: Duration = Duration::from_millis(50);
+/// For so long after a runner has held the ring, reports are heard at once: others wait for them.
+const ALERT_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 enum Wake {
@@ -56,7 +62,11 @@ struct Keeper {
     limit_bell: Option<File>,
     /// When to read the limit again, where its bell cannot be listened to.
     limit_check: Option<Instant>,
-    timer: Option<Instant>,
+    timers: Timers,
+    /// Whether a runner holds the ring when its task does not succeed, and when one last did.
+    counts_failures: bool,
+    last_hold: Option<Instant>,
+    ends_with_owner: bool,
     /// When the last two tasks were reported, the later one first.
     reported: [Option<Instant>; 2],
     watching_owner: bool,
@@ -70,7 +80,7 @@ pub fn keep(
     opening: &Opening,
     environment: Vec<u8>,
 ) -> Result<()> {
-    let opened = opening::open(&runners.home, opening, &|row| {
+    let opened = opening::open(&runners.home, opening, &environment, &|row| {
         runners.roster.write(KEEPER_SEAT, row)?;
         Ok((runners.seat.keeper.clone(), row.pid))
     });
@@ -86,15 +96,18 @@ pub fn keep(
     drop(client);
 
     let header = &round.plan.header;
-    let mut defaults = header.options.defaults.clone();
-    defaults.lifetime = opening.lifetime.or(defaults.lifetime);
-    let ends_with_owner = defaults.ends_with_owner();
+    let mut options = round.summary.controls.options(header);
+    options.defaults.lifetime = opening.lifetime.or(options.defaults.lifetime);
+    let ends_with_owner = options.defaults.ends_with_owner();
     let mut keeper = Keeper {
+        counts_failures: options.max_failures.is_some(),
+        last_hold: None,
+        ends_with_owner,
         watching_owner: ends_with_owner,
         join: ToRunner::Join(Box::new(BatchContext {
             batch_id: opening.batch_id.clone(),
             workspace: header.place.workspace.clone(),
-            defaults,
+            options,
             spool: opening.spool,
         })),
         batch_id: opening.batch_id.clone(),
@@ -106,14 +119,15 @@ pub fn keep(
         offers: Offers::new(),
         limit_bell: None,
         limit_check: None,
-        timer: None,
+        timers: Timers::default(),
         reported: [None; 2],
         false_starts: 0,
     };
 
+    keeper.obey_effects(Vec::new());
     keeper.dispatch();
     keeper.runners.prune_if_due();
-    while keeper.round.state.counts().unfinished() > 0 {
+    while !keeper.round.state.is_over() {
         // A summary that is torn or stale sends readers to the journal.
         let _ = keeper.round.publish();
         keeper.runners.bells.progressed();
@@ -129,13 +143,16 @@ pub fn keep(
 }
 
 impl Keeper {
-    /// Carries out all the effects but a start, which it returns.
-    fn step(&mut self, event: Event) -> Option<Attempt> {
+    fn step(&mut self, event: Event) -> Option<(Attempt, u32)> {
         if !matches!(event, Event::Claimed { .. } | Event::Started(_) | Event::Stored { .. }) {
             self.withdraw_offers();
         }
         let effects = self.round.step(event);
+        self.obey_effects(effects)
+    }
 
+    /// Carries out all the effects but a start, which it returns with its slot.
+    fn obey_effects(&mut self, effects: Vec<Effect>) -> Option<(Attempt, u32)> {
         if !self.round.unwritten.is_empty() {
             self.reserve.forget();
             // A task whose line cannot be written reads as lost once the batch is over.
@@ -148,9 +165,9 @@ impl Keeper {
         let mut start = None;
         for effect in effects {
             match effect {
-                Effect::Start(attempt) => start = Some(attempt),
+                Effect::Start { attempt, slot } => start = Some((attempt, slot)),
                 Effect::Tell { holder, task, action } => self.tell(holder, task, action),
-                Effect::SetTimer(delay) => self.timer = Some(Instant::now() + delay),
+                Effect::SetTimer(timer, delay) => self.timers.set(timer, delay),
                 Effect::Record(_) => unreachable!("the round keeps its records"),
             }
         }
@@ -169,7 +186,8 @@ impl Keeper {
 
     fn turn(&mut self) {
         let nap_until = (self.offers.len() > 0).then(|| Instant::now() + NAP);
-        if self.offers.are_plenty(self.round.state.concurrency()) {
+        let is_alert = self.last_hold.is_some_and(|at| at.elapsed() < ALERT_FOR);
+        if !is_alert && self.offers.are_plenty(self.round.state.concurrency()) {
             // Reports gather meanwhile, and one wake-up serves them all.
             self.listen(false, nap_until);
         }
@@ -191,7 +209,7 @@ impl Keeper {
         let sweep = self.runners.next_sweep();
         let limit_check = self.limit_check.take();
         let mut must_reap = sweep.is_some();
-        for wake in poll.wait([sweep, until, self.timer, limit_check].into_iter().flatten().min()) {
+        for wake in poll.wait([sweep, until, self.timers.next(), limit_check].into_iter().flatten().min()) {
             match wake {
                 Wake::Owner => {
                     self.watching_owner = false;
@@ -220,9 +238,8 @@ impl Keeper {
                 self.account_for(&departure);
             }
         }
-        if self.timer.is_some_and(|at| at <= Instant::now()) {
-            self.timer = None;
-            self.step(Event::Timer);
+        while let Some(timer) = self.timers.take_due() {
+            self.step(Event::Timer(timer));
         }
         if self.runners.inbox.told_to_quit() && !self.round.state.is_stopped() {
             self.step(Event::Stop(Termination::default()));
@@ -233,12 +250,38 @@ impl Keeper {
         let is_this_round = to.attempt == self.round.summary.round;
         let event = match (to.task, action) {
             _ if to.id != self.batch_id => return,
+            (None, Action::Change { id }) => return self.answer(id),
             (None, Action::Skip) if is_this_round => Event::SkipTheRest,
             (None, Action::Stop(how)) if is_this_round => Event::Stop(how),
             (Some(task), Action::Stop(how)) => Event::StopTask { task, attempt: to.attempt, how },
             _ => return,
         };
         self.step(event);
+    }
+
+    fn answer(&mut self, change_id: String) {
+        let Ok(mut file) = ChangeFile::open(&self.runners.home, &self.batch_id, change_id) else {
+            return;
+        };
+        let answer = self.amend(&mut file);
+        // First, so that the caller's next look shows the change.
+        let _ = self.round.publish();
+        file.reply(&answer);
+        self.runners.bells.state_changed();
+    }
+
+    fn amend(&mut self, file: &mut ChangeFile) -> Answer {
+        let (change, lines) = file.read()?;
+        if self.ends_with_owner && change.addition.as_ref().is_some_and(|it| it.has_detached) {
+            let message = "a task cannot be detached in a batch that ends with its owner";
+            return Err(Error::invalid(message, "Leave out its lifetime."));
+        }
+
+        self.withdraw_offers();
+        self.reserve.forget();
+        let (first, effects) = self.round.amend(&change, &lines)?;
+        self.obey_effects(effects);
+        Ok(first)
     }
 
     fn busy(&self) -> usize {
@@ -268,9 +311,9 @@ impl Keeper {
             return true;
         }
 
-        // Nor may it take the slot of a task that fails before we have counted that failure.
+        // Nor may it take the slot of a task whose end may halt the batch, before we have counted it.
         let is_full = |keeper: &Self| {
-            keeper.round.plan.header.options.max_failures.is_some()
+            (keeper.counts_failures || keeper.round.plan.header.options.max_successes.is_some())
                 && matches!(keeper.running_limit(), Ok(Some(limit)) if busy >= limit as usize)
         };
         if !is_full(self) {
@@ -295,10 +338,10 @@ impl Keeper {
             None => self.start_runner()?,
         };
 
-        let Some(attempt) = self.step(Event::Room { holder: seat, tasks: 1 }) else {
+        let Some((attempt, slot)) = self.step(Event::Room { holder: seat, tasks: 1 }) else {
             return Ok(());
         };
-        let order = ToRunner::Task(Assignment { limited, ..self.assignment(attempt) });
+        let order = ToRunner::Task(Assignment { limited, slot, ..self.assignment(attempt) });
         let slot = self.slots.get_mut(&seat).expect("the seat was just found");
         if slot.link.as_ref().is_none_or(|link| link.send(&order).is_err()) {
             // The runner died while idle, so the task has certainly not begun.
@@ -317,11 +360,11 @@ impl Keeper {
 
     fn assignment(&self, Attempt { task, number, may_retry }: Attempt) -> Assignment {
         let line = self.round.plan.line(task);
-        Assignment { task, attempt: number, line, may_retry, limited: false }
+        Assignment { task, attempt: number, line, may_retry, limited: false, slot: 0 }
     }
 
     fn start_runner(&mut self) -> Result<u32> {
-        if self.false_starts > 20 + self.round.plan.header.concurrency {
+        if self.false_starts > 20 + self.round.state.concurrency() as u32 {
             let cause = std::io::Error::other("each dies at once");
             return Err(Error::system("start a runner", &cause));
         }
@@ -339,7 +382,9 @@ impl Keeper {
     /// Puts tasks on the ring, for as long as they finish in quick succession.
     fn offer(&mut self) {
         let is_quick = self.reported[1].is_some_and(|at| at.elapsed() < NAP);
-        if !(is_quick && self.round.state.may_offer() && matches!(self.running_limit(), Ok(None))) {
+        let can_all_hold = self.slots.last_key_value().is_none_or(|(&seat, _)| seat < HOLDING_SEATS);
+        let may_offer = (can_all_hold || !self.counts_failures) && self.round.state.may_offer();
+        if !(is_quick && may_offer && matches!(self.running_limit(), Ok(None))) {
             return self.withdraw_offers();
         }
 
@@ -366,121 +411,4 @@ impl Keeper {
         }
     }
 
-    fn hear(&mut self, seat: u32) {
-        let Some(slot) = self.slots.get_mut(&seat) else { return };
-        let report = slot.link.as_ref().and_then(Channel::receive).map(|frame| frame.message);
-        if matches!(report, None | Some(Report::Refused(_) | Report::Done { retiring: true, .. })) {
-            slot.link = None;
-        }
-
-        match report {
-            Some(Report::Admitted) => self.count_first_as_running(seat),
-            Some(Report::Done { tally, again, warning, .. }) => {
-                let Some((task, _)) = slot.tasks.pop_front() else { return };
-                self.false_starts = 0;
-                self.reported = [Some(Instant::now()), self.reported[0]];
-                self.note_claims();
-                self.count_first_as_running(seat);
-                if let Some(warning) = warning.filter(|_| !again) {
-                    self.round.summary.warnings.note(task, tally, &warning);
-                }
-                self.step(Event::Stored { task, tally, again });
-            }
-            Some(Report::Refused(error)) => {
-                let Some((task, _)) = slot.tasks.pop_front() else { return };
-                self.step(Event::Returned(task));
-                self.step(Event::Shortage { busy: self.busy(), cause: error.message });
-            }
-            None => self.false_starts += u32::from(slot.tasks.is_empty()),
-            Some(_) => {}
-        }
-    }
-
-    fn count_first_as_running(&mut self, seat: u32) {
-        if let Some(&(task, _)) = self.slots.get(&seat).and_then(|slot| slot.tasks.front()) {
-            self.step(Event::Started(task));
-        }
-    }
-
-    /// Accounts for whatever a dead runner had.
-    fn account_for(&mut self, departure: &Departure) {
-        let seat = departure.seat;
-        while self.slots.get(&seat).is_some_and(|slot| slot.link.is_some()) {
-            self.hear(seat);
-        }
-        self.withdraw_offers();
-
-        let at_work_on = departure.row.as_ref().and_then(|row| row.address.task);
-        for (task, journal_from) in self.slots.remove(&seat).into_iter().flat_map(|slot| slot.tasks)
-        {
-            let event = match self.find_result(task, journal_from) {
-                Some(ended) => {
-                    self.round.summary.warnings.note_end(task, &ended);
-                    Event::Stored { task, tally: ended.tally(), again: ended.again }
-                }
-                None if at_work_on.map_or(departure.was_at_work, |at| at == task) => {
-                    Event::Ended(task, Box::new(Ended::lost(departure.tree_clean)))
-                }
-                // A runner fills in its row before it does anything else.
-                None => {
-                    self.false_starts += 1;
-                    Event::Returned(task)
-                }
-            };
-            self.step(event);
-        }
-        self.runners.release(seat);
-    }
-
-    /// A runner can die between storing a result and reporting it.
-    fn find_result(&self, task: u32, journal_from: u64) -> Option<Ended> {
-        let wanted = (Some(task), self.round.state.attempt(task)?);
-        let mut journal = &self.round.journal;
-        journal.seek(SeekFrom::Start(journal_from)).ok()?;
-
-        let lines = BufReader::new(journal).split(b'\n').map_while(std::io::Result::ok);
-        lines.filter_map(|line| record::parse(&line)).find_map(|line| match line.event {
-            record::Event::Ended(ended) if (line.task, line.attempt) == wanted => Some(ended),
-            _ => None,
-        })
-    }
-
-    fn close(&mut self, mut spools: UnreadSpools) {
-        if let Err(cause) = self.round.close() {
-            troubles::note(format!("cannot close the journal of {}: {cause}", self.batch_id));
-            // The summary alone then says that it is over.
-            self.round.summary.journal_bytes =
-                self.round.journal.metadata().map_or(0, |file| file.len());
-            let _ = self.round.publish();
-        }
-        let _ = self.runners.roster.clear(KEEPER_SEAT);
-        self.runners.bells.progressed();
-        self.runners.bells.state_changed();
-
-        // Runners that have kept a task's leftovers go on, and we answer for them.
-        self.slots.clear();
-        loop {
-            let owner_is_gone = poll::is_readable(&self.runners.owner);
-            spools.look(owner_is_gone, Instant::now());
-            if self.runners.inbox.told_to_quit() {
-                self.runners.terminate_all();
-                spools = UnreadSpools::default();
-            }
-
-            let next_look = spools.next_look();
-            if self.runners.is_empty() && next_look.is_none() {
-                return;
-            }
-
-            let mut poll = Poll::new();
-            poll.readable((), &self.runners.inbox);
-            if next_look.is_some() && !owner_is_gone {
-                poll.readable((), &self.runners.owner);
-            }
-            poll.wait(self.runners.next_sweep().into_iter().chain(next_look).min()).for_each(drop);
-            for departure in self.runners.departures() {
-                self.runners.release(departure.seat);
-            }
-        }
-    }
 }

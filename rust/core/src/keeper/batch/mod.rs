@@ -1,15 +1,22 @@
 //! A batch: its decisions in [`state`], its files in [`round`], and the keeper that drives them.
 
+mod amending;
 mod driver;
+pub(crate) mod events;
+mod inherited;
+pub(crate) mod names;
 mod offers;
 pub(crate) mod opening;
+mod policy;
 mod reserve;
 pub(crate) mod round;
 mod scheduler;
+mod slots;
 mod spools;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod timers;
 
 pub(super) use driver::keep;

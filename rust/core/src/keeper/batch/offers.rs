@@ -65,6 +65,10 @@ impl Offers {
         }
     }
 
+    pub fn end_hold(&self, seat: u32) {
+        self.ring.iter().for_each(|(ring, _)| ring.end_hold(seat));
+    }
+
     /// Settles offers up to the first that is claimed: its seat, task and point of the journal.
     pub fn next_claim(&mut self) -> Option<(u32, u32, u64)> {
         let (ring, _) = self.ring.as_ref()?;

@@ -1,23 +1,25 @@
 //! Checking a new batch and making it visible, or reopening a finished one for a retry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::Path;
 
 use serde_json::value::RawValue;
 
+use super::amending::checked_edges;
 use super::round::Round;
-use super::scheduler::Scheduler;
+use super::{inherited, names};
 use crate::error::{Code, Context, if_present};
 use crate::ids::Place;
 use crate::protocol::Opening;
-use crate::spec::{self, BatchOptions};
+use crate::spec::{self, BatchOptions, fingerprint};
+use crate::status::Tally;
 use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
 use crate::store::home::Home;
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::{self, Header, Plan};
-use crate::store::record::{self, Event, Line};
+use crate::store::record::{self, Event, Line, Tuning};
 use crate::store::roster::{Activity, Row};
 use crate::store::{index, run};
 use crate::sys::file::{self, Exclusive};
@@ -32,11 +34,18 @@ pub enum Opened {
     Already(String),
 }
 
-pub fn open(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opened> {
-    let Some(draft) = &opening.draft else { return reopen(home, opening, take_seat) };
+/// `environment` is what the round's tasks inherit. Only its names are looked at.
+pub fn open(
+    home: &Home,
+    opening: &Opening,
+    environment: &[u8],
+    take_seat: TakeSeat,
+) -> Result<Opened> {
+    let variables = inherited::names(environment);
+    let Some(draft) = &opening.draft else { return reopen(home, opening, &variables, take_seat) };
     let directory = home.batch(&opening.batch_id);
     let draft = directory.0.join(draft);
-    let opened = create(home, opening, &draft, take_seat);
+    let opened = create(home, opening, &draft, variables, take_seat);
     if !matches!(opened, Ok(Opened::Round(_))) {
         let _ = match run::is_stored(home, &opening.batch_id) {
             true => fs::remove_file(draft),
@@ -60,18 +69,12 @@ pub fn check_tasks(tasks: &str, scratch: &Path) -> Result<()> {
 /// A plan whose names and dependencies are in order, and its edges.
 fn load_checked(draft: &Path) -> Result<(Plan, Vec<(u32, u32)>)> {
     let plan = Plan::load(draft)?;
-    let edges = plan.edges(draft)?;
-    if let Some(task) = Scheduler::find_cycle(plan.header.total, &edges) {
-        let spec = plan::read_task(&File::open(draft).at("open", draft)?, task, plan.line(task))?;
-        return Err(Error::invalid(
-            format!("task {:?} is on a cycle of dependencies", spec.name.unwrap_or_default()),
-            "Remove one `depends_on` of the cycle.",
-        ));
-    }
+    let opened = File::open(draft).at("open", draft)?;
+    let edges = checked_edges(&plan, 0, |task| plan::read_task(&opened, task, plan.line(task)))?;
     Ok((plan, edges))
 }
 
-fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> Result<Opened> {
+fn create(home: &Home, opening: &Opening, draft: &Path, variables: BTreeSet<String>, take_seat: TakeSeat) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
     let directory = home.batch(batch_id);
     let (plan, edges) = load_checked(draft)?;
@@ -83,6 +86,20 @@ fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> 
     if let Some(holder) = key.as_ref().and_then(|claim| claim.holder.as_ref()) {
         return Ok(Opened::Already(holder.id.clone()));
     }
+
+    // Always the key before the name, as for a run.
+    let name = plan.header.options.name.as_deref();
+    let named = name.map(|name| Claim::take(home, place, Purpose::Name, name)).transpose()?;
+    if let Some(holder) = named.as_ref().and_then(|claim| claim.holder.as_ref())
+        && names::is_unfinished(home, holder)?
+    {
+        if holder.request != *request {
+            return Err(names::taken(name.unwrap_or_default(), holder));
+        }
+        key.iter().try_for_each(|claim| claim.grant(&holder.id, 1, request))?;
+        return Ok(Opened::Already(holder.id.clone()));
+    }
+
     // A link fails if the name is taken, so a request that was sent twice makes one plan.
     let _ = fs::hard_link(draft, directory.plan()).or_else(|cause| match cause.kind() {
         std::io::ErrorKind::AlreadyExists => Ok(()),
@@ -93,26 +110,39 @@ fn create(home: &Home, opening: &Opening, draft: &Path, take_seat: TakeSeat) -> 
     if run::is_stored(home, batch_id) {
         return Ok(Opened::Already(batch_id.clone()));
     }
-    key.iter().try_for_each(|claim| claim.grant(batch_id, 1, request))?;
+    key.iter().chain(&named).try_for_each(|claim| claim.grant(batch_id, 1, request))?;
     index::Writer::default().add(home, &place.workspace, batch_id, crate::status::now_us())?;
     // The journal is what makes the batch visible, so it appears with its first line in it.
     let unseen = directory.journal().with_extension("new");
     // A keeper that died here has left a first line, and a second would read as a retry.
     if_present(fs::remove_file(&unseen)).at("remove", &unseen)?;
-    let round = begin(home, Ledger::blank(batch_id, plan), edges, &unseen, take_seat)?;
+    let mut ledger = Ledger::blank(batch_id, plan);
+    let first = record::Opened { tuning: opening.tuning.clone(), inherited: variables, ..Default::default() };
+    let line = seat_round(&mut ledger, first, take_seat)?;
+    let round = begin(home, ledger, &edges, &unseen, line)?;
     fs::rename(&unseen, directory.journal()).at("create", &directory.journal())?;
-    Ok(round)
+    Ok(Opened::Round(Box::new(round)))
 }
 
-fn reopen(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opened> {
-    let Opening { batch_id, place, key, .. } = opening;
+fn reopen(
+    home: &Home,
+    opening: &Opening,
+    variables: &BTreeSet<String>,
+    take_seat: TakeSeat,
+) -> Result<Opened> {
+    let Opening { batch_id, place, key, tuning, only, .. } = opening;
+    // Stored claims hold the shorter form.
+    let request = match *tuning == Tuning::default() && only.is_none() {
+        true => batch_id.clone(),
+        false => fingerprint(&(batch_id, tuning, only)),
+    };
     let directory = home.batch(batch_id);
     let key = key
         .as_ref()
-        .map(|key| Claim::take_key(home, place, Purpose::Retry, key, batch_id))
+        .map(|key| Claim::take_key(home, place, Purpose::Retry, key, &request))
         .transpose()?;
     let _lock = lock(&directory.plan())?;
-    let ledger = Ledger::load(home, batch_id)?;
+    let mut ledger = Ledger::load(home, batch_id)?;
     let Summary { round, finished, counts, .. } = ledger.summary;
     if key
         .as_ref()
@@ -125,44 +155,70 @@ fn reopen(home: &Home, opening: &Opening, take_seat: TakeSeat) -> Result<Opened>
         let message = format!("{batch_id} is not finished, so it cannot be retried");
         return Err(Error::new(Code::Conflict, message, "Wait for it, or stop it first."));
     }
-    let nothing_to_do = counts.succeeded == ledger.plan.header.total;
+
+    let only = only.as_ref().map(|names| indices(&ledger, names)).transpose()?;
+    let has_succeeded = |&task: &u32| ledger.entries[task as usize].tally == Tally::Succeeded;
+    let is_done = match &only {
+        Some(tasks) => tasks.iter().all(has_succeeded),
+        None => counts.succeeded == ledger.plan.header.total,
+    };
+    let nothing_to_do = is_done && tuning.open != Some(true) && !ledger.summary.controls.open;
     key.iter()
-        .try_for_each(|claim| claim.grant(batch_id, round + u32::from(!nothing_to_do), batch_id))?;
+        .try_for_each(|claim| claim.grant(batch_id, round + u32::from(!nothing_to_do), &request))?;
     if nothing_to_do {
         return Ok(Opened::Already(batch_id.clone()));
     }
-    let edges = ledger.plan.edges(&directory.plan())?;
-    begin(home, ledger, edges, &directory.journal(), take_seat)
+
+    let edges = ledger.plan.edges()?;
+    let first = record::Opened { tuning: tuning.clone(), only, ..Default::default() };
+    let line = seat_round(&mut ledger, first, take_seat)?;
+    let warning = inherited::warning(&ledger, &directory.plan(), variables)?;
+    let mut round = begin(home, ledger, &edges, &directory.journal(), line)?;
+    if let Some(text) = warning {
+        round.warn(text);
+        // The round's driver meets any failure again.
+        let _ = round.flush().and_then(|()| round.publish());
+    }
+    Ok(Opened::Round(Box::new(round)))
+}
+
+fn indices(ledger: &Ledger, names: &[String]) -> Result<BTreeSet<u32>> {
+    let unknown = |name| Error::not_found(&format!("{}/{name}", ledger.batch_id));
+    names.iter().map(|name| ledger.plan.find(name).ok_or_else(|| unknown(name))).collect()
 }
 
 fn lock(plan: &Path) -> Result<Exclusive> {
     file::private().open(plan).and_then(Exclusive::wait_for).at("lock", plan)
 }
 
-fn begin(
-    home: &Home,
-    mut ledger: Ledger,
-    edges: Vec<(u32, u32)>,
-    journal_path: &Path,
-    take_seat: TakeSeat,
-) -> Result<Opened> {
+/// Moves the ledger on to its next round, and returns the line that says so.
+fn seat_round(ledger: &mut Ledger, mut first: record::Opened, take_seat: TakeSeat) -> Result<Line> {
     let number = ledger.summary.round + 1;
     let address = Address { id: ledger.batch_id.clone(), task: None, attempt: number };
     let row = Row::new(Activity::Keeping, address, &ledger.plan.header.place.workspace);
-    let (keeper, keeper_pid) = take_seat(&row)?;
-    let event = Event::Opened { keeper, keeper_pid };
-    ledger.apply_to_batch(number, event.clone());
+    (first.keeper, first.keeper_pid) = take_seat(&row)?;
 
+    ledger.open(number, first.clone());
+    Ok(Line { task: None, attempt: number, event: Event::Opened(Box::new(first)) })
+}
+
+fn begin(
+    home: &Home,
+    ledger: Ledger,
+    edges: &[(u32, u32)],
+    journal_path: &Path,
+    line: Line,
+) -> Result<Round> {
     let output = home.batch(&ledger.batch_id).output();
     file::make_directory(&output).at("create", &output)?;
     let journal =
         file::private().append(true).create(true).open(journal_path).at("open", journal_path)?;
     let (mut round, _) = Round::new(home, ledger, edges, journal, &BTreeMap::new())?;
 
-    record::append(&round.journal, &[Line { task: None, attempt: number, event }])
+    record::append(&round.journal, &[line])
         .at("write", journal_path)?;
     // Not before the line, or it could speak of a round that never opens. Without it, readers
     // go by the journal.
     let _ = round.publish();
-    Ok(Opened::Round(Box::new(round)))
+    Ok(round)
 }

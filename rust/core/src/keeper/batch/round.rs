@@ -1,17 +1,18 @@
 //! A round's state together with its files: what a local keeper and a Ray coordinator share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Write};
 
-use super::state::{BatchState, Effect, Event, Record};
+use super::events::{Effect, Event, Record};
+use super::state::BatchState;
 use crate::Result;
 use crate::error::Context;
 use crate::status::{Outcome, now_us};
 use crate::store::home::{BatchDirectory, Home};
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::Plan;
-use crate::store::record::{self, Ended, Line};
+use crate::store::record::{self, Added, Ended, Line};
 use crate::store::sealed;
 use crate::sys::file::{self, Exclusive};
 
@@ -25,6 +26,8 @@ pub struct Round {
     pub journal: File,
     /// Lines that the journal has not taken yet.
     pub unwritten: Vec<u8>,
+    /// By their keys.
+    pub(super) additions: HashMap<String, Added>,
     summary_file: File,
     directory: BatchDirectory,
 }
@@ -34,23 +37,24 @@ impl Round {
     pub fn new(
         home: &Home,
         ledger: Ledger,
-        edges: Vec<(u32, u32)>,
+        edges: &[(u32, u32)],
         journal: File,
         holders: &BTreeMap<u32, u32>,
     ) -> Result<(Self, Vec<Effect>)> {
         let (state, effects) = BatchState::new(&ledger, edges, holders);
-        let Ledger { batch_id, mut plan, summary, .. } = ledger;
-        plan.forget_names();
+        let Ledger { batch_id, plan, mut summary, additions, .. } = ledger;
+        let additions = additions.into_iter().map(|added| (added.key.clone(), added)).collect();
+        summary.total = Some(plan.header.total);
 
         let directory = home.batch(&batch_id);
-        let plan_file = File::open(directory.plan()).at("open", &directory.plan())?;
+        let plan_file = file::private().open(directory.plan()).at("open", &directory.plan())?;
         let path = directory.summary();
         let summary_file = file::private().create(true).open(&path).at("create", &path)?;
         file::reserve(&summary_file, 0, 4096).at("extend", &path)?;
 
         let unwritten = Vec::new();
         let mut round =
-            Self { state, plan, plan_file, summary, journal, unwritten, summary_file, directory };
+            Self { state, plan, plan_file, summary, journal, unwritten, additions, summary_file, directory };
         let effects = round.keep_records(effects);
         Ok((round, effects))
     }
@@ -88,17 +92,17 @@ impl Round {
                     self.note(Some(task), attempt, record::Event::Ended(ended));
                 }
             }
-            Record::Halted { tally, except, error } => {
-                self.note_of_batch(record::Event::Halted { at_us: now_us(), tally, except, error });
+            Record::Halted { tally, except, error, satisfied } => {
+                self.summary.note_halt(tally, satisfied);
+                let at_us = now_us();
+                self.note_of_batch(record::Event::Halted { at_us, tally, except, error, satisfied });
             }
             Record::Warning(text) => self.warn(text),
         }
     }
 
-    /// A round keeps the first warning about itself.
     pub fn warn(&mut self, text: String) {
-        if self.summary.warnings.of_batch.is_none() {
-            self.summary.warnings.of_batch = Some(text.clone());
+        if self.summary.warnings.note_of_batch(&text) {
             self.note_of_batch(record::Event::Warned { text });
         }
     }
@@ -127,7 +131,6 @@ impl Round {
     pub fn publish(&mut self) -> io::Result<()> {
         let Self { summary, state, plan, plan_file, .. } = self;
         summary.counts = state.counts();
-        summary.stop_requested = state.is_stopped();
         summary.error = state.error().cloned();
         summary.warnings.name_tasks(|task| plan.name(plan_file, task));
         sealed::write(&self.summary_file, summary)

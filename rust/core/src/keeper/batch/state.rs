@@ -1,96 +1,19 @@
 //! Every decision about one round of a batch, with no I/O and no clock.
 //!
 //! A driver, which is a local keeper or a Ray coordinator, feeds it [`Event`]s and carries out the
-//! [`Effect`]s in their order. A *holder* is the driver's own number for whatever runs a task.
+//! [`Effect`]s in their order.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::scheduler::Scheduler;
+use super::events::{Attempt, Effect, Event, Record, Timer};
+use super::policy::{Maximum, Policy};
+use super::scheduler::{Rank, Scheduler};
+use super::slots::Slots;
 use super::throttle::Throttle;
-use crate::spec::BatchOptions;
 use crate::status::{Counts, Outcome, Tally};
 use crate::store::control::{Action, Termination};
 use crate::store::ledger::Ledger;
 use crate::store::record::{Ended, clip};
-
-#[derive(Clone, Debug)]
-pub enum Event {
-    /// The holder has room for so many tasks.
-    Room {
-        holder: u32,
-        tasks: usize,
-    },
-    /// The holder has helped itself to a task that [`BatchState::offer_after`] named.
-    Claimed {
-        holder: u32,
-        task: u32,
-    },
-    Started(u32),
-    /// The attempt's end is in the journal, with `again` as its `may_retry` allowed.
-    Stored {
-        task: u32,
-        tally: Tally,
-        again: bool,
-    },
-    /// The attempt is over, and its end is not in the journal.
-    Ended(u32, Box<Ended>),
-    /// The attempt has certainly not begun, and its holder will not begin it.
-    Returned(u32),
-    Stop(Termination),
-    /// An `attempt` of an earlier round means nothing.
-    StopTask {
-        task: u32,
-        attempt: u32,
-        how: Termination,
-    },
-    /// Running tasks go on, and no other starts.
-    SkipTheRest,
-    /// No more than the `busy` tasks could be started, for want of processes, memory or space.
-    Shortage {
-        busy: usize,
-        cause: String,
-    },
-    /// The time of the latest [`Effect::SetTimer`] has passed.
-    Timer,
-    /// Nothing can run, for this reason.
-    GiveUp(String),
-}
-
-#[derive(Clone, Debug)]
-pub enum Effect {
-    Start(Attempt),
-    Tell { holder: u32, task: u32, action: Action },
-    SetTimer(Duration),
-    Record(Record),
-}
-
-/// What goes into the journal.
-#[derive(Clone, Debug)]
-pub enum Record {
-    Ended {
-        task: u32,
-        attempt: u32,
-        ended: Box<Ended>,
-    },
-    /// Each task with the dependency that let it down.
-    Skipped(Vec<(u32, u32)>),
-    /// One line stands for all the tasks that will never start, however many they are.
-    Halted {
-        tally: Tally,
-        except: Vec<u32>,
-        error: Option<String>,
-    },
-    Warning(String),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Attempt {
-    pub task: u32,
-    pub number: u32,
-    /// Whether another attempt follows if this one fails and nobody has stopped it.
-    pub may_retry: bool,
-}
 
 /// A task that a holder has.
 #[derive(Clone, Copy, Debug)]
@@ -105,12 +28,20 @@ pub struct InFlight {
 pub struct BatchState {
     scheduler: Scheduler,
     throttle: Throttle,
-    options: BatchOptions,
+    policy: Policy,
+    slots: Slots,
     /// The attempt with which each task begins this round.
     first_attempts: Vec<u32>,
     in_flight: BTreeMap<u32, InFlight>,
-    /// Tasks between two attempts, each with its next. They come before any other.
+    /// Tasks between two attempts, each with its next.
     retries: BTreeMap<u32, u32>,
+    /// Those of them that need not wait. They come before any other of the same priority.
+    due: BTreeSet<Rank>,
+    is_open: bool,
+    /// The last start is less than `start_delay_s` ago.
+    is_in_gap: bool,
+    /// A maximum has been reached, and with `halt` what was running has been stopped.
+    has_cut_short: bool,
     halted_as: Option<Tally>,
     error: Option<String>,
     effects: Vec<Effect>,
@@ -121,17 +52,29 @@ impl BatchState {
     /// can die between a decision and what follows from it, so the effects make up for that.
     pub fn new(
         ledger: &Ledger,
-        edges: Vec<(u32, u32)>,
+        edges: &[(u32, u32)],
         holders: &BTreeMap<u32, u32>,
     ) -> (Self, Vec<Effect>) {
-        let header = &ledger.plan.header;
+        let (header, controls) = (&ledger.plan.header, &ledger.summary.controls);
+        let options = controls.options(header);
+        let mut scheduler = Scheduler::default();
+        scheduler.extend(ledger.entries.iter().map(|entry| entry.tally), edges);
+        for (&task, &priority) in &ledger.plan.priorities {
+            scheduler.set_priority(task, priority);
+        }
+
         let mut state = Self {
-            scheduler: Scheduler::new(ledger.entries.iter().map(|entry| entry.tally), edges),
-            throttle: Throttle::new(header.concurrency as usize),
-            options: header.options.clone(),
+            scheduler,
+            throttle: Throttle::new(controls.concurrency(header) as usize),
+            slots: Slots::new(options.pool_size()),
+            policy: Policy { options, carried: ledger.carried },
             first_attempts: (0..header.total).map(|task| ledger.first_attempt(task)).collect(),
             in_flight: BTreeMap::new(),
             retries: BTreeMap::new(),
+            due: BTreeSet::new(),
+            is_open: controls.open,
+            is_in_gap: false,
+            has_cut_short: false,
             halted_as: ledger.halted_as,
             error: ledger.summary.error.clone(),
             effects: Vec::new(),
@@ -140,12 +83,12 @@ impl BatchState {
         let entries = || (0..).zip(&ledger.entries);
         for (task, entry) in entries().filter(|(_, entry)| !entry.tally.is_final()) {
             if let Some(&holder) = holders.get(&task) {
-                state.scheduler.take_this(task);
+                state.scheduler.take(task);
                 state.hold(holder, task, entry.attempt);
                 state.count_as(task, entry.tally);
             } else if state.is_retry(task, entry.attempt) {
-                state.scheduler.take_this(task);
-                state.retries.insert(task, entry.attempt);
+                state.scheduler.take(task);
+                state.requeue(task, entry.attempt, false);
             }
         }
 
@@ -170,7 +113,7 @@ impl BatchState {
         match event {
             Event::Room { holder, tasks } => self.hand_out(holder, tasks),
             Event::Claimed { holder, task } => {
-                self.scheduler.take_this(task);
+                self.scheduler.take(task);
                 self.hold(holder, task, self.first_attempt(task));
             }
             Event::Started(task) => self.count_as(task, Tally::Running),
@@ -183,9 +126,15 @@ impl BatchState {
             }
             Event::Stop(how) => self.stop(&how, None),
             Event::StopTask { task, attempt, how } => self.stop_task(task, attempt, &how),
-            Event::SkipTheRest => self.skip_the_rest(None),
+            Event::SkipTheRest => self.skip_the_rest(None, false),
             Event::Shortage { busy, cause } => self.slow_down(busy, &cause),
-            Event::Timer => self.effects.extend(self.throttle.raise().map(Effect::SetTimer)),
+            Event::Timer(timer) => self.wake(timer),
+            Event::Added { count, edges, priorities } => self.add(count, &edges, &priorities),
+            Event::Close => self.is_open = false,
+            Event::SetConcurrency(wanted) => self.throttle.want(wanted as usize),
+            Event::SetPriority { task, priority } => self.set_priority(task, priority),
+            Event::Remains { holder } => self.slots.keep(holder),
+            Event::Departed { holder, is_empty } => self.end_keeping(holder, is_empty),
             Event::GiveUp(reason) => self.stop(&Termination::default(), Some(clip(&reason))),
         }
         std::mem::take(&mut self.effects)
@@ -199,6 +148,14 @@ impl BatchState {
         self.halted_as == Some(Tally::Stopped)
     }
 
+    pub fn is_halted(&self) -> bool {
+        self.halted_as.is_some()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.counts().unfinished() == 0 && (!self.is_open || self.is_halted())
+    }
+
     pub fn error(&self) -> Option<&String> {
         self.error.as_ref()
     }
@@ -209,8 +166,13 @@ impl BatchState {
     }
 
     /// Whether an [`Event::Room`] would start anything.
-    pub fn has_ready(&mut self) -> bool {
-        !self.retries.is_empty() || self.scheduler.peek().is_some()
+    pub fn has_ready(&self) -> bool {
+        self.next_in_line().is_some() && self.slots.has_free()
+    }
+
+    /// Whether a task has an attempt to come that no holder has yet.
+    pub fn is_waiting(&self, task: u32) -> bool {
+        self.scheduler.is_pending(task) || self.retries.contains_key(&task)
     }
 
     pub fn in_flight(&self) -> &BTreeMap<u32, InFlight> {
@@ -230,33 +192,28 @@ impl BatchState {
 
     /// How many more failures halt the batch, if any number does.
     pub fn failures_left(&self) -> Option<u32> {
-        let limit = self.options.max_failures.filter(|_| self.halted_as.is_none())?;
-        Some(limit.saturating_sub(self.counts().failed + self.counts().lost))
+        self.policy.failures_left(self.counts()).filter(|_| !self.is_halted())
     }
 
     /// The next in line after `task`, if there is nothing to decide between one and the next.
     /// It stays pending until it is [`Event::Claimed`], so offers must be withdrawn before any
-    /// event but that one, `Started` and `Stored`.
+    /// event but that one, `Started` and `Stored`. While there are [`Self::failures_left`], none
+    /// may be claimed from when a task ends without success until that is `Stored`.
     pub fn offer_after(&self, task: Option<u32>) -> Option<Attempt> {
         let next = self.may_offer().then(|| self.scheduler.follower(task))??;
         Some(self.describe(next, self.first_attempt(next)))
     }
 
     pub fn may_offer(&self) -> bool {
-        self.retries.is_empty()
-            && self.options.max_failures.is_none()
+        self.due.is_empty()
+            && !self.policy.decides_each_start()
             && !self.throttle.is_lowered()
+            // A holder that claims keeps its slot, so a lower concurrency would never take effect.
+            && self.slots.highest_held().max(1) as usize <= self.concurrency()
     }
 
-    /// The retry policy: whether an attempt that ends as `tally` is followed by another.
     fn deserves_retry(&self, task: u32, attempt: u32, tally: Tally) -> bool {
-        let allowed = match tally {
-            Tally::Failed => self.options.retries,
-            // `retry_lost` alone still means one more try.
-            Tally::Lost if self.options.retry_lost => self.options.retries.max(1),
-            _ => 0,
-        };
-        attempt - self.first_attempt(task) < allowed
+        self.policy.deserves_retry(attempt - self.first_attempt(task), tally)
     }
 
     fn is_retry(&self, task: u32, attempt: u32) -> bool {
@@ -267,19 +224,92 @@ impl BatchState {
         Attempt { task, number, may_retry: self.deserves_retry(task, number, Tally::Failed) }
     }
 
-    fn hand_out(&mut self, holder: u32, tasks: usize) {
-        for _ in 0..tasks {
-            let retry = self.retries.pop_first();
-            let first = || self.scheduler.take().map(|task| (task, self.first_attempt(task)));
-            let Some((task, attempt)) = retry.or_else(first) else { return };
-            self.hold(holder, task, attempt);
-            self.effects.push(Effect::Start(self.describe(task, attempt)));
+    fn next_in_line(&self) -> Option<u32> {
+        if self.is_in_gap || self.concurrency() == 0 {
+            return None;
+        }
+        match (self.due.first(), self.scheduler.peek()) {
+            (Some(retry), Some(first)) if self.scheduler.rank(first).0 < retry.0 => Some(first),
+            (retry, first) => retry.map(|&(_, task)| task).or(first),
         }
     }
 
-    fn hold(&mut self, holder: u32, task: u32, attempt: u32) {
+    fn hand_out(&mut self, holder: u32, tasks: usize) {
+        for _ in 0..tasks {
+            let Some(task) = self.next_in_line().filter(|_| self.slots.has_free()) else { return };
+            let attempt = self.take_retry(task).unwrap_or_else(|| {
+                self.scheduler.take(task);
+                self.first_attempt(task)
+            });
+            let slot = self.hold(holder, task, attempt);
+            self.effects.push(Effect::Start { attempt: self.describe(task, attempt), slot });
+            self.begin_gap();
+        }
+    }
+
+    fn begin_gap(&mut self) {
+        if let Some(delay) = self.policy.start_delay() {
+            self.is_in_gap = true;
+            self.effects.push(Effect::SetTimer(Timer::Gap, delay));
+        }
+    }
+
+    fn take_retry(&mut self, task: u32) -> Option<u32> {
+        let attempt = self.retries.remove(&task)?;
+        self.due.remove(&self.scheduler.rank(task));
+        Some(attempt)
+    }
+
+    /// Returns its slot.
+    fn hold(&mut self, holder: u32, task: u32, attempt: u32) -> u32 {
         let held = InFlight { holder, attempt, tally: Tally::Queued, stop_requested: false };
         self.in_flight.insert(task, held);
+        self.slots.take(holder)
+    }
+
+    fn wake(&mut self, timer: Timer) {
+        match timer {
+            Timer::Throttle => {
+                let delay = self.throttle.raise();
+                self.effects.extend(delay.map(|delay| Effect::SetTimer(timer, delay)));
+            }
+            Timer::Gap => self.is_in_gap = false,
+            Timer::Retry(task) if self.retries.contains_key(&task) => {
+                self.due.insert(self.scheduler.rank(task));
+            }
+            Timer::Retry(_) => {}
+        }
+    }
+
+    fn add(&mut self, count: u32, edges: &[(u32, u32)], priorities: &[(u32, i32)]) {
+        self.first_attempts.extend((0..count).map(|_| 1));
+        self.scheduler.extend((0..count).map(|_| Tally::Queued), edges);
+        for &(task, priority) in priorities {
+            self.scheduler.set_priority(task, priority);
+        }
+
+        for &(dependency, _) in edges {
+            if self.scheduler.is_unsuccessful(dependency) {
+                self.pass_on(dependency, Tally::Failed);
+            }
+        }
+    }
+
+    fn set_priority(&mut self, task: u32, priority: i32) {
+        let was_due = self.due.remove(&self.scheduler.rank(task));
+        self.scheduler.set_priority(task, priority);
+        self.due.extend(was_due.then(|| self.scheduler.rank(task)));
+    }
+
+    fn end_keeping(&mut self, holder: u32, is_empty: bool) {
+        let Some(slot) = self.slots.end_keeping(holder, is_empty) else { return };
+        let problem = format!("a process of a task in slot {slot} may still be alive");
+        let warning = format!("{problem}, so no other task is given that slot");
+        self.effects.push(Effect::Record(Record::Warning(warning)));
+        if self.slots.are_exhausted() && !self.is_over() {
+            let error = format!("the pool has no value left: {problem}");
+            self.stop(&Termination::default(), Some(error));
+        }
     }
 
     fn count_as(&mut self, task: u32, tally: Tally) {
@@ -292,7 +322,9 @@ impl BatchState {
     /// Takes a task from its holder. It counts as queued.
     fn release(&mut self, task: u32) -> Option<InFlight> {
         self.count_as(task, Tally::Queued);
-        self.in_flight.remove(&task)
+        let held = self.in_flight.remove(&task)?;
+        self.slots.release(held.holder);
+        Some(held)
     }
 
     fn end(&mut self, task: u32, mut ended: Box<Ended>) {
@@ -309,9 +341,16 @@ impl BatchState {
     fn conclude(&mut self, task: u32, tally: Tally, again: bool) {
         let Some(held) = self.release(task) else { return };
         self.throttle.note_progress();
-        match again {
-            true => self.requeue(task, held.attempt + 1, held.stop_requested),
-            false => self.finish(task, tally),
+        if !again {
+            return self.finish(task, tally);
+        }
+
+        match self.policy.retry_delay(held.attempt - self.first_attempt(task)) {
+            Some(delay) if !held.stop_requested => {
+                self.retries.insert(task, held.attempt + 1);
+                self.effects.push(Effect::SetTimer(Timer::Retry(task), delay));
+            }
+            _ => self.requeue(task, held.attempt + 1, held.stop_requested),
         }
     }
 
@@ -321,6 +360,7 @@ impl BatchState {
             self.end_unstarted(task, attempt, Outcome::Stopped);
         } else if self.is_retry(task, attempt) {
             self.retries.insert(task, attempt);
+            self.due.insert(self.scheduler.rank(task));
         } else if self.halted_as.is_some() {
             self.end_unstarted(task, attempt, Outcome::Skipped);
         } else {
@@ -348,14 +388,21 @@ impl BatchState {
             self.effects.push(Effect::Record(Record::Skipped(skipped)));
         }
 
-        if let (Some(0), Some(limit)) = (self.failures_left(), self.options.max_failures) {
-            self.skip_the_rest(Some(format!("the batch reached max_failures ({limit})")));
+        let Some(maximum) = self.policy.reached(self.counts()) else { return };
+        let (reason, satisfied) = match maximum {
+            Maximum::Failures(most) => (format!("the batch reached max_failures ({most})"), false),
+            Maximum::Successes(most) => (format!("the batch reached max_successes ({most})"), true),
+        };
+        self.skip_the_rest(Some(reason), satisfied);
+        if self.policy.halts_at_once() && !self.has_cut_short {
+            self.has_cut_short = true;
+            self.stop_tasks(|_| true, &Termination::default());
         }
     }
 
-    fn skip_the_rest(&mut self, reason: Option<String>) {
+    fn skip_the_rest(&mut self, reason: Option<String>, satisfied: bool) {
         if self.halted_as.is_none() {
-            self.halt(Tally::Skipped, reason);
+            self.halt(Tally::Skipped, reason, satisfied);
             self.tell_unstarted_to_skip();
         }
     }
@@ -368,18 +415,18 @@ impl BatchState {
         }
     }
 
-    fn halt(&mut self, tally: Tally, error: Option<String>) {
+    fn halt(&mut self, tally: Tally, error: Option<String>, satisfied: bool) {
         self.halted_as = Some(tally);
         self.error = self.error.take().or(error.clone());
         self.scheduler.halt(tally);
 
         let except = self.in_flight.keys().chain(self.retries.keys()).copied().collect();
-        self.effects.push(Effect::Record(Record::Halted { tally, except, error }));
+        self.effects.push(Effect::Record(Record::Halted { tally, except, error, satisfied }));
     }
 
     fn stop(&mut self, how: &Termination, error: Option<String>) {
         if !self.is_stopped() {
-            self.halt(Tally::Stopped, error);
+            self.halt(Tally::Stopped, error, false);
         }
         self.stop_tasks(|_| true, how);
     }
@@ -407,9 +454,11 @@ impl BatchState {
             }
         }
 
-        let waiting = std::mem::take(&mut self.retries);
-        for (task, attempt) in waiting {
-            self.requeue(task, attempt, is_chosen(task));
+        let chosen: Vec<u32> = self.retries.keys().copied().filter(|&it| is_chosen(it)).collect();
+        for task in chosen {
+            if let Some(attempt) = self.take_retry(task) {
+                self.end_unstarted(task, attempt, Outcome::Stopped);
+            }
         }
     }
 
@@ -420,7 +469,7 @@ impl BatchState {
         }
 
         match self.throttle.lower(busy) {
-            Some(delay) => self.effects.push(Effect::SetTimer(delay)),
+            Some(delay) => self.effects.push(Effect::SetTimer(Timer::Throttle, delay)),
             None => self.stop(&Termination::default(), Some(clip(cause))),
         }
     }

@@ -1,23 +1,27 @@
 //! A model test: holders do whatever is drawn, and the driver dies at any byte of the journal.
 //! After each step the state must agree with a model, and with a reader of the journal.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::cmp::Reverse;
 use std::io::Write;
 
 use proptest::prelude::*;
 use serde_json::value::to_raw_value;
 
+use super::events::{Attempt, Effect, Event, Timer};
 use super::round::Round;
 use super::scheduler::Scheduler;
-use super::state::{Attempt, Effect, Event};
 use super::throttle::Throttle;
-use crate::spec::BatchOptions;
+use crate::error::Code;
+use crate::os_text::OsText;
+use crate::spec::{BatchOptions, Halt};
 use crate::status::{Outcome, Tally};
+use crate::store::change::{Addition, Change};
 use crate::store::control::{Action, Termination};
 use crate::store::home::Home;
 use crate::store::ledger::Ledger;
 use crate::store::plan::{self, Header};
-use crate::store::record::{self, Ended, Line, Started};
+use crate::store::record::{self, Ended, Line, Opened, Started, Tuning};
 use crate::sys::file;
 
 const BATCH: &str = "b-0123456789ab";
@@ -27,6 +31,8 @@ const KEEPER: &str = "00000000000000000";
 #[derive(Clone, Copy, Debug)]
 enum Move {
     Room,
+    /// The ring is filled, with offers that stand until the keeper would withdraw them.
+    Offer,
     Claim,
     /// A holder's next step with one of its tasks: it starts it, or else ends it so.
     Advance(Tally),
@@ -36,6 +42,11 @@ enum Move {
     SkipTheRest,
     Shortage,
     Timer,
+    Add,
+    RepeatAdd,
+    Close,
+    SetConcurrency,
+    SetPriority,
 }
 
 struct World {
@@ -46,6 +57,14 @@ struct World {
     held: BTreeMap<u32, (Attempt, bool)>,
     told_to_stop: BTreeSet<u32>,
     begun: BTreeSet<(u32, u32)>,
+    offers: VecDeque<Attempt>,
+    timers: BTreeSet<Timer>,
+    /// The last holder of each task, and the slot of each holder since the last crash.
+    holders: BTreeMap<u32, u32>,
+    slots: BTreeMap<u32, u32>,
+    holders_made: u32,
+    /// Each add that was acknowledged, with its answer.
+    adds: Vec<(Change, Vec<u8>, u32)>,
 }
 
 impl World {
@@ -56,22 +75,24 @@ impl World {
         let tasks = vec![&*task; total as usize];
         let header = Header::describe(Default::default(), options, &tasks);
         plan::write(&directory.plan(), &header, &tasks).unwrap();
-        std::fs::write(directory.journal(), Self::opened(1)).unwrap();
+        std::fs::write(directory.journal(), Self::opened(1, header.options.open, None)).unwrap();
 
         let round = Self::load(&home, &edges, &BTreeMap::new()).0;
-        let (held, told_to_stop, begun) = Default::default();
-        Self { home, round, edges, held, told_to_stop, begun }
+        let (held, told_to_stop, begun, offers, timers, holders, slots, adds) = Default::default();
+        Self { home, round, edges, held, told_to_stop, begun, offers, timers, holders, slots, holders_made: 0, adds }
     }
 
-    fn opened(round: u32) -> Vec<u8> {
-        let event = record::Event::Opened { keeper: KEEPER.into(), keeper_pid: 0 };
+    fn opened(round: u32, open: bool, only: Option<BTreeSet<u32>>) -> Vec<u8> {
+        let tuning = Tuning { open: Some(open), ..Tuning::default() };
+        let opened = Opened { keeper: KEEPER.into(), tuning, only, ..Opened::default() };
+        let event = record::Event::Opened(Box::new(opened));
         record::encode(&[Line { task: None, attempt: round, event }])
     }
 
     fn load(home: &Home, edges: &[(u32, u32)], held: &BTreeMap<u32, u32>) -> (Round, Vec<Effect>) {
         let journal = file::private().append(true).open(home.batch(BATCH).journal()).unwrap();
         let ledger = Ledger::load(home, BATCH).unwrap();
-        Round::new(home, ledger, edges.to_vec(), journal, held).unwrap()
+        Round::new(home, ledger, edges, journal, held).unwrap()
     }
 
     fn ledger(&self) -> Ledger {
@@ -79,14 +100,75 @@ impl World {
     }
 
     fn step(&mut self, event: Event) {
+        let leaves_offers = match event {
+            Event::Claimed { .. } | Event::Started(_) => true,
+            Event::Stored { tally, .. } => {
+                tally == Tally::Succeeded || self.round.state.failures_left().is_none()
+            }
+            _ => false,
+        };
         let effects = self.round.step(event);
+        if !(leaves_offers && self.round.state.may_offer()) {
+            self.offers.clear();
+        }
         self.obey(effects);
+    }
+
+    fn amend(&mut self, change: &Change, lines: &[u8]) -> crate::Result<u32> {
+        self.offers.clear();
+        let (first, effects) = self.round.amend(change, lines)?;
+        self.obey(effects);
+        Ok(first)
+    }
+
+    /// Up to three tasks, which may wait for any earlier one. One add in six has an unknown one.
+    fn add(&mut self, pick: u32) {
+        let (first, count, is_bad) = (self.round.plan.header.total, pick % 4, pick % 6 == 5);
+        let needs = |task: u32| (!(task + pick).is_multiple_of(3)).then(|| pick.checked_rem(task))?;
+        let line = |task: u32| {
+            let needed = if is_bad && task + 1 == first + count { Some(999) } else { needs(task) };
+            let depends_on = Vec::from_iter(needed.map(|needed| needed.to_string()));
+            let priority = (task * pick % 5) as i32 / 2 - 1;
+            serde_json::json!({"argv": ["true"], "depends_on": depends_on, "priority": priority})
+        };
+        let lines: String = (first..first + count).map(|task| format!("{}\n", line(task))).collect();
+        let key = format!("{first} {pick} {}", self.adds.len());
+        let addition = Some(Addition { count, key, ..Addition::default() });
+        let change = Change { addition, close: pick == 7, ..Change::default() };
+
+        let was_halted = self.ledger().halted_as.is_some();
+        match self.amend(&change, lines.as_bytes()) {
+            Ok(answer) => {
+                assert!(answer == first && !was_halted && !is_bad);
+                let edges = (first..first + count).filter_map(|task| Some((needs(task)?, task)));
+                self.edges.extend(edges);
+                self.adds.push((change, lines.into_bytes(), first));
+            }
+            Err(error) => {
+                assert!(if was_halted { error.code == Code::Conflict } else { is_bad });
+                assert_eq!(self.round.plan.header.total, first);
+            }
+        }
+    }
+
+    fn take_slot(&mut self, task: u32, slot: u32) {
+        let holder = self.holders_made;
+        let mut others = self.held.keys().map(|task| self.holders[task]).filter(|&it| it != holder);
+        assert!(others.all(|other| self.slots.get(&other) != Some(&slot)));
+        let pool = self.round.plan.header.options.pool_size();
+        assert!((1..=pool.unwrap_or(self.held.len() as u32 + 1)).contains(&slot));
+        self.holders.insert(task, holder);
+        self.slots.insert(holder, slot);
     }
 
     fn obey(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
-                Effect::Start(attempt) => self.hold(attempt),
+                Effect::Start { attempt, slot } => {
+                    self.take_slot(attempt.task, slot);
+                    self.hold(attempt);
+                }
+                Effect::SetTimer(timer, _) => _ = self.timers.insert(timer),
                 Effect::Tell { task, action: Action::Stop(_), .. } => {
                     assert!(self.held.contains_key(&task));
                     self.told_to_stop.insert(task);
@@ -96,7 +178,8 @@ impl World {
         }
     }
 
-    /// What may start is judged by the journal alone: a retry, or else the earliest that is ready.
+    /// What may start is judged by the journal and the timers alone. Of the tasks that are
+    /// ready, it has the highest priority, and then is a retry, and then is the earliest.
     fn hold(&mut self, attempt: Attempt) {
         let ledger = self.ledger();
         let entry = |task: u32| ledger.entries[task as usize];
@@ -108,10 +191,27 @@ impl World {
             needs.all(|edge| entry(edge.0).tally == Tally::Succeeded)
         };
         let free = || (0..ledger.plan.header.total).filter(is_free);
-        assert_eq!(free().find(is_retry).or(free().find(is_ready)), Some(attempt.task));
+        let is_due = |&task: &u32| !self.timers.contains(&Timer::Retry(task));
+        let priority = |task: &u32| ledger.plan.priorities.get(task).copied().unwrap_or(0);
+        let order = |task: &u32| (Reverse(priority(task)), !is_retry(task), *task);
+        assert_eq!(free().filter(is_ready).filter(is_due).min_by_key(order), Some(attempt.task));
+        assert!(!ledger.summary.controls.paused && !self.timers.contains(&Timer::Gap));
+        assert!(is_retry(&attempt.task) || !Self::has_reached_a_maximum(&ledger));
         assert_eq!(entry(attempt.task).attempt, attempt.number);
         assert!(!ledger.summary.stop_requested);
         self.held.insert(attempt.task, (attempt, false));
+    }
+
+    fn has_reached_a_maximum(ledger: &Ledger) -> bool {
+        let (options, now, before) = (&ledger.plan.header.options, ledger.summary.counts, ledger.carried);
+        let failures = now.failed + now.lost - before.failed - before.lost;
+        let is_enough = |most| now.succeeded >= most + before.succeeded * u32::from(before.succeeded >= most);
+        options.max_failures.is_some_and(|most| failures >= most) || options.max_successes.is_some_and(is_enough)
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        self.timers.remove(&timer);
+        self.step(Event::Timer(timer));
     }
 
     fn play(&mut self, action: Move, pick: u32) {
@@ -126,15 +226,47 @@ impl World {
             (Move::Shortage, _) => {
                 self.step(Event::Shortage { busy: self.held.len(), cause: "no room".into() });
             }
-            (Move::Timer, _) => self.step(Event::Timer),
-            (Move::Claim, _) => {
-                if let Some(attempt) = self.round.state.offer_after(None) {
+            (Move::Timer, _) => {
+                let timer = self.timers.iter().nth(pick as usize % self.timers.len().max(1));
+                self.fire(timer.copied().unwrap_or(Timer::Throttle));
+            }
+            (Move::Add, _) => self.add(pick),
+            (Move::RepeatAdd, _) => {
+                let earlier = self.adds.get(pick as usize % self.adds.len().max(1)).cloned();
+                if let Some((change, lines, first)) = earlier {
+                    let total = self.round.plan.header.total;
+                    assert_eq!(self.amend(&change, &lines).unwrap(), first);
+                    assert_eq!(self.round.plan.header.total, total);
+                }
+            }
+            (Move::Close, _) => _ = self.amend(&Change { close: true, ..Change::default() }, b"").unwrap(),
+            (Move::SetConcurrency, _) => {
+                self.amend(&Change { concurrency: Some(pick % 6), ..Change::default() }, b"").unwrap();
+            }
+            (Move::SetPriority, _) => {
+                let task = pick % self.round.plan.header.total;
+                let priority = Some((task, pick as i32 % 5 - 2));
+                let waits = self.ledger().entries[task as usize].tally == Tally::Queued;
+                let answer = self.amend(&Change { priority, ..Change::default() }, b"");
+                assert_eq!(answer.is_ok(), waits && !self.held.contains_key(&task));
+            }
+            (Move::Offer, _) => {
+                let newest = |offers: &VecDeque<Attempt>| offers.back().map(|offer| offer.task);
+                while let Some(offer) = self.round.state.offer_after(newest(&self.offers)) {
+                    self.offers.push_back(offer);
+                }
+            }
+            (Move::Claim, Some((previous, _))) => {
+                if let Some(attempt) = self.offers.pop_front() {
+                    let holder = self.holders[&previous.task];
                     self.hold(attempt);
-                    self.step(Event::Claimed { holder: 1, task: attempt.task });
+                    self.holders.insert(attempt.task, holder);
+                    self.step(Event::Claimed { holder, task: attempt.task });
                 }
             }
             (Move::Room, _) | (_, None) => {
-                self.step(Event::Room { holder: 1, tasks: pick as usize % 3 + 1 });
+                self.holders_made += 1;
+                self.step(Event::Room { holder: self.holders_made, tasks: pick as usize % 3 + 1 });
             }
             (Move::Return, Some((attempt, false))) => {
                 self.held.remove(&attempt.task);
@@ -189,10 +321,25 @@ impl World {
             !entry.tally.is_final() && entry.attempt == attempt.number
         });
         self.told_to_stop.retain(|task| !self.held.contains_key(task));
-        let holders = self.held.keys().map(|&task| (task, 1)).collect();
+        let holders = self.held.keys().map(|&task| (task, self.holders[&task])).collect();
+        (self.offers, self.timers, self.slots) = Default::default();
         let (round, effects) = Self::load(&self.home, &self.edges, &holders);
         self.round = round;
         self.obey(effects);
+    }
+
+    /// The driver dies within the line that would have made a change count, and gave no answer.
+    fn tear(&mut self, share: f64, length_before: u64) {
+        let length = self.round.journal.metadata().unwrap().len();
+        let kept = ((length - length_before) as f64 * share) as u64;
+        self.round.journal.set_len(length_before + kept).unwrap();
+        self.round.unwritten.clear();
+
+        let total = self.ledger().plan.header.total;
+        self.edges.retain(|edge| edge.1 < total);
+        let additions = self.ledger().additions.len();
+        assert!(self.adds.len() - additions <= 1);
+        self.adds.truncate(additions);
     }
 
     fn check(&mut self) {
@@ -212,18 +359,30 @@ impl World {
             let retried = entry.attempt - ledger.first_attempt(task);
             assert!(retried <= options.retries.max(options.retry_lost.into()));
             let is_due_more = entry.tally == Tally::Failed && retried < options.retries;
-            assert!(!is_due_more || self.told_to_stop.contains(&task));
+            let is_carried = ledger.finish_order[..ledger.carried_over].contains(&task);
+            assert!(!is_due_more || is_carried || self.told_to_stop.contains(&task));
         }
         for &(dependency, task) in &self.edges {
             let let_down = tally(dependency).is_final() && tally(dependency) != Tally::Succeeded;
-            assert!(!let_down || matches!(tally(task), Tally::Skipped | Tally::Stopped));
+            let is_carried = ledger.finish_order[..ledger.carried_over].contains(&task);
+            assert!(!let_down || is_carried || matches!(tally(task), Tally::Skipped | Tally::Stopped));
         }
 
         let counts = ledger.summary.counts;
-        let is_over_limit =
-            options.max_failures.is_some_and(|most| counts.failed + counts.lost >= most);
-        assert!(!is_over_limit || ledger.halted_as.is_some());
-        if ledger.summary.stop_requested {
+        let ended = counts.succeeded + counts.failed + counts.stopped + counts.skipped + counts.lost;
+        assert_eq!(ended + counts.unfinished(), ledger.plan.header.total);
+        assert_eq!(ledger.additions.len(), self.adds.len());
+        for (added, (_, lines, _)) in ledger.additions.iter().zip(&self.adds) {
+            let read = |(start, end)| file::read_range(&self.round.plan_file, start, (end - start) as usize);
+            let tasks = added.first..added.first + added.count;
+            assert_eq!(&Vec::from_iter(tasks.flat_map(|task| read(ledger.plan.line(task)).unwrap())), lines);
+        }
+        let is_waiting = ledger.summary.controls.open && ledger.halted_as.is_none();
+        assert_eq!(self.round.state.is_over(), counts.unfinished() == 0 && !is_waiting);
+
+        let has_reached = Self::has_reached_a_maximum(&ledger);
+        assert!(!has_reached || ledger.halted_as.is_some());
+        if ledger.summary.stop_requested || (has_reached && options.halt == Some(Halt::Now)) {
             assert!(self.held.keys().all(|task| self.told_to_stop.contains(task)));
         }
     }
@@ -244,17 +403,43 @@ fn graphs() -> impl Strategy<Value = (u32, Vec<(u32, u32)>)> {
 fn moves() -> impl Strategy<Value = Move> {
     prop_oneof![
         10 => Just(Move::Room),
-        8 => Just(Move::Claim),
+        10 => Just(Move::Offer),
+        14 => Just(Move::Claim),
+        8 => Just(Move::Add),
+        2 => Just(Move::RepeatAdd),
+        1 => Just(Move::Close),
+        2 => Just(Move::SetConcurrency),
+        3 => Just(Move::SetPriority),
         20 => Just(Move::Advance(Tally::Succeeded)),
         14 => Just(Move::Advance(Tally::Failed)),
         6 => Just(Move::Advance(Tally::Lost)),
         8 => Just(Move::Return),
         3 => Just(Move::StopTask),
-        3 => Just(Move::Shortage),
-        3 => Just(Move::Timer),
+        1 => Just(Move::Shortage),
+        6 => Just(Move::Timer),
         1 => Just(Move::Stop),
         1 => Just(Move::SkipTheRest),
     ]
+}
+
+fn options() -> impl Strategy<Value = BatchOptions> {
+    fn seldom<T: Strategy>(values: T) -> impl Strategy<Value = Option<T::Value>> {
+        prop::option::weighted(0.2, values)
+    }
+    let retrying = (0..3_u32, any::<bool>(), seldom(Just(1.0)));
+    let halting = (prop::option::of(1..4_u32), seldom(1..6_u32), seldom(Just(Halt::Now)));
+    let starting = (any::<bool>(), seldom(Just(1.0)), seldom(1..4_usize));
+    (retrying, halting, starting).prop_map(|(retrying, halting, starting)| {
+        let (retries, retry_lost, retry_delay_s) = retrying;
+        let (max_failures, max_successes, halt) = halting;
+        let (open, start_delay_s, pool) = starting;
+        let pool = BTreeMap::from_iter(pool.map(|size| ("GPU".into(), vec![OsText::default(); size])));
+        BatchOptions {
+            concurrency: Some(8),
+            retries, retry_lost, retry_delay_s, max_failures, max_successes, halt, open, start_delay_s, pool,
+            ..BatchOptions::default()
+        }
+    })
 }
 
 proptest! {
@@ -263,38 +448,47 @@ proptest! {
     #[test]
     fn the_state_agrees_with_its_journal_after_any_event_and_a_crash_at_any_byte(
         (total, edges) in graphs(),
-        (retries, retry_lost) in (0..3_u32, any::<bool>()),
-        max_failures in prop::option::of(1..4_u32),
+        options in options(),
+        only in prop::option::of(prop::collection::btree_set(0..12_u32, 0..8)),
         steps in prop::collection::vec(
             (moves(), 0..60_u32, prop::option::weighted(0.15, 0.0..1.0)),
-            10..40,
+            10..60,
         ),
     ) {
-        prop_assert_eq!(Scheduler::find_cycle(total, &edges), None);
+        prop_assert_eq!(Scheduler::find_cycle(0..total, &edges), None);
         let directory = tempfile::tempdir().unwrap();
-        let options = BatchOptions { retries, retry_lost, max_failures, ..Default::default() };
         let mut world = World::new(Home::new(directory.path()), total, edges, options);
 
         for round in 1..3 {
             for &(action, pick, crash_at) in &steps {
                 let before = world.held.clone();
+                let length = world.round.journal.metadata().unwrap().len();
                 world.play(action, pick);
                 if let Some(share) = crash_at {
+                    if matches!(action, Move::Add | Move::Close) && pick % 2 == 0 {
+                        world.tear(share, length);
+                    }
                     world.crash(share, before);
                 }
                 world.check();
             }
 
             // Nothing is stuck: a task takes at most three moves.
-            for _ in 0..3 * total {
+            world.play(Move::Close, 0);
+            world.play(Move::SetConcurrency, 5);
+            while let Some(&timer) = world.timers.first() {
+                world.fire(timer);
+            }
+            for _ in 0..3 * world.round.plan.header.total {
+                world.fire(Timer::Gap);
                 world.play(Move::Advance(Tally::Succeeded), 0);
                 world.round.flush().unwrap();
             }
-            prop_assert_eq!(world.round.state.counts().unfinished(), 0);
+            prop_assert!(world.round.state.is_over());
             world.round.close().unwrap();
             world.check();
 
-            world.round.journal.write_all(&World::opened(round + 1)).unwrap();
+            world.round.journal.write_all(&World::opened(round + 1, true, only.clone())).unwrap();
             world.crash(0.0, BTreeMap::new());
         }
     }
@@ -303,7 +497,7 @@ proptest! {
     fn a_reversed_edge_is_found_as_a_cycle((total, mut edges) in graphs()) {
         let (first, second) = edges.first().copied().unwrap_or((0, 0));
         edges.push((second, first));
-        let task = Scheduler::find_cycle(total, &edges).unwrap();
+        let task = Scheduler::find_cycle(0..total, &edges).unwrap();
 
         let mut reached = BTreeSet::new();
         for _ in 0..total {

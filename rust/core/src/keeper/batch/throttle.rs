@@ -25,6 +25,12 @@ impl Throttle {
         Self { wanted, allowed: wanted, ..Self::default() }
     }
 
+    /// If a shortage has lowered it, the trials that are under way lead up to the new number.
+    pub fn want(&mut self, wanted: usize) {
+        self.allowed = if self.is_lowered() { self.allowed.min(wanted) } else { wanted };
+        self.wanted = wanted;
+    }
+
     pub fn is_lowered(&self) -> bool {
         self.allowed < self.wanted
     }

@@ -9,7 +9,9 @@ use crate::store::record::Ended;
 #[serde(default)]
 pub struct Warnings {
     /// About the round itself.
-    pub of_batch: Option<String>,
+    of_batch: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    more_of_batch: Vec<String>,
     /// Apart from the others, because a retry keeps only these.
     succeeded: Option<Sample>,
     others: Option<Sample>,
@@ -28,6 +30,20 @@ struct Sample {
 impl Warnings {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// Returns whether it is kept: of those that begin alike, only the first is.
+    pub fn note_of_batch(&mut self, text: &str) -> bool {
+        let is_alike = |other: &String| other.split(' ').take(3).eq(text.split(' ').take(3));
+        if self.of_batch.iter().chain(&self.more_of_batch).any(is_alike) {
+            return false;
+        }
+
+        match self.of_batch {
+            None => self.of_batch = Some(text.to_owned()),
+            Some(_) => self.more_of_batch.push(text.to_owned()),
+        }
+        true
     }
 
     pub fn note_end(&mut self, task: u32, ended: &Ended) {
@@ -66,6 +82,6 @@ impl Warnings {
             1 => format!("task {name:?}: {text}"),
             _ => format!("{tasks} tasks have warnings, such as {name:?}: {text}"),
         });
-        self.of_batch.iter().cloned().chain(of_tasks).collect()
+        self.of_batch.iter().chain(&self.more_of_batch).cloned().chain(of_tasks).collect()
     }
 }

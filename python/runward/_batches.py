@@ -1,0 +1,65 @@
+"""Changes to a batch that is running: more tasks, its closing, its concurrency and priorities."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from runward import _fields, _requests
+from runward._errors import InvalidArgumentError
+from runward._ops import Op, blocking
+from runward._results import BatchStatus, status_from_wire
+from runward._service import Given, Ref, Service, expect
+from runward.targets import operations
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
+_QUICK_TASKS = 16
+
+
+class Added(NamedTuple):
+    status: BatchStatus
+    #: The index of the first new task.
+    first: int
+    names: list[str]
+
+    def refs(self) -> list[Ref]:
+        return [Ref(f"{self.status.id}/{name}", self.status.target) for name in self.names]
+
+
+def add(service: Service, ref: Ref, tasks: Iterable[_requests.Task], given: Given) -> Op[Added]:
+    checked = _fields.check_all(_fields.ADD, given)
+    placement: Mapping[str, object] = {
+        "workspace": service.scope["workspace"],
+        "target": ref.target or "local",
+    }
+    if isinstance(tasks, Sequence) and len(tasks) <= _QUICK_TASKS:
+        specs = _requests.check_tasks(tasks, placement)
+    else:
+        specs = yield from blocking(lambda: _requests.check_tasks(tasks, placement))
+
+    request: wire.Add = {
+        "id": ref.id,
+        "key": checked.get("idempotency_key"),
+        "tasks": specs,
+        "close": checked.get("close", False),
+    }
+    reply, target = yield from service._on(ref, operations.ADD, request)
+    names = [spec.get("name") or str(index) for index, spec in enumerate(specs, reply["first"])]
+    status = expect(BatchStatus, status_from_wire(reply["status"], target))
+    return Added(status, reply["first"], names)
+
+
+def tune(service: Service, ref: Ref, given: Given) -> Op[BatchStatus]:
+    """For a `priority`, `ref` is a task. The status is that of its batch."""
+    checked = _fields.check_all(_fields.TUNE, given)
+    if not checked.get("close"):
+        checked.pop("close", None)
+    if not checked:
+        raise InvalidArgumentError("there is nothing to set", "Give concurrency, close or priority.")
+
+    request: wire.Tune = {"id": ref.id}
+    request.update(checked)
+    reply, target = yield from service._on(ref, operations.TUNE, request)
+    return expect(BatchStatus, status_from_wire(reply["status"], target))

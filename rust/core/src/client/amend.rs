@@ -1,0 +1,147 @@
+//! Changing a running batch: adding to it, closing it, and setting its concurrency or a priority.
+
+use std::time::Instant;
+
+use super::Client;
+use super::draft::AmendRequest;
+use super::observe::BatchView;
+use super::step::{Operation, Step, parse, to_json};
+use super::watch::{LOOK_AGAIN, Watcher};
+use crate::error::Code;
+use crate::ids::Scope;
+use crate::store::address::{Address, Seat};
+use crate::store::change::{Answer, Change, ChangeFile};
+use crate::store::control::Action;
+use crate::{Error, Result};
+
+/// Parsing a longer request is a slow step.
+const QUICK_BYTES: usize = 64 << 10;
+
+struct Pending {
+    change: Change,
+    file: ChangeFile,
+    keeper: (Seat, Address),
+    is_told: bool,
+}
+
+/// Its reply is `{status, first}`.
+pub struct Amend {
+    watcher: Watcher,
+    request: String,
+    pending: Option<Pending>,
+    may_be_slow: bool,
+}
+
+impl Amend {
+    pub fn new(scope: Scope, request: String) -> Self {
+        let watcher = Watcher::new(scope, String::new());
+        Self { watcher, request, pending: None, may_be_slow: false }
+    }
+
+    /// Returns the answer if there is no keeper to ask.
+    fn submit(&mut self, client: &Client) -> Result<Option<u32>> {
+        let text = std::mem::take(&mut self.request);
+        let request: AmendRequest = parse(&text)?;
+        let (batch, task) = client.observe_batch_of(&self.watcher.scope, &request.id)?;
+        let (change, lines) = request.prepare(task)?;
+        self.watcher.id = batch.id.clone();
+
+        let Some(keeper) = keeper_of(&batch) else {
+            return client.answer_without_keeper(&batch.id, &change).map(Some);
+        };
+        if batch.is_of_format_1 {
+            let message = format!("{} is run by an older release, and cannot be changed", batch.id);
+            return Err(Error::new(Code::Unsupported, message, "Stop it, and retry it."));
+        }
+        let file = ChangeFile::create(&client.home, &batch.id, &change, &lines)?;
+        self.pending = Some(Pending { change, file, keeper, is_told: false });
+        Ok(None)
+    }
+
+    fn reply(&mut self, client: &Client, first: u32) -> Result<Step> {
+        let status = to_json(&self.watcher.look_last(client)?);
+        Ok(Step::Done(format!(r#"{{"status":{status},"first":{first}}}"#)))
+    }
+}
+
+fn keeper_of(batch: &BatchView) -> Option<(Seat, Address)> {
+    let address = Address { id: batch.id.clone(), task: None, attempt: batch.summary.round };
+    let is_kept = !batch.summary.finished && batch.orphans.is_empty();
+    is_kept.then(|| (Seat::of_keeper(&batch.summary.keeper), address))
+}
+
+impl Operation for Amend {
+    fn step(&mut self, client: &Client) -> Result<Step> {
+        self.may_be_slow = !self.may_be_slow && self.request.len() > QUICK_BYTES;
+        if self.may_be_slow {
+            return Ok(Step::Slow);
+        }
+        if self.pending.is_none()
+            && let Some(first) = self.submit(client)?
+        {
+            return self.reply(client, first);
+        }
+
+        let Pending { change, file, keeper, is_told } = self.pending.as_mut().expect("it was sent");
+        if !*is_told {
+            let order = Action::Change { id: file.id.clone() };
+            *is_told = client.tell(&keeper.0, &keeper.1, order).inspect_err(|_| file.remove())?;
+        }
+
+        // In this order: an answer is written before its file is removed or its keeper leaves.
+        self.watcher.look(client, false, None)?;
+        let (batch, _) = client.observe_batch_of(&self.watcher.scope, &self.watcher.id)?;
+        let is_too_late = keeper_of(&batch).as_ref() != Some(keeper) || file.is_removed();
+        let first = match file.answer() {
+            Some(answer) => answer?,
+            None if is_too_late => {
+                file.remove();
+                client.answer_without_keeper(&batch.id, change)?
+            }
+            None => return Ok(self.watcher.sleep((!*is_told).then(|| Instant::now() + LOOK_AGAIN))),
+        };
+        self.reply(client, first)
+    }
+
+    fn close(&mut self, _: &Client) {
+        if let Some(pending) = self.pending.take().filter(|pending| !pending.is_told) {
+            pending.file.remove();
+        }
+    }
+}
+
+impl Client {
+    fn answer_without_keeper(&self, batch_id: &str, change: &Change) -> Answer {
+        self.with_ledger(batch_id, |ledger| {
+            let Change { addition, concurrency, priority, .. } = change;
+            if let Some(addition) = addition
+                && let Some(earlier) = ledger.additions.iter().find(|it| it.key == addition.key)
+            {
+                return addition.repeat(earlier);
+            }
+
+            let summary = &ledger.summary;
+            let is_running = !summary.finished && ledger.orphans.is_empty();
+            let only_closes = addition.is_none() && concurrency.is_none() && priority.is_none();
+            if only_closes && !(is_running && summary.controls.open) {
+                return Ok(ledger.plan.header.total);
+            }
+
+            let reason = match (&summary.error, summary.ended_us) {
+                _ if is_running => return Err(unanswered(batch_id)),
+                (Some(error), _) => error,
+                _ if summary.stop_requested => "it has been stopped",
+                (_, None) => "its keeper has died",
+                _ => "it has finished",
+            };
+            let message = format!("{batch_id} cannot be changed: {reason}");
+            let hint = "A batch that is started or retried with `open` waits for more tasks.";
+            Err(Error::new(Code::Conflict, message, hint))
+        })
+    }
+}
+
+fn unanswered(batch_id: &str) -> Error {
+    let message = format!("the keeper of {batch_id} gave no answer");
+    Error::new(Code::Conflict, message, "Look at its status, and ask again.")
+}
