@@ -114,7 +114,10 @@ def load_settings(home: str) -> Section:
         raise StorageError(
             f"cannot read {path}: {error.strerror}", "Check its permissions."
         ) from error
+    return parse_settings(path, content)
 
+
+def parse_settings(path: str, content: bytes) -> Section:
     import tomllib
 
     text = decode_file(path, content)

@@ -2,9 +2,8 @@ import contextlib
 
 import pytest
 
-from runward._settings import load_settings
-from runward.guard.policy import read_policy
 from runward.guard.service import Caller, Guard
+from runward.guard.source import PolicySource
 from runward.mcp.hosting import HostedService, build_hosted_server
 from runward.mcp.sets import select_tools
 from support import mcp_client
@@ -22,15 +21,19 @@ def marker(tmp_path):
 def guarded(home, tmp_path, monkeypatch):
     """Gives clients of servers in this process, which saves each the second of importing the SDK.
 
-    Without `settings`, those of the last call stay.
+    Without `settings`, those of the last call stay. A server keeps the policy that it began
+    with, unless it `follows` the file.
     """
     monkeypatch.chdir(tmp_path)
 
-    def client(settings=None, account=None, *, may_write=True, era="auto", **options):
+    def client(
+        settings=None, account=None, *, may_write=True, era="auto", follows=False, **options
+    ):
         if settings is not None:
             configure(home, settings)
         service = opened.enter_context(contextlib.closing(HostedService()))
-        service.guard = Guard(service.home, read_policy(load_settings(service.home)))
+        source = PolicySource(service.home)
+        service.guard = Guard(service.home, source if follows else source.current())
         tools = select_tools(["all"], service.mcp_settings)
         caller = Caller(account, "tests", may_write=may_write)
         server = build_hosted_server(service, tools, lambda ctx: caller)

@@ -61,7 +61,11 @@ def test_between_attempts_it_is_queued_and_a_stop_ends_it_for_good(service):
     assert timedelta(seconds=20) <= status.restart_at - status.created_at < timedelta(seconds=35)
     assert (status.ready, run.output()) == (False, b"once\n")
     stop = run.stop()
-    assert (stop.status.outcome, stop.status.restart_at, stop.acknowledged) == ("stopped", None, True)
+    assert (stop.status.outcome, stop.status.restart_at, stop.acknowledged) == (
+        "stopped",
+        None,
+        True,
+    )
     assert run.output() == b"once\n"
 
 

@@ -18,16 +18,29 @@ from runward.guard.approvals import Approval, Approvals
 @click.argument("approval_id", metavar="[ID]", required=False)
 @click.option("--yes", is_flag=True, help="Approve ID without a prompt.")
 @click.option("--no", is_flag=True, help="Refuse ID without a prompt.")
+@click.option(
+    "--always", is_flag=True, help="Approve ID, and add a rule for its program and first arguments."
+)
+@click.option("--with-input", is_flag=True, help="Approve ID, and all later input to its run.")
 @click.option("--list", "only_list", is_flag=True, help="Show what waits, and ask nothing.")
 @common.json_option
-def approve(approval_id: str | None, yes: bool, no: bool, only_list: bool, as_json: bool) -> None:
+def approve(
+    approval_id: str | None,
+    yes: bool,
+    no: bool,
+    always: bool,
+    with_input: bool,
+    only_list: bool,
+    as_json: bool,
+) -> None:
     """Answer requests that wait for the owner.
 
     After a yes, the same call from the same account works once.
     """
-    if yes + no + only_list > 1:
+    agrees = yes or always or with_input
+    if agrees + no + only_list > 1:
         raise click.UsageError("Give only one of --yes, --no and --list.")
-    if (yes or no) and approval_id is None:
+    if (agrees or no) and approval_id is None:
         raise click.UsageError("--yes and --no answer one request: give its ID.")
     if _native.is_supervised():
         hint = "Use a terminal that runward did not start."
@@ -35,13 +48,15 @@ def approve(approval_id: str | None, yes: bool, no: bool, only_list: bool, as_js
 
     approvals = Approvals(resolve_home(None))
     chosen = approvals.waiting() if approval_id is None else [approvals.find(approval_id)]
-    if yes or no:
-        approvals.answer(chosen[0], yes=yes, by="owner")
+    if agrees or no:
+        report = _answer(approvals, chosen[0], yes=agrees, always=always, with_input=with_input)
         if as_json:
-            common.print_json({**chosen[0].to_json(), "approved": yes})
+            common.print_json({**chosen[0].to_json(), "approved": agrees})
+            if always:
+                common.note(report)
         else:
             _show(chosen[0])
-            _report(chosen[0], yes)
+            print(report)
     elif as_json:
         common.print_json([approval.to_json() for approval in chosen])
     elif not chosen:
@@ -57,13 +72,45 @@ def _show(approval: Approval) -> None:
     print(approval.describe(with_env_values=True), end="\n\n")
 
 
-def _report(approval: Approval, yes: bool) -> None:
-    print(f"{approval.id} is {'approved for one call' if yes else 'refused'}.")
+def _answer(
+    approvals: Approvals, approval: Approval, *, yes: bool, always: bool, with_input: bool
+) -> str:
+    """Returns what to tell the owner. What cannot be done whole is not done at all."""
+    # The policy's modules are not worth their time to every other command.
+    from runward.guard.always import Offer, add_rule
+
+    if with_input and not approval.takes_input:
+        raise InvalidArgumentError(f"{approval.id} has no later input to cover", "Use --yes.")
+    if always and isinstance(approval.always, str):
+        message = f"no rule for a program can allow {approval.id}: {approval.always}"
+        raise InvalidArgumentError(message, "It still waits. Use --yes, or edit [policy].")
+
+    report = f"{approval.id} is {'approved for one call' if yes else 'refused'}"
+    report += ", and for all later input to its run." if with_input else "."
+    if always:
+        offer = Offer(*approval.always)
+        path = add_rule(resolve_home(None), offer)
+        report += f"\nA rule at the end of {path} allows {offer.describe()}."
+    approvals.answer(approval, yes=yes, by="owner", with_input=with_input)
+    return report
+
+
+def _choices(approval: Approval) -> dict[str, str]:
+    from runward.guard.always import Offer
+
+    choices = {"yes": "[y]es", "no": "[n]o"}
+    if approval.takes_input:
+        choices["input"] = "yes with later [i]nput"
+    if not isinstance(approval.always, str):
+        choices["always"] = f"[a]lways ({Offer(*approval.always).describe()})"
+    return choices
 
 
 def _ask(approvals: Approvals, approval: Approval) -> None:
+    choices = _choices(approval)
+    question = f"Approve {approval.id}? {', '.join(choices.values())}, or Enter to leave it: "
     while True:
-        print(f"Approve {approval.id}? [y]es, [n]o, or Enter to leave it: ", end="", flush=True)
+        print(question, end="", flush=True)
         if not (line := sys.stdin.readline()):
             print()
             hint = f"Answer with `runward approve {approval.id} --yes`, or --no."
@@ -71,12 +118,14 @@ def _ask(approvals: Approvals, approval: Approval) -> None:
         answer = line.strip().lower()
         if not answer:
             return
-        if answer in ("y", "yes", "n", "no"):
+        if any(answer in (word, word[0]) for word in choices):
             break
         print(f"{json.dumps(answer)} is no answer.")
     try:
-        approvals.answer(approval, yes=answer[0] == "y", by="owner")
+        key = answer[0]
+        print(
+            _answer(approvals, approval, yes=key != "n", always=key == "a", with_input=key == "i")
+        )
     except NotFoundError as error:
         common.print_error(error)
         raise click.exceptions.Exit(1) from None
-    _report(approval, answer[0] == "y")

@@ -11,7 +11,18 @@ from runward._settings import resolve_home
 from runward.cli import common
 from runward.guard.audit import AuditLog
 
-_DECISIONS = ("allow", "ask", "deny", "approved", "refused", "failed", "repeated")
+_DECISIONS = (
+    "allow",
+    "ask",
+    "deny",
+    "approved",
+    "refused",
+    "failed",
+    "repeated",
+    "added",
+    "reloaded",
+    "kept",
+)
 
 
 @click.command()

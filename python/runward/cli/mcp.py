@@ -50,8 +50,8 @@ def mcp(
     token = _take_token()
 
     # The SDK takes a second to import, which `runward --help` should not pay.
-    from runward.guard.policy import read_policy
     from runward.guard.service import Caller, Guard
+    from runward.guard.source import PolicySource
     from runward.mcp.hosting import HostedService, build_hosted_server
     from runward.mcp.http.settings import read_http_settings
     from runward.mcp.sets import select_tools
@@ -62,9 +62,10 @@ def mcp(
     service = HostedService(workspace=workspace, allowed_targets=allowed or None, agent=agent)
     with contextlib.closing(service):
         # All of the settings are read now, so that any mistake stops the server.
-        settings = load_settings(service.home)
-        http, policy = read_http_settings(settings), read_policy(settings)
-        service.guard = Guard(service.home, policy, read_only=read_only)
+        http = read_http_settings(load_settings(service.home))
+        source = PolicySource(service.home, say=common.note)
+        policy = source.current()
+        service.guard = Guard(service.home, source, read_only=read_only)
         for name in (*allowed, *service.registry.names()):
             service.registry.get(name)
         chosen = None if sets is None else sets.split(",")

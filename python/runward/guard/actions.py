@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +15,12 @@ from runward._ops import Op, blocking
 from runward._requests import base_directory, resolve_directory
 from runward._results import BatchStatus, Status, id_of, status_from_wire
 from runward._service import expect
+from runward.guard.always import offer_for
 from runward.guard.audit import summary_of
-from runward.guard.files import Records
 from runward.guard.launch import Launch, doubt_about_variables, launches_of, variables_of
+from runward.guard.marks import Marks
 from runward.guard.policy import Policy, Verdict, strictest
+from runward.guard.spelling import as_argv, with_direct_program
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.local import LocalTarget
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 _ALLOWED = Verdict("allow", "the default is allow")
 _UNSUCCESSFUL = [tally for tally in TALLIES if tally != "succeeded"]
 _QUICK_TASKS = 16
-#: As long as finished work is kept.
-_MARK_S = 14 * 86_400
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class Action:
     adds: int = 0
     #: That of the existing work, which need not be the caller's.
     workspace: str | None = None
+    #: What else the owner may answer than yes or no: fields of an `Approval`.
+    choices: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
 
 def _without(fields: Mapping[str, object], *names: str) -> dict[str, object]:
@@ -64,12 +65,13 @@ def _spelled_out(spec: wire.Spec, launch: Launch) -> wire.Spec:
     return cast("wire.Spec", _without({**spec, **found}))
 
 
+def _launch_of(target: Target, spec: wire.Spec) -> Launch:
+    return launches_of([spec], {}, is_local=isinstance(target, LocalTarget), with_arguments=True)[0]
+
+
 class Examiner:
-    def __init__(self, home: str, policy: Policy) -> None:
-        self._policy = policy
-        # A status does not tell which variables its run was given. So work that was given none
-        # that steer is marked, and input to any other, or its retry or restart, is in doubt.
-        self._plain = Records(home, "plain")
+    def __init__(self, policy: Policy, marks: Marks) -> None:
+        self._policy, self._marks = policy, marks
 
     def examine(
         self,
@@ -81,14 +83,14 @@ class Examiner:
         """A name in `request` becomes the id that was judged. What has no rules is denied."""
         # What is read here stays in the request, so a file cannot change between verdict and start.
         if operations.START.matches(request, operation):
-            if isinstance(target, LocalTarget):
-                request["spec"] = resolve_run(request["spec"], target.home, scope)
+            request["spec"] = self._settle_run(target, scope, request["spec"])
             return (yield from self._start(target, request, [request["spec"]]))
         if operations.START_BATCH.matches(request, operation):
-            if isinstance(target, LocalTarget):
-                resolve = partial(resolve_batch, request["options"]["defaults"], request["tasks"])
-                defaults, request["tasks"] = yield from blocking(resolve)
-                request["options"] = {**request["options"], "defaults": defaults}
+            settle = partial(
+                self._settle_batch, target, request["options"]["defaults"], request["tasks"]
+            )
+            defaults, request["tasks"] = yield from blocking(settle)
+            request["options"] = {**request["options"], "defaults": defaults}
             return (yield from self._start(target, request, request["tasks"], request["options"]))
         default = Verdict(self._policy.default, f"the default is {self._policy.default}")
         if operation.follows_default and "id" not in request:
@@ -99,7 +101,7 @@ class Examiner:
         if operations.RETRY.matches(request, operation):
             action = yield from self._retry(target, scope, request, status)
         elif operations.SEND.matches(request, operation):
-            action = yield from self._send(target, request, status)
+            action = yield from self._send(target, scope, request, status)
         elif operations.STOP.matches(request, operation):
             action = self._stop(request, status)
         elif operations.RESTART.matches(request, operation):
@@ -111,6 +113,29 @@ class Examiner:
             action = Action(Verdict("deny", "it has no rules for this operation"), {}, {})
         return dataclasses.replace(action, workspace=status["workspace"])
 
+    def _settle_run(self, target: Target, scope: wire.Scope, spec: wire.Spec) -> wire.Spec:
+        """The run as it is to be judged, and then carried out."""
+        if isinstance(target, LocalTarget):
+            spec = resolve_run(spec, target.home, scope)
+        return self._respelled(target, {}, [spec])[0]
+
+    def _settle_batch(
+        self, target: Target, defaults: wire.Spec, tasks: list[wire.Spec]
+    ) -> tuple[wire.Spec, list[wire.Spec]]:
+        if isinstance(target, LocalTarget):
+            defaults, tasks = resolve_batch(defaults, tasks)
+        return defaults, self._respelled(target, defaults, tasks)
+
+    def _respelled(
+        self, target: Target, defaults: wire.Spec, specs: list[wire.Spec]
+    ) -> list[wire.Spec]:
+        if self._policy.plain_commands:
+            specs = list(map(as_argv, specs))
+        if self._policy.allows_by_program and isinstance(target, LocalTarget):
+            base = base_directory(defaults, specs)
+            specs = [with_direct_program(spec, base) for spec in specs]
+        return specs
+
     def _judge(
         self, target: Target, specs: list[wire.Spec], defaults: wire.Spec, doubt: str | None = None
     ) -> Op[tuple[Verdict, int, list[wire.Spec]]]:
@@ -118,7 +143,13 @@ class Examiner:
 
         def judge() -> tuple[Verdict, int, list[wire.Spec]]:
             is_local = isinstance(target, LocalTarget)
-            launches = launches_of(specs, defaults, is_local=is_local, doubt=doubt)
+            launches = launches_of(
+                specs,
+                defaults,
+                is_local=is_local,
+                doubt=doubt,
+                with_arguments=self._policy.judges_arguments,
+            )
             verdict, position = self._policy.judge(launches, target.name)
             return verdict, position, list(map(_spelled_out, specs, launches))
 
@@ -147,7 +178,9 @@ class Examiner:
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
         if options is None:
             exact = {**decisive, "idempotency_key": request.get("key")}
-            return Action(verdict, _without(exact, "session_id", "cwd_in_session"), summary, 1)
+            exact = _without(exact, "session_id", "cwd_in_session")
+            choices = self._choices(target, specs[0]) if verdict.decision == "ask" else {}
+            return Action(verdict, exact, summary, 1, choices=choices)
         exact = {**_without(options, "defaults"), **defaults, "idempotency_key": request.get("key")}
         return Action(
             _naming_task(verdict, decisive.get("name", position)),
@@ -155,6 +188,19 @@ class Examiner:
             {**summary, "tasks": len(specs)},
             len(specs),
         )
+
+    def _choices(self, target: Target, spec: wire.Spec) -> dict[str, object]:
+        launch = _launch_of(target, spec)
+        by_rules, _ = dataclasses.replace(self._policy, default="allow").judge(
+            [launch], target.name
+        )
+        if by_rules.decision != "allow":
+            always: object = f"{by_rules.reason}, and the strictest rule wins"
+        elif side := next((name for name in SIDE_COMMANDS if name in spec), None):
+            always = f"its {side} is a shell command"
+        else:
+            always = offer_for(self._policy, launch, target.name)
+        return {"always": always, "takes_input": spec.get("stdin") in ("pipe", "pty")}
 
     def _with_side_commands(self, target: Target, spec: wire.Spec, verdict: Verdict) -> Op[Verdict]:
         """A probe or a stop command is judged as a run of its own would be, in the same place."""
@@ -170,11 +216,7 @@ class Examiner:
         """For a start that is about to be made."""
         steered = (s.get("clear_env") or doubt_about_variables(s, {}) for s in specs)
         if self._policy.allows_by_program and not any(steered):
-            self._plain.put(work_id, {}, time.time() + _MARK_S)
-
-    def _doubt_about(self, work_id: str) -> str | None:
-        is_plain = self._plain.get(work_id.partition("/")[0]) is not None
-        return None if is_plain else "its variables may have been overridden when it was started"
+            self._marks.note_plain(work_id)
 
     def _retry(
         self, target: Target, scope: wire.Scope, request: wire.Retry, status: wire.Status
@@ -199,7 +241,7 @@ class Examiner:
             page = yield from target.call(operations.TASKS, scope, query)
             specs += [_program_of(task, "name") for task in page["tasks"]]
             query["start"], more = page["next"], page["more"]
-        doubt = self._doubt_about(batch.id)
+        doubt = self._marks.doubt_about_variables(batch.id)
         verdict, position, spelled = yield from self._judge(
             target, specs, _program_of(status), doubt
         )
@@ -211,7 +253,9 @@ class Examiner:
             adds,
         )
 
-    def _send(self, target: Target, request: wire.Send, status: wire.Status) -> Op[Action]:
+    def _send(
+        self, target: Target, scope: wire.Scope, request: wire.Send, status: wire.Status
+    ) -> Op[Action]:
         run_id = request["id"] = expect(Status, status_from_wire(status, target.name)).id
         program, sent = _program_of(status), _without(request, "id")
         keys = request.get("keys", ())
@@ -223,7 +267,13 @@ class Examiner:
         verdicts = [self._stopping(status)] if "signal" in sent or interrupts else []
         if not sent.keys() <= {"signal", "pid"}:
             typed: wire.Spec = {**program, "input": text}
-            verdict, _, _ = yield from self._judge(target, [typed], {}, self._doubt_about(run_id))
+            verdict, _, _ = yield from self._judge(
+                target, [typed], {}, self._marks.doubt_about_variables(run_id)
+            )
+            if verdict.decision == "ask" and self._marks.is_input_approved(
+                run_id, scope["account"]
+            ):
+                verdict = self._beyond_approval(target, program, typed)
             verdicts.append(verdict)
         logged: wire.Spec = {**program, "input": request["text"]} if "text" in request else program
         summary = {
@@ -234,7 +284,15 @@ class Examiner:
             **{name: sent.get(name) for name in ("eof", "signal", "pid")},
         }
         exact = {"id": run_id, **program, **sent}
-        return Action(strictest(verdicts), exact, summary)
+        choices = {"takes_input": not sent.keys() <= {"signal", "pid"}}
+        return Action(strictest(verdicts), exact, summary, choices=choices)
+
+    def _beyond_approval(self, target: Target, program: wire.Spec, typed: wire.Spec) -> Verdict:
+        """A rule that asks about what is typed, and not about the run, still does."""
+        rest = self._policy.apart_from(_launch_of(target, program), target.name)
+        verdict, _ = rest.judge([_launch_of(target, typed)], target.name)
+        is_covered = verdict.decision == "allow"
+        return Verdict("allow", "input to this run was approved") if is_covered else verdict
 
     def _restart(self, target: Target, request: wire.Restart, status: wire.Status) -> Op[Action]:
         run_id = request["id"] = expect(Status, status_from_wire(status, target.name)).id
@@ -245,7 +303,9 @@ class Examiner:
 
         verdict = _ALLOWED
         if not self._policy.allows_everything:
-            verdict, _, _ = yield from self._judge(target, [program], {}, self._doubt_about(run_id))
+            verdict, _, _ = yield from self._judge(
+                target, [program], {}, self._marks.doubt_about_variables(run_id)
+            )
         exact = {"id": run_id, "attempt": status.get("attempt"), **program}
         return Action(strictest([verdict, self._stopping(status)]), exact, summary)
 

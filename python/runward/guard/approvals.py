@@ -6,18 +6,20 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from runward._errors import ApprovalRequiredError, LimitExceededError, NotFoundError
-from runward._ops import Json
+from runward._ops import Json, Op, Wait, deadline_after, earliest, has_passed
 from runward._requests import new_id
 from runward.guard.audit import AuditLog
 from runward.guard.files import Records, digest, locked, timestamp
 
 MAX_PER_ACCOUNT = 32
 MAX_IN_ALL = 256
+#: An answer is a file that another process replaces, and a person is slow beside this.
+_LOOK_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Approval:
     request: Mapping[str, object]
     created: float
     expiry_s: float
+    #: The fields of the `Offer` that `--always` would add, or else why there is none.
+    always: Sequence[Any] | str = "it is not the start of a single run"
+    #: Whether the run takes input later, and whether the yes covers that.
+    takes_input: bool = False
+    with_input: bool = False
 
     def to_json(self) -> Json:
         flat = {
@@ -84,7 +91,12 @@ class Approvals:
         self._records.put(name, vars(approval), time.time() + approval.expiry_s)
 
     def claim(
-        self, account: str | None, request: Mapping[str, object], reason: str, expiry_s: float
+        self,
+        account: str | None,
+        request: Mapping[str, object],
+        reason: str,
+        expiry_s: float,
+        **choices: Any,
     ) -> Approval:
         """The request's approval, which is filed if there is none and used up if it is a yes."""
         name = _name(account, request)
@@ -93,7 +105,9 @@ class Approvals:
             if approval is None:
                 self._require_room(account)
                 now = time.time()
-                approval = Approval(new_id("a"), "waiting", account, reason, request, now, expiry_s)
+                approval = Approval(
+                    new_id("a"), "waiting", account, reason, request, now, expiry_s, **choices
+                )
                 self._put(approval)
             elif approval.state == "approved":
                 self._records.remove(name)
@@ -106,14 +120,30 @@ class Approvals:
             hint = "Wait until some are used or expire. The owner answers with `runward approve`."
             raise LimitExceededError("too many requests are already before the owner", hint)
 
-    def waiting(self) -> list[Approval]:
-        """Oldest first."""
+    def _all(self) -> list[Approval]:
         if not os.path.isdir(self._records.directory):
             return []
         with locked(self._lock):
-            found = [self._get(name) for name in self._records.sweep()]
-        waiting = [each for each in found if each is not None and each.state == "waiting"]
+            return list(filter(None, map(self._get, self._records.sweep())))
+
+    def waiting(self) -> list[Approval]:
+        """Oldest first."""
+        waiting = [each for each in self._all() if each.state == "waiting"]
         return sorted(waiting, key=lambda approval: approval.created)
+
+    def watch(self, account: str | None, ids: Sequence[str]) -> Watch:
+        """An account can watch only its own."""
+        visible = {each.id: each for each in self._all() if account in (None, each.account)}
+        for approval_id in ids:
+            if approval_id not in visible:
+                hint = "It may have expired or been used. Repeat the call that needed it."
+                raise NotFoundError(f"there is no request {approval_id}", hint)
+        return Watch(self, [visible[approval_id] for approval_id in ids])
+
+    def state_of(self, approval: Approval) -> str:
+        """`gone` once it has expired or been used."""
+        present = self._get(_name(approval.account, approval.request))
+        return present.state if present is not None and present.id == approval.id else "gone"
 
     def find(self, approval_id: str) -> Approval:
         for approval in self.waiting():
@@ -121,7 +151,7 @@ class Approvals:
                 return approval
         raise _not_waiting(approval_id)
 
-    def answer(self, approval: Approval, *, yes: bool, by: str) -> None:
+    def answer(self, approval: Approval, *, yes: bool, by: str, with_input: bool = False) -> None:
         """The answer lasts as long again as the request could wait."""
         state: Literal["approved", "refused"] = "approved" if yes else "refused"
         with locked(self._lock):
@@ -134,8 +164,24 @@ class Approvals:
                 decision=state,
                 approval_id=approval.id,
                 by=by,
+                reason="with its later input" if with_input else None,
             )
-            self._put(dataclasses.replace(approval, state=state))
+            self._put(dataclasses.replace(approval, state=state, with_input=with_input))
+
+
+class Watch:
+    def __init__(self, approvals: Approvals, watched: list[Approval]) -> None:
+        self._approvals, self._watched = approvals, watched
+
+    def answers(self) -> dict[str, str]:
+        return {each.id: self._approvals.state_of(each) for each in self._watched}
+
+    def wait(self, *, any_one: bool, wait_s: float) -> Op[None]:
+        deadline, enough = deadline_after(wait_s), any if any_one else all
+        while not has_passed(deadline):
+            if enough(state != "waiting" for state in self.answers().values()):
+                return
+            yield Wait((), earliest(deadline, deadline_after(_LOOK_EVERY_S)))
 
 
 def _name(account: str | None, request: Mapping[str, object]) -> str:

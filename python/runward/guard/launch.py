@@ -43,6 +43,10 @@ class Launch(NamedTuple):
     #: The words that a shell or a wrapper such as `env` was given. They show the plain use of a
     #: program, and no disguise.
     mentions: frozenset[str] = frozenset()
+    #: These two are kept only for a policy that looks at them: they make each task a case of its
+    #: own. The second is the text that `mentions` come from.
+    arguments: tuple[str, ...] = ()
+    script: str = ""
 
     @property
     def names(self) -> set[str]:
@@ -51,6 +55,14 @@ class Launch(NamedTuple):
     @property
     def is_shell(self) -> bool:
         return self.word is None or bool(_SHELLS & self.names or _SHELLS & self.mentions)
+
+    @property
+    def runs_its_arguments(self) -> bool:
+        return self.is_shell or os.path.basename(self.word or "") in _WRAPPERS
+
+
+def words_in(script: str) -> list[str]:
+    return _WORD.findall(_QUOTING.sub("", script))
 
 
 def folders_of(search_path: str | None) -> list[str]:
@@ -91,7 +103,12 @@ def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
 
 
 def launches_of(
-    specs: Sequence[wire.Spec], defaults: wire.Spec, *, is_local: bool, doubt: str | None = None
+    specs: Sequence[wire.Spec],
+    defaults: wire.Spec,
+    *,
+    is_local: bool,
+    doubt: str | None = None,
+    with_arguments: bool = False,
 ) -> list[Launch]:
     """One launch for each run or task, with a batch's `defaults` beneath it."""
     base = base_directory(defaults, specs) if is_local else None
@@ -110,10 +127,13 @@ def launches_of(
             path, program = find(word, search_path, directory)
         why = doubt_about_variables(spec, defaults) or doubt
         launch = Launch(word, path, program, directory, why)
-        if launch.is_shell or os.path.basename(word or "") in _WRAPPERS:
+        if with_arguments and word:
+            launch = launch._replace(arguments=tuple(spec["argv"][1:]))
+        if launch.runs_its_arguments:
             words = spec["argv"][1:] if word else [spec.get("command") or ""]
             fed = spec.get("input", defaults.get("input")) or ""
-            script = _QUOTING.sub("", "\n".join([*words, fed]))
-            launch = launch._replace(mentions=frozenset(_WORD.findall(script)))
+            script = _QUOTING.sub("", f"{' '.join(words)}\n{fed}")
+            mentions = frozenset(_WORD.findall(script))
+            launch = launch._replace(mentions=mentions, script=script if with_arguments else "")
         launches.append(launch)
     return launches

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import re
@@ -12,7 +13,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from runward._fields import MAX_U32, TARGET, Field, table
 from runward._settings import Section
+from runward.guard.arguments import might_give
 from runward.guard.launch import Launch, find_program, folders_of
+from runward.guard.spelling import without_dots
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 
@@ -21,6 +24,7 @@ _DECISIONS = ("allow", "ask", "deny")
 _SETTINGS = table(
     Field("default", "choice", "The decision where no rule applies.", choices=_DECISIONS),
     Field("allow_shell", "boolean", "False denies `command`, and shells given as `argv`."),
+    Field("plain_commands", "boolean", "A command of plain words is judged and run as argv."),
     Field("stop", "choice", "Whether stops and signals need approval.", choices=("allow", "ask")),
     Field("max_unfinished", "integer", "Unfinished runs and tasks of one account.", 1, MAX_U32),
     Field(
@@ -55,6 +59,7 @@ class Rule:
     program: str | None = None
     directory: str | None = None
     target: str | None = None
+    args: tuple[str, ...] = ()
 
     def resolved(self) -> _ResolvedRule:
         """Links are followed for each request, as they may have changed since the last."""
@@ -62,7 +67,8 @@ class Rule:
         folders = list(filter(os.path.isabs, folders))
         file = self.program and find_program(self.program, ":".join(folders), "/")[1]
         directory = self.directory and os.path.realpath(self.directory)
-        return _ResolvedRule(self, file, directory, folders)
+        places = {self.program, file, self.program and without_dots(self.program)}
+        return _ResolvedRule(self, file, directory, folders, places)
 
 
 class _ResolvedRule(NamedTuple):
@@ -71,17 +77,26 @@ class _ResolvedRule(NamedTuple):
     directory: str | None
     #: Of the server's own PATH.
     folders: list[str]
+    #: The spellings of the program that the owner is taken to mean.
+    places: set[str | None]
 
     def verdict_on(self, launch: Launch) -> Verdict | None:
         rule = self.rule
-        if not (self._covers_directory(launch) and self._covers_program(launch)):
+        covers = (self._covers_arguments, self._covers_directory, self._covers_program)
+        if not all(each(launch) for each in covers):
             return None
         reason = f"rule {rule.number} says {rule.decision}"
-        reason += f" for {rule.program}" if rule.program else ""
+        reason += f" for {' '.join([rule.program, *rule.args])}" if rule.program else ""
         reason += f" in {rule.directory}" if rule.directory else ""
         if rule.directory and launch.directory is None:
             reason += ", and on another machine any directory might be the one that it names"
         return Verdict(rule.decision, reason)
+
+    def _covers_arguments(self, launch: Launch) -> bool:
+        args = self.rule.args
+        if self.rule.decision == "allow" or not args:
+            return launch.arguments[: len(args)] == args
+        return might_give(launch, os.path.basename(self.rule.program or ""), args)
 
     def _covers_directory(self, launch: Launch) -> bool:
         if self.directory is None:
@@ -96,6 +111,9 @@ class _ResolvedRule(NamedTuple):
             return True
         name = os.path.basename(program)
         if self.rule.decision != "allow":
+            # Any program may be a wrapper, as in `uv run git push`. Its name alone would say little.
+            if self.rule.args and name in map(os.path.basename, launch.arguments):
+                return True
             return name in launch.names or name in launch.mentions or self._is_file_of(launch)
         if launch.doubt is not None:
             return False
@@ -107,7 +125,7 @@ class _ResolvedRule(NamedTuple):
         # One file can be many programs, chosen by the name that it is called by. And a link of
         # the caller's own could be made to lead elsewhere while the run is queued.
         folder, called = os.path.split(launch.path)
-        return called == name and (launch.path in (program, self.file) or folder in self.folders)
+        return called == name and (launch.path in self.places or folder in self.folders)
 
     def _is_file_of(self, launch: Launch) -> bool:
         try:
@@ -127,6 +145,7 @@ class Policy:
     max_unfinished: int | None = None
     approval_expiry_s: float = 600
     elicitation: bool = False
+    plain_commands: bool = False
 
     @property
     def allows_everything(self) -> bool:
@@ -135,6 +154,24 @@ class Policy:
     @property
     def allows_by_program(self) -> bool:
         return any(rule.program and rule.decision == "allow" for rule in self.rules)
+
+    @property
+    def judges_arguments(self) -> bool:
+        return any(rule.args for rule in self.rules)
+
+    @property
+    def may_ask(self) -> bool:
+        return "ask" in (self.default, self.stop, *(rule.decision for rule in self.rules))
+
+    def apart_from(self, launch: Launch, target: str) -> Policy:
+        """What is left to ask about once the owner has approved `launch`."""
+
+        def is_answered(rule: Rule) -> bool:
+            applies = rule.target in (None, target) and rule.resolved().verdict_on(launch)
+            return rule.decision == "ask" and bool(applies)
+
+        rules = tuple(itertools.filterfalse(is_answered, self.rules))
+        return dataclasses.replace(self, default="allow", rules=rules)
 
     def describe(self) -> str:
         rules = len({rule.number for rule in self.rules})
@@ -190,7 +227,8 @@ def _read_rules(number: int, section: Section, targets: Sequence[str]) -> list[R
         for key in ("program", "directory")
         if isinstance(section.values.get(key), list)
     }
-    values = section.read(_RULE | lists, required=["decision"])
+    args = _read_args(section)
+    values = section.read(_RULE | lists, required=["decision"], tables=["args"])
     if len(values) == 1:
         hint = "Give program, directory or target, or set the default instead."
         raise section.mistake(None, "this rule has no condition", hint)
@@ -212,7 +250,28 @@ def _read_rules(number: int, section: Section, targets: Sequence[str]) -> list[R
         return [_checked_path(section, key, each, is_remote) for each in written]
 
     pairs = itertools.product(paths("program"), paths("directory"))
-    return [Rule(number, decision, program, directory, target) for program, directory in pairs]
+    return [
+        Rule(number, decision, program, directory, target, args) for program, directory in pairs
+    ]
+
+
+def _read_args(section: Section) -> tuple[str, ...]:
+    if "args" not in section.values:
+        return ()
+
+    args, hint = section.values["args"], 'Give one item for each word, as in ["stash", "drop"].'
+    if not isinstance(args, list) or not args or not all(isinstance(each, str) for each in args):
+        raise section.mistake("args", f"args must be a list of words, not {args!r:.80}", hint)
+    if "program" not in section.values:
+        raise section.mistake("args", "args needs program", "Name the program that takes them.")
+
+    # As with a path, a rule that denies would fall open if it could match nothing.
+    if section.values.get("decision") != "allow":
+        for word in args:
+            if not word or re.search(r"[\s*\0]|,\Z", word):
+                problem = f"args cannot hold {word!r:.80} in a rule that asks or denies"
+                raise section.mistake("args", problem, f"{hint} Wildcards are not understood.")
+    return tuple(args)
 
 
 def _checked_path(section: Section, key: str, written: str, is_remote: bool) -> str:
@@ -227,5 +286,6 @@ def _checked_path(section: Section, key: str, written: str, is_remote: bool) -> 
         is_right = os.path.isabs(path) and not (has_arguments or re.search(r"[*?$\0]|\s\Z", path))
     if not is_right:
         hint = f"{_RULE[key].help} Wildcards, variables and arguments are not understood."
+        hint += " Arguments go in args." if key == "program" else ""
         raise section.mistake(key, f"{key} cannot be {written!r}", hint)
     return str(PurePath(path))

@@ -19,7 +19,9 @@ from runward.guard.approvals import Approvals, AwaitingApprovalError
 from runward.guard.audit import AuditLog
 from runward.guard.capacity import DEFAULT_MAX_UNFINISHED, Capacity, size_of
 from runward.guard.files import Records, digest
+from runward.guard.marks import Marks
 from runward.guard.policy import Policy, strictest
+from runward.guard.source import PolicySource
 from runward.targets import operations
 from runward.targets.base import Target
 from runward.targets.operations import Operation, Reply, Request
@@ -42,19 +44,31 @@ class Caller(NamedTuple):
 class Guard:
     """What all the calls to one server share."""
 
-    def __init__(self, home: str, policy: Policy, *, read_only: bool = False) -> None:
-        self.policy = policy
+    def __init__(
+        self, home: str, policy: Policy | PolicySource, *, read_only: bool = False
+    ) -> None:
+        self._source = policy
         self.read_only = read_only
-        self.examiner = Examiner(home, policy)
+        self.marks = Marks(home)
         self.approvals = Approvals(home)
         self.audit = AuditLog(home)
         self.capacity = Capacity(home)
         self.keys = Records(home, "keys")
 
+    def current_policy(self) -> Policy:
+        return self._source if isinstance(self._source, Policy) else self._source.current()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the policy is not that of the settings as they stand."""
+        return None if isinstance(self._source, Policy) else self._source.problem
+
 
 class GuardedService(Service):
     guard: Guard
     caller = Caller()
+    #: All the requests of one call are judged by the same.
+    policy: Policy
     #: What the owner has approved for the present call, which may take several requests.
     approved: list[Mapping[str, object]]
     #: By id: the present call's starts that were only rehearsed, and all that was let in as one.
@@ -65,6 +79,7 @@ class GuardedService(Service):
         other = copy.copy(self) if caller.account is None else self.for_account(caller.account)
         other.caller, other.approved = caller, []
         other.rehearsed, other.admitted = {}, {}
+        other.policy = self.guard.current_policy()
         return other
 
     def log(self, **fields: object) -> None:
@@ -109,6 +124,8 @@ class _GuardedRequest(Generic[Request, Reply]):
     ) -> None:
         self._service = service
         self._guard, self._caller, self._scope = service.guard, service.caller, service.scope
+        self._examiner = Examiner(service.policy, service.guard.marks)
+        self._covers_input = False
         self._target, self._operation = target, operation
         self._request, self._dispatch = request, dispatch
         self._is_stop = operations.STOP.matches(request, operation)
@@ -117,7 +134,7 @@ class _GuardedRequest(Generic[Request, Reply]):
             "target": target.name,
             "workspace": service.scope["workspace"],
         }
-        self._cap = self._guard.policy.max_unfinished
+        self._cap = self._service.policy.max_unfinished
         if self._cap is None and self._caller.account is not None:
             self._cap = DEFAULT_MAX_UNFINISHED
 
@@ -140,7 +157,7 @@ class _GuardedRequest(Generic[Request, Reply]):
         self._require_writer()
         actions = {run_id: self._service.rehearsed[run_id] for run_id in starts}
         for run_id in stops:
-            actions[run_id] = yield from self._guard.examiner.examine(
+            actions[run_id] = yield from self._examiner.examine(
                 self._target, operations.STOP, self._scope, {"id": run_id}
             )
         if not actions:
@@ -166,7 +183,7 @@ class _GuardedRequest(Generic[Request, Reply]):
 
     def carry_out(self) -> Op[Reply]:
         self._require_writer()
-        action = yield from self._guard.examiner.examine(
+        action = yield from self._examiner.examine(
             self._target, self._operation, self._scope, self._request
         )
         self._place["workspace"] = action.workspace or self._place["workspace"]
@@ -250,7 +267,7 @@ class _GuardedRequest(Generic[Request, Reply]):
             self._log("allow", "it was approved with its stack", action)
             return
 
-        exact, expiry_s = {**self._place, **action.exact}, self._guard.policy.approval_expiry_s
+        exact, expiry_s = {**self._place, **action.exact}, self._service.policy.approval_expiry_s
         if self._is_stop and self._caller.stops_everything:
             manner = {name: exact.get(name) for name in ("kill_after_s", "signal")}
             exact = {**self._place, "id": "all unfinished work", **manner}
@@ -258,7 +275,9 @@ class _GuardedRequest(Generic[Request, Reply]):
                 self._log("allow", "it was approved with the rest", action)
                 return
         try:
-            approval = self._guard.approvals.claim(self._caller.account, exact, reason, expiry_s)
+            approval = self._guard.approvals.claim(
+                self._caller.account, exact, reason, expiry_s, **action.choices
+            )
         except LimitExceededError as error:
             self._log("deny", error.message, action)
             raise
@@ -270,11 +289,12 @@ class _GuardedRequest(Generic[Request, Reply]):
             raise DeniedError(f"this request, {approval.id}, was refused", "Do not repeat it.")
         self._log("allow", "it was approved", action, approval_id=approval.id)
         self._service.approved.append(exact)
+        self._covers_input = approval.with_input
 
     def _act(self, action: Action) -> Op[Reply]:
         """The log has the request already. It gets another line only if things go otherwise."""
         if self._operation.makes_work:
-            self._guard.examiner.mark_if_plain(
+            self._examiner.mark_if_plain(
                 self._request["id"], list(self._operation.specs(self._request))
             )
         expected = action.summary.get("id")
@@ -284,6 +304,10 @@ class _GuardedRequest(Generic[Request, Reply]):
             with contextlib.suppress(StorageError):
                 self._log("failed", error.code, id=expected)
             raise
+        if self._covers_input:
+            # Not to a run that the start merely found under its name or key.
+            with contextlib.suppress(StorageError):
+                self._guard.marks.approve_input(str(expected), self._caller.account)
         if "status" in reply and (actual := id_of(reply["status"])) != expected:
             with contextlib.suppress(StorageError):
                 self._log("repeated", f"it stands for {expected}", id=actual)

@@ -135,7 +135,7 @@ _WORDINGS = {
     ),
     "run_wait": _Wording(
         "Wait for several runs to end. Gives statuses and no output.",
-        {"ids": "Ids or names."},
+        {"ids": "Ids or names; an approval's id too."},
         unlisted=_PLACE,
     ),
     "run_stop": _Wording(

@@ -8,11 +8,13 @@ from typing import Any
 
 from mcp.server import Server
 
+from runward.guard.briefing import briefing
 from runward.guard.service import Caller, GuardedService
 from runward.mcp import agent
 from runward.mcp.elicitation import elicit_approval
+from runward.mcp.policy_notes import explain_policy
 from runward.mcp.postscripts import add_postscripts
-from runward.mcp.server import Context, Wrapper, build_server
+from runward.mcp.server import INSTRUCTIONS, Context, Wrapper, build_server
 from runward.mcp.service import AgentService
 from runward.mcp.tasks import Tasks
 from runward.mcp.tool import Tool
@@ -36,15 +38,25 @@ def build_hosted_server(
     guard = service.guard
     wait = next((tool for tool in tools if tool.name == "run_wait"), None)
     tasks = wait and Tasks(service.home, wait, service_for)
-    wrappers: list[Wrapper] = [add_postscripts, *([tasks.wrap_call] if tasks else [])]
-    if guard.policy.elicitation:
-        wrappers.append(partial(elicit_approval, guard.approvals))
+    wait_name = wait.served_name if wait else None
+    wrappers: list[Wrapper] = [
+        add_postscripts,
+        partial(explain_policy, guard, wait_name),
+        *([tasks.wrap_call] if tasks else []),
+        partial(elicit_approval, guard.approvals),
+    ]
+    usage = (agent.instructions(tools) if service.is_agent else None) or INSTRUCTIONS
+
+    def instructions() -> str:
+        rules = "" if guard.read_only else briefing(guard.current_policy(), wait_name)
+        return f"{usage}\n{rules}".rstrip()
+
     server = build_server(
         tools,
         service_for,
         wrappers=wrappers,
         list_only_reads=guard.read_only,
-        instructions=agent.instructions(tools) if service.is_agent else None,
+        instructions=instructions,
     )
     if tasks:
         tasks.add_to(server)

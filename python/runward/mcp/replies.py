@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from runward import _fields
 from runward._errors import InvalidArgumentError
 from runward._ops import Op
-from runward._results import BatchStatus, Output, State, Status, StopResult
+from runward._results import BatchStatus, Output, Status, StopResult
 from runward._service import Ref, Service
 from runward.mcp.budget import RESULT_BYTES, clip, size_of, take
 from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
@@ -139,11 +139,6 @@ def excerpts(service: Service, status: Status, room: int) -> Op[dict[str, object
     names = ("stdout", "stderr", "omitted_bytes", "redrawn_bytes")
     shown = {name: getattr(output, name) for name in names}
     return {name: value for name, value in shown.items() if value}
-
-
-def woke_on(statuses: Iterable[Status | BatchStatus], mode: str = "all") -> str:
-    finished = (status.state is State.FINISHED for status in statuses)
-    return "finished" if (any if mode == "any" else all)(finished) else "timeout"
 
 
 def bad_cursor(cursor: str) -> InvalidArgumentError:

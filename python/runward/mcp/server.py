@@ -26,7 +26,7 @@ _PROGRESS_EVERY_S = 2.0
 _ERROR_PART_BYTES = 2000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-_INSTRUCTIONS = """\
+INSTRUCTIONS = """\
 Runs real programs under a supervisor. Work outlives this server and this conversation.
 Start a command and let the same call wait for its end, a line of output or a port; \
 no call waits over 50 s, so wait again for longer work and never loop on short polls.
@@ -121,13 +121,27 @@ def _listed(tool: Tool) -> types.Tool:
     )
 
 
+class _Server(Server[Any]):
+    """Its instructions are written for each client, since the policy may have changed."""
+
+    write_instructions: Callable[[], str]
+
+    @property
+    def instructions(self) -> str | None:
+        return self.write_instructions()
+
+    @instructions.setter
+    def instructions(self, unused: str | None) -> None:
+        pass
+
+
 def build_server(
     tools: Sequence[Tool],
     service_for: Callable[[Context], Service],
     *,
     wrappers: Sequence[Wrapper] = (),
     list_only_reads: bool = False,
-    instructions: str | None = None,
+    instructions: Callable[[], str] = lambda: INSTRUCTIONS,
 ) -> Server[Any]:
     """`service_for` gives each call its service. The first of `wrappers` is the outermost."""
     by_name = {tool.served_name: tool for tool in tools}
@@ -158,14 +172,15 @@ def build_server(
             if reporter is not None:
                 reporter.cancel()
 
-    return Server(
+    server = _Server(
         "runward",
         version=__version__,
-        instructions=instructions or _INSTRUCTIONS,
         get_tool_input_schema=lambda name: listed[name].input_schema if name in listed else None,
         on_list_tools=list_tools,
         on_call_tool=answer,
     )
+    server.write_instructions = instructions
+    return server
 
 
 def _wrapped(wrapper: Wrapper, proceed: Proceed, request: Request) -> Awaitable[Result]:

@@ -23,6 +23,7 @@ from runward._service import Ref, Service
 from runward.guard.files import Records, digest, timestamp
 from runward.mcp.server import Context, Proceed, Request, Result, carry_out, failure, success
 from runward.mcp.tool import LONGEST_WAIT_S, Arguments, Tool
+from runward.mcp.waits import is_approval_id
 
 EXTENSION = "io.modelcontextprotocol/tasks"
 _SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
@@ -109,6 +110,9 @@ class Tasks:
         if request.tool is not self._tool or not _is_declared(request.ctx):
             return await proceed(request)
         arguments = self._tool.check(request.params.arguments or {})
+        if any(map(is_approval_id, arguments["ids"])):
+            # An answer is used up by the next call, so a stored task could not report it.
+            return await proceed(request)
         at_once = request.params.model_copy(update={"arguments": {**arguments, "wait_s": 0}})
         now = await carry_out(request._replace(params=at_once))
         if now.structured_content["woke_on"] == "finished" or arguments.get("wait_s") == 0:

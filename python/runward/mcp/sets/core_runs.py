@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from runward import _fields
-from runward._errors import InvalidArgumentError, LimitExceededError
 from runward._fields import Field, table
 from runward._ops import Op
-from runward._results import State, TargetInfo
-from runward._service import Ref
-from runward.mcp import arguments, listing, replies, runs, stops
+from runward._results import TargetInfo
+from runward.mcp import arguments, listing, replies, runs, stops, waits
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, clip, size_of, take
 from runward.mcp.schemas import BOOLEAN, INTEGER, STRING, array_of, each, object_of
 from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, Tool
 
 _START_WAIT_S = 1.0
-_WAIT_S = 30.0
-#: Each holds descriptors while it is awaited.
-_MOST_IDS = 256
 _RUN_ID = table(arguments.run_reference("run_id"))
 
 TARGET_ROWS = array_of(
@@ -41,32 +36,6 @@ def target_page(call: Call, key: str, more: dict[str, object]) -> Op[dict[str, o
     rows = take(map(row, targets), RESULT_BYTES - size_of(more) - PAGING_BYTES)
     cursor = {"cursor": str(start + len(rows))} if len(rows) < len(targets) else {}
     return {key: rows} | more | cursor
-
-
-def _wait(call: Call) -> Op[dict[str, object]]:
-    ids, mode = call.arguments["ids"], call.arguments.get("mode", "all")
-    if not ids:
-        raise InvalidArgumentError("ids is empty", "Name at least one run or batch.")
-    if len(ids) > _MOST_IDS:
-        hint = "Wait for them in parts, or start them as a batch."
-        raise LimitExceededError(f"at most {_MOST_IDS} ids can be awaited at once", hint)
-    start = replies.position_in(call)
-    refs = [Ref(work_id, call.arguments.get("target")) for work_id in ids]
-    wait_s = call.seconds("wait_s", _WAIT_S)
-    statuses = yield from call.service.wait_many(refs, mode=mode, wait_s=wait_s)
-    finished = sum(status.state is State.FINISHED for status in statuses)
-    reply: dict[str, object] = {
-        "woke_on": replies.woke_on(statuses, mode),
-        "finished": finished,
-        "unfinished": len(statuses) - finished,
-    }
-    room, rest = RESULT_BYTES - size_of(reply) - PAGING_BYTES, statuses[start:]
-    rows = take(map(replies.status_reply, rest), room)
-    if len(rows) < len(rest):
-        rows = take(map(replies.brief_reply, rest), room)
-    if len(rows) < len(rest):
-        reply["cursor"] = str(start + len(rows))
-    return reply | {"statuses": rows}
 
 
 RUN_POLL = Tool(
@@ -104,9 +73,9 @@ TOOLS = [
         name="run_wait",
         description="Wait for several runs or batches. Ended ones count at once.",
         fields=table(
-            Field("ids", "words", "Runs or batches."),
+            Field("ids", "words", "Runs, batches or approvals."),
             _fields.MODE._replace(help="Default all."),
-            arguments.wait_field(_WAIT_S),
+            arguments.wait_field(waits.DEFAULT_WAIT_S),
             arguments.PAGE_CURSOR,
         )
         | arguments.PLACE,
@@ -119,7 +88,7 @@ TOOLS = [
             "statuses",
         ),
         annotations=READS,
-        handler=_wait,
+        handler=waits.wait,
     ),
     Tool(
         name="run_input",

@@ -1,0 +1,69 @@
+"""Rewrites of a request, made before it is judged, so that it runs as what was judged."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from runward._requests import resolve_directory
+
+if TYPE_CHECKING:
+    from runward import _wire as wire
+
+#: Blanks, characters that mean nothing to a shell, and quotes in which nothing is expanded.
+_PLAIN = re.compile(r"""(?:[\w \t%+,./:=@^-]|(?<=\w)~|'[^']*'|"[^"$`\\]*")*+""")
+#: The builtins and keywords of bash, but for those that are the same as a program of their name.
+_SHELL_WORDS = re.compile(
+    r"[.:]|alias|bg|bind|break|builtin|caller|case|cd|command|comp(gen|lete|opt)|continue|coproc"
+    r"|declare|dirs|disown|do|done|elif|else|enable|esac|eval|exec|exit|export|fc|fg|fi|for"
+    r"|function|getopts|hash|help|history|if|in|jobs|kill|let|local|logout|mapfile|popd|pushd|read"
+    r"|readarray|readonly|return|select|set|shift|shopt|source|suspend|then|times?|trap|type"
+    r"|typeset|ulimit|umask|unalias|unset|until|wait|while|%.*|.*=.*|",
+    re.DOTALL,
+)
+_LONGEST_PLAIN = 32 << 10
+_PATH_MAX = 4096
+
+
+def plain_words(command: str) -> list[str] | None:
+    """The `argv` that a shell would make of it, if it would do nothing else."""
+    line = command.strip(" \t\n")
+    if len(line) > _LONGEST_PLAIN or not _PLAIN.fullmatch(line):
+        return None
+    words = shlex.split(line) if "'" in line or '"' in line else line.split()
+    return words if words and not _SHELL_WORDS.fullmatch(words[0]) else None
+
+
+def as_argv(spec: wire.Spec) -> wire.Spec:
+    argv = plain_words(spec["command"]) if "command" in spec else None
+    if argv is None:
+        return spec
+
+    rewritten: wire.Spec = {**spec, "argv": argv}
+    del rewritten["command"]
+    return rewritten
+
+
+def without_dots(path: str) -> str:
+    """Resolves an absolute path as far as its last `..`. The rest may be a link, and stays one."""
+    parts = PurePath(path).parts
+    if ".." not in parts:
+        return path
+
+    end = len(parts) - parts[::-1].index("..")
+    head = os.path.join(*parts[:end])
+    return os.path.join(os.path.realpath(head), *parts[end:]) if os.path.isdir(head) else path
+
+
+def with_direct_program(spec: wire.Spec, base: str | None) -> wire.Spec:
+    """A directory before a `..` could be made a link while the run is queued."""
+    word, *arguments = spec.get("argv") or [""]
+    if "../" not in word or len(word) > _PATH_MAX:
+        return spec
+
+    path = os.path.join(resolve_directory(spec.get("cwd"), base), word)
+    direct = without_dots(path)
+    return spec if direct == path else {**spec, "argv": [direct, *arguments]}
