@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Self, Unpack
 
-from runward._cleanup import end
 from runward._batches import add, tune
+from runward._cleanup import end
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._following import Follower
 from runward._handles import Handle, refs_of

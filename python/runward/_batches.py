@@ -57,7 +57,9 @@ def tune(service: Service, ref: Ref, given: Given) -> Op[BatchStatus]:
     if not checked.get("close"):
         checked.pop("close", None)
     if not checked:
-        raise InvalidArgumentError("there is nothing to set", "Give concurrency, close or priority.")
+        raise InvalidArgumentError(
+            "there is nothing to set", "Give concurrency, close or priority."
+        )
 
     request: wire.Tune = {"id": ref.id}
     request.update(checked)

@@ -1,4 +1,4 @@
-"""A run's `env_file` and `session`, resolved on the machine where it is to run."""
+"""A run's paths, `env_file` and `session`, resolved on the machine where it is to run."""
 
 from __future__ import annotations
 
@@ -6,31 +6,38 @@ import io
 import json
 import os
 import stat
-from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from runward import _native, _sandbox
 from runward._decoding import decode_file
 from runward._errors import InvalidArgumentError, LimitExceededError, StorageError
 from runward._requests import base_directory, resolve_directory
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Mapping
 
     from runward import _wire as wire
 
 _MOST_BYTES = 1 << 20
+#: The fields of a task that depend on this machine, or bear on one that does.
+_PLACED = _sandbox.FIELDS | {"cwd", "env_file", "env_from_file", "clear_env", "no_network"}
 
 
-def read_env_file(path: str, preset: Mapping[str, str] | None = None) -> dict[str, str]:
+def read_env_file(
+    path: str,
+    preset: Mapping[str, str] | None = None,
+    sandbox: _native.Sandbox | None = None,
+    inherited: Mapping[str, str] = os.environ,
+) -> dict[str, str]:
     """The variables of a dotenv file. No error quotes it, since it holds secrets.
 
-    Its `${...}` looks in `preset`, in its earlier lines, and then in our environment.
+    Its `${...}` looks in `preset`, in its earlier lines, and then in `inherited`.
     """
     from dotenv.parser import parse_stream
     from dotenv.variables import parse_variables
 
     variables: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(_read_text(path))):
+    for binding in parse_stream(io.StringIO(_read_text(path, sandbox))):
         written = binding.original.string
         name, value = binding.key, binding.value
         if binding.error or (name and (value is None or "=" in name or "\0" in name + value)):
@@ -42,7 +49,7 @@ def read_env_file(path: str, preset: Mapping[str, str] | None = None) -> dict[st
 
         is_literal = written.partition("=")[2].lstrip().startswith("'")
         if "${" in value and not is_literal:
-            known = {**os.environ, **variables, **(preset or {})}
+            known = {**inherited, **variables, **(preset or {})}
             value = "".join(atom.resolve(known) for atom in parse_variables(value))
         if len(value) > _MOST_BYTES:
             raise LimitExceededError(f"{path}: {name:.80} is over 1 MiB", "No program can take it.")
@@ -50,12 +57,9 @@ def read_env_file(path: str, preset: Mapping[str, str] | None = None) -> dict[st
     return variables
 
 
-def _read_text(path: str) -> str:
+def _read_text(path: str, sandbox: _native.Sandbox | None) -> str:
     try:
-        # A FIFO with no writer would otherwise hold the call for ever.
-        with open(
-            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-        ) as file:
+        with _sandbox.open_readable(path, sandbox) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode) and path != os.devnull:
                 raise InvalidArgumentError(f"env_file {path} is not a regular file", "Name one.")
             content = file.read(_MOST_BYTES + 1)
@@ -71,30 +75,79 @@ def _read_text(path: str) -> str:
 
 
 def resolve_run(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
-    """With an absolute `cwd`, its session and its file's variables. A second call adds nothing."""
+    """With real paths, its session and its file's variables. A second call adds nothing."""
     spec = _in_session(spec, home, scope)
-    directory = resolve_directory(spec.get("cwd"))
-    return _with_env_file({**spec, "cwd": directory}, directory)
+    if _sandbox.FIELDS.isdisjoint(spec):
+        return _with_env_file({**spec, "cwd": resolve_directory(spec.get("cwd"))}, None)
+
+    if not spec.get("exact_paths"):
+        spec = _sandbox.resolve_paths(spec, resolve_directory(spec.get("cwd")))
+    return _with_env_file(spec, _sandbox.lay_out(spec, home))
 
 
-def resolve_batch(defaults: wire.Spec, tasks: list[wire.Spec]) -> tuple[wire.Spec, list[wire.Spec]]:
-    """Reads each `env_file` once, from the directory of the batch or of the task that names it."""
-    if "env_file" not in defaults and not any("env_file" in task for task in tasks):
-        return defaults, tasks
-    base, read = base_directory(defaults, tasks), cache(read_env_file)
-    resolve = cache(partial(resolve_directory, base=base))
-    return _with_env_file(defaults, base, read), [
-        _with_env_file(task, resolve(task.get("cwd")), read) for task in tasks
-    ]
+def resolve_batch(
+    defaults: wire.Spec, tasks: list[wire.Spec], home: str
+) -> tuple[wire.Spec, list[wire.Spec]]:
+    """The same for a batch, whose own paths are taken from its own directory."""
+    base = defaults["cwd"] if defaults.get("exact_paths") else base_directory(defaults, tasks)
+    resolver = _Tasks(defaults, base, home)
+    resolved = [task if _PLACED.isdisjoint(task) else resolver.resolve(task) for task in tasks]
+
+    defaults = resolver.defaults
+    # Where each task has a directory of its own, the batch's need not be fit for a sandbox.
+    if "env_file" in defaults or not tasks or any("cwd" not in task for task in tasks):
+        is_for_tasks = "sandbox" not in defaults and any("sandbox" in task for task in tasks)
+        sandbox = None if is_for_tasks else _sandbox.lay_out(defaults, home)
+        defaults = _with_env_file(defaults, sandbox)
+    return defaults, resolved
+
+
+class _Tasks:
+    """Does once what many tasks have in common."""
+
+    def __init__(self, defaults: wire.Spec, base: str, home: str) -> None:
+        self.defaults: wire.Spec = {**defaults, "cwd": base}
+        if not _sandbox.FIELDS.isdisjoint(defaults):
+            self.defaults = _sandbox.resolve_paths(defaults, base)
+        self._base, self._home = base, home
+        self._known: dict[str, wire.Spec] = {}
+
+    def resolve(self, task: wire.Spec) -> wire.Spec:
+        if task.get("exact_paths"):
+            return task
+        own = cast("wire.Spec", {name: value for name, value in task.items() if name in _PLACED})
+        key = repr(own)
+        if key not in self._known:
+            self._known[key] = self._place(own)
+        return {**task, **self._known[key]}
+
+    def _place(self, own: wire.Spec) -> wire.Spec:
+        defaults, cwd = self.defaults, resolve_directory(own.get("cwd"), self._base)
+        if _sandbox.FIELDS.isdisjoint(own) and _sandbox.FIELDS.isdisjoint(defaults):
+            return _with_env_file({**own, "cwd": cwd}, None)
+
+        is_unread = "env_file" in defaults and "env_from_file" not in defaults
+        if is_unread and own.get("sandbox") and "env_file" not in own:
+            # The batch may be able to read what this task cannot.
+            own = {**own, "env_file": _path_of_env_file(defaults)}
+        own = _sandbox.resolve_paths(own, cwd)
+        whole: wire.Spec = {**defaults, **own}
+        return _with_env_file(own, _sandbox.lay_out(whole, self._home), whole.get("clear_env"))
+
+
+def _path_of_env_file(spec: wire.Spec) -> str:
+    return os.path.join(spec.get("start_in", spec["cwd"]), os.path.expanduser(spec["env_file"]))
 
 
 def _with_env_file(
-    spec: wire.Spec, directory: str, read: Callable[[str], dict[str, str]] = read_env_file
+    spec: wire.Spec, sandbox: _native.Sandbox | None, is_cleared: bool | None = None
 ) -> wire.Spec:
     """Adds the file's variables, unless it has been read: what a guard judged is what runs."""
     if "env_file" not in spec or "env_from_file" in spec:
         return spec
-    variables = read(os.path.join(directory, os.path.expanduser(spec["env_file"])))
+    hides_ours = sandbox is not None and spec.get("clear_env", is_cleared)
+    inherited: Mapping[str, str] = {} if hides_ours else os.environ
+    variables = read_env_file(_path_of_env_file(spec), None, sandbox, inherited)
     return {**spec, "env_from_file": [f"{name}={value}" for name, value in variables.items()]}
 
 
@@ -105,9 +158,11 @@ def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
 
     import hashlib
 
-    whose = json.dumps([scope["account"], scope["workspace"], spec["session"]])
-    spec = {**spec, "session_id": hashlib.sha256(whose.encode()).hexdigest()[:32]}
-    directory = _session_directory(os.path.join(home, "sessions", f"{spec['session_id']}.json"))
+    # What a sandboxed command exports must not steer one that is not.
+    whose = [scope["account"], scope["workspace"], spec["session"]]
+    whose += ["sandboxed"] if spec.get("sandbox") else []
+    spec = {**spec, "session_id": hashlib.sha256(json.dumps(whose).encode()).hexdigest()[:32]}
+    directory, root = _session_place(os.path.join(home, "sessions", f"{spec['session_id']}.json"))
     given = os.path.expanduser(spec.get("cwd", ""))
     if os.path.isabs(given):
         return spec
@@ -116,18 +171,21 @@ def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
         raise InvalidArgumentError(message, "Give an absolute cwd, which moves the session there.")
 
     spec["cwd_in_session"] = given
-    if directory is not None:
+    if directory is not None and root is not None:
+        spec["cwd"], spec["start_in"] = root, resolve_directory(given, directory)
+    elif directory is not None:
         spec["cwd"] = os.path.join(directory, given)
     return spec
 
 
-def _session_directory(path: str) -> str | None:
+def _session_place(path: str) -> tuple[str | None, str | None]:
+    """Its directory, and for a sandboxed one, that beneath which it may write."""
     try:
         with open(path, "rb") as file:
-            directory: str | None = json.load(file)["cwd"]
+            state = json.load(file)
+        return state["cwd"], state.get("root")
     except FileNotFoundError:
-        return None
+        return None, None
     except (OSError, ValueError, LookupError, TypeError) as error:
         hint = "Remove that file to begin the session anew."
         raise StorageError(f"cannot read the session in {path}: {error}", hint) from None
-    return directory

@@ -15,11 +15,14 @@ from runward._errors import InvalidArgumentError, LimitExceededError
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
     "signal", "port", "url_path", "boolean", "number", "integer", "choice",
-    "label", "values", "pool",
+    "label", "values", "pool", "paths", "ports",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
 MAX_U32 = 2**32 - 1
+PATH_MAX = 4096
+CACHES = "@caches"
+_MOST_PATHS = 1000
 _MOST_AT_ONCE = 100_000
 _MOST_LABELS_CHARS = 1 << 20
 
@@ -178,7 +181,22 @@ def _argv(field: Field, value: object) -> list[str]:
 
 def _names(field: Field, value: object) -> list[str]:
     # An unnamed task is called by its index, which people write as a number.
-    return [_label(field, str(item) if type(item) is int else item) for item in _items(field, value)]
+    return [
+        _label(field, str(item) if type(item) is int else item) for item in _items(field, value)
+    ]
+
+
+def _paths(field: Field, value: object) -> list[str]:
+    paths = [_text(field, item) for item in _items(field, value)]
+    if len(paths) > _MOST_PATHS or any(len(path) > PATH_MAX for path in paths):
+        message = f"{field.name} takes at most {_MOST_PATHS} paths of {PATH_MAX} characters"
+        raise LimitExceededError(message, "Name the directory that holds them.")
+    if odd := [
+        path for path in paths if not path or (path[0] == "@" and path not in field.choices)
+    ]:
+        known = "".join(f", or {each}" for each in field.choices)
+        raise field.refuse(odd[0], f"a list of paths{known}", "Write ./@name for a file so named.")
+    return paths
 
 
 def _env(field: Field, value: object) -> list[str]:
@@ -270,6 +288,8 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
     "words": lambda field, value: [
         _word(field._replace(maximum=300), item) for item in _items(field, value)
     ],
+    "paths": _paths,
+    "ports": lambda field, value: sorted({_integer(field, item) for item in _items(field, value)}),
     "env": _env,
     "signal": _signal,
     "port": _port,
@@ -339,8 +359,17 @@ PROGRAM = table(
     ),
     Field("max_memory_mb", "number", "Memory limit for the tree, MiB.", 1),
     Field("max_cpu_s", "number", "CPU time limit for the tree.", 0.01),
+    Field("max_processes", "integer", "Processes at once in the tree.", 1, MAX_U32),
+    Field("max_file_mb", "number", "Size limit for any one file, MiB.", 0.001, 2**40),
     Field("no_network", "boolean", "Forbid IP sockets."),
+    Field("allow_ports", "ports", "With no_network: TCP ports still allowed.", 1, 65_535),
+    Field("sandbox", "boolean", "Write only beneath cwd, and read no credentials."),
+    Field("writable", "paths", "More that a sandbox may write, or @caches.", choices=(CACHES,)),
+    Field("hidden", "paths", "More that a sandbox may not read."),
 )
+
+#: Each is also the name of the capability that it needs.
+ENFORCED = ("max_memory_mb", "max_cpu_s", "max_processes", "no_network", "allow_ports", "sandbox")
 
 #: What keeps a single run up. A task has its batch's `retries` instead.
 SERVICE = table(
@@ -393,7 +422,9 @@ BATCH_OPTIONS = table(
     Field("retry_lost", "boolean", "Also retry lost tasks, which may have run."),
     Field("max_failures", "integer", "Skip the rest after this many failures.", 1, MAX_U32),
     Field("max_successes", "integer", "Skip the rest after this many successes.", 1, MAX_U32),
-    Field("halt", "choice", "now: at either maximum, also stop what runs.", choices=("soon", "now")),
+    Field(
+        "halt", "choice", "now: at either maximum, also stop what runs.", choices=("soon", "now")
+    ),
     Field("retry_delay_s", "number", "Before a task's next attempt; doubles up to 30."),
     Field("start_delay_s", "number", "The least time between two starts."),
     Field("pool", "pool", "A variable's values, of which each running task holds one alone."),

@@ -21,9 +21,6 @@ Task: TypeAlias = Sequence[Word] | Mapping[str, object]
 Placement: TypeAlias = tuple[str | None, str | None, str | None]
 
 
-_PATH_MAX = 4096
-
-
 class _SharedFields(TypedDict, total=False):
     cwd: Word | None
     env: Mapping[str, Word] | None
@@ -45,7 +42,13 @@ class _SharedFields(TypedDict, total=False):
     max_output_bytes: int | None
     max_memory_mb: float | None
     max_cpu_s: float | None
+    max_processes: int | None
+    max_file_mb: float | None
     no_network: bool
+    allow_ports: Sequence[int] | None
+    sandbox: bool
+    writable: Sequence[Word] | None
+    hidden: Sequence[Word] | None
     workspace: str | None
     target: str | None
     idempotency_key: str | None
@@ -231,8 +234,9 @@ def check_poll(
 def resolve_directory(cwd: str | None, base: str | None = None) -> str:
     """The absolute directory, links followed, that a run on this machine would be started in."""
     # Resolving takes time in the square of the length, and no such directory could be entered.
-    if cwd is not None and len(cwd) > _PATH_MAX:
-        raise InvalidArgumentError(f"cwd is longer than {_PATH_MAX} characters", "Check the path.")
+    if cwd is not None and len(cwd) > _fields.PATH_MAX:
+        message = f"cwd is longer than {_fields.PATH_MAX} characters"
+        raise InvalidArgumentError(message, "Check the path.")
     try:
         if cwd is None:
             return base or os.getcwd()

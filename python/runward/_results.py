@@ -168,6 +168,7 @@ class Status(_Record):
     leftovers_run_id: str | None = None
     leftovers_of: str | None = None
     tree_clean: bool | None = None
+    sandbox_enforced: list[str] | None = field(default=None, hash=False)
     warnings: list[str] = _warnings()
     #: True from a start that returned existing work.
     reused: bool | None = field(default=None, compare=False)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from runward import _fields, _hints
 from runward._errors import NotFoundError
@@ -79,6 +79,10 @@ class Router:
         Both are ids. Each start has been rehearsed under its own.
         """
         return ready(None)
+
+    def imposed(self) -> Mapping[str, Any]:
+        """The run fields that a subclass will fill in where a request lacks them."""
+        return {}
 
     def _target(self, name: str | None) -> Target:
         return self.registry.get("local" if name in (None, "local") else _fields.TARGET.check(name))

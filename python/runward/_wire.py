@@ -30,6 +30,12 @@ class Spec(TypedDict, total=False):
     env_from_file: list[str]
     session_id: str
     cwd_in_session: str
+    sandbox: bool
+    writable: list[str]
+    hidden: list[str]
+    #: So are these two, for a sandbox.
+    exact_paths: bool
+    start_in: str
     clear_env: bool
     name: str
     leftovers: str
@@ -51,6 +57,7 @@ class Spec(TypedDict, total=False):
 class BatchOptions(TypedDict):
     defaults: Spec
     name: NotRequired[str]
+    open: NotRequired[bool]
     pool: NotRequired[dict[str, list[str]]]
 
 
@@ -72,6 +79,7 @@ class RunStatus(_Status):
     command: NotRequired[str]
     cwd: NotRequired[str]
     pid: NotRequired[int]
+    sandbox_enforced: NotRequired[list[str]]
     stdin: str
     success: bool
     attempt: int

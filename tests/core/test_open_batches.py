@@ -23,7 +23,9 @@ def test_adds_that_race_an_ending_are_whole_if_acknowledged_and_else_absent(sup,
         added = []
         with contextlib.suppress(runward.ConflictError):
             for turn in range(100):
-                added += batch.add([{"argv": ["true"], "name": f"{feeder}/{turn}/{n}"} for n in range(3)])
+                added += batch.add(
+                    [{"argv": ["true"], "name": f"{feeder}/{turn}/{n}"} for n in range(3)]
+                )
                 counts(batch.status())
         return [run.id for run in added]
 
@@ -56,12 +58,17 @@ os.kill(os.getpid(), signal.SIGKILL)
         assert batch.wait(0.2).open
         batch.close()
     status = batch.wait()
-    assert (status.outcome, status.succeeded) == ("stopped" if lifetime == "owner" else "completed", 1)
+    assert (status.outcome, status.succeeded) == (
+        "stopped" if lifetime == "owner" else "completed",
+        1,
+    )
 
 
 def test_a_closed_batch_takes_tasks_while_it_runs_in_its_own_directory(sup, tmp_path):
     (tmp_path / "sub").mkdir()
-    batch = sup.start_batch([{"command": gated("gate")}], cwd=tmp_path, env={"A": "1"}, concurrency=2)
+    batch = sup.start_batch(
+        [{"command": gated("gate")}], cwd=tmp_path, env={"A": "1"}, concurrency=2
+    )
     (added,) = batch.add([{"command": "echo $A $PWD; touch ../gate", "cwd": "sub"}])
     assert counts(batch.wait()) == {"succeeded": 2}
     assert added.output().decode() == f"1 {tmp_path}/sub\n"
@@ -195,7 +202,9 @@ def test_quick_tasks_with_dependencies_start_in_their_order(sup):
 def test_a_retry_names_the_variables_that_it_lacks_and_no_value_is_stored(sup, home, monkeypatch):
     for name in ("NEEDED", "UNUSED", "OF_A_SUCCESS"):
         monkeypatch.setenv(name, "s3cret")
-    batch = sup.start_batch([{"command": ": ${NEEDED} $NEVER; false"}, {"command": ": $OF_A_SUCCESS"}])
+    batch = sup.start_batch(
+        [{"command": ": ${NEEDED} $NEVER; false"}, {"command": ": $OF_A_SUCCESS"}]
+    )
     batch.wait()
     assert batch.retry().warnings == []
     batch.wait()
@@ -211,7 +220,7 @@ def test_a_retry_names_the_variables_that_it_lacks_and_no_value_is_stored(sup, h
 def test_a_sweep_over_two_gpus_is_paused_interrupted_and_resumed_with_a_longer_list(sup, tmp_path):
     def job(seed):
         work = gated("resumed") if seed in (2, 3) else "true"
-        line = f"flock -n gpu$GPU bash -c \"$WORK\" && echo {seed} >>done"
+        line = f'flock -n gpu$GPU bash -c "$WORK" && echo {seed} >>done'
         return {"command": line, "env": {"WORK": work}, "labels": {"seed": seed}}
 
     batch = sup.start_batch(map(job, range(6)), pool={"GPU": [0, 1]}, cwd=tmp_path, name="sweep")

@@ -1,5 +1,7 @@
 """What a stack file means, and how a mistake in it is reported."""
 
+import os
+
 import pytest
 
 import runward
@@ -21,7 +23,7 @@ port = 1
 
 
 def specs(project, **ports):
-    return StackFile(find_project(project)).specs(ports)
+    return StackFile(find_project(project), os.environ["RUNWARD_HOME"], {}).specs(ports)
 
 
 def variables(spec):

@@ -21,7 +21,9 @@ def running(batch, count):
 class OpenBehaviour:
     def test_an_open_batch_waits_for_tasks_until_it_is_closed(self, sup, target):
         batch = sup.start_batch([], open=True, target=target)
-        (first,) = batch.add([{"command": "echo one", "name": "suite/1", "labels": {"z": 1, "a": []}}])
+        (first,) = batch.add(
+            [{"command": "echo one", "name": "suite/1", "labels": {"z": 1, "a": []}}]
+        )
         assert first.id == f"{batch.id}/suite/1"
         assert list(first.wait().labels.items()) == [("z", 1), ("a", [])]
         status = batch.wait(0.1)
@@ -125,7 +127,11 @@ class SharingBehaviour:
     def test_a_pool_gives_each_running_task_a_value_alone(self, sup, target, tmp_path):
         line = 'mkdir "gpu$GPU" && echo $GPU $RUNWARD_SLOT && sleep .0$((RANDOM % 3)) && rmdir "gpu$GPU"'
         batch = sup.start_batch(
-            [{"command": line}] * 20, pool={"GPU": ["a", "b"]}, concurrency=5, cwd=tmp_path, target=target
+            [{"command": line}] * 20,
+            pool={"GPU": ["a", "b"]},
+            concurrency=5,
+            cwd=tmp_path,
+            target=target,
         )
         assert counts(batch.wait()) == {"succeeded": 20}
         assert {batch.task(n).output() for n in range(20)} == {b"a 1\n", b"b 2\n"}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from runward import _fields, _native, _requests
+from runward import _fields, _native, _requests, _sandbox
 from runward._environment import read_env_file
 from runward._errors import InvalidArgumentError, LimitExceededError, NotFoundError
 from runward._fields import Field
@@ -51,14 +51,16 @@ def port_variable(name: str) -> str:
 class StackFile:
     """Making one checks all that does not depend on the ports."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, home: str, imposed: Mapping[str, Any]) -> None:
         if project.stack_file is None:
             message = f"there is no {' or '.join(STACK_FILES)} in {project.root}"
             raise NotFoundError(message, "Write one there, or name the directory that has it.")
 
-        self._root = project.root
+        self._root, self._home, self._imposed = project.root, home, imposed
         self.is_procfile = not project.stack_file.endswith(".toml")
-        self._source = (Procfile if self.is_procfile else Toml)(project.stack_file)
+        self._source = (Procfile if self.is_procfile else Toml)(
+            project.stack_file, self._sandbox_of({"cwd": project.root})
+        )
         values = self._source.values()
         for key in values:
             if key not in ("env_file", "services"):
@@ -71,6 +73,14 @@ class StackFile:
         self._check_ports(services)
         #: Each comes after those that it depends on.
         self.services = {name: services[name] for name in self._order(services)}
+
+    def _sandbox_of(self, fields: Mapping[str, Any]) -> _native.Sandbox | None:
+        """No file is read for a service that it could not read itself."""
+        given = {name: fields[name] for name in _sandbox.FIELDS | {"no_network"} if name in fields}
+        spec = _fields.check_all(_FIELDS, given)
+        if self._imposed.get("sandbox"):
+            spec["sandbox"] = True
+        return _sandbox.lay_out(_sandbox.resolve_paths(spec, fields["cwd"]), self._home)
 
     def _find_env_file(self, given: object) -> str | None:
         if given is None:
@@ -160,18 +170,24 @@ class StackFile:
     def specs(self, ports: Mapping[str, int]) -> dict[str, wire.Spec]:
         """Variables from files are in `env`, so that a changed file makes a changed request."""
         shared = {port_variable(name): str(port) for name, port in ports.items()}
-        from_file = read_env_file(self._env_file, shared) if self._env_file else {}
 
         specs = {}
         for name, service in self.services.items():
             own_port = {"PORT": str(ports[name])} if name in ports else {}
-            env = dict(from_file)
+            with self._source.at("services", name):
+                sandbox = self._sandbox_of(service.fields)
+            hides_ours = sandbox is not None and service.fields.get("clear_env")
+            inherited: Mapping[str, str] = {} if hides_ours else os.environ
+
+            env = (
+                read_env_file(self._env_file, shared, sandbox, inherited) if self._env_file else {}
+            )
             if service.env_file:
-                env |= read_env_file(service.env_file, env | shared | own_port)
+                env |= read_env_file(service.env_file, env | shared | own_port, sandbox, inherited)
             env |= shared | own_port
             for variable, text in service.fields.get("env", {}).items():
                 with self._source.at("services", name, "env", variable):
-                    env[variable] = _expand(text, env)
+                    env[variable] = _expand(text, {**inherited, **env})
 
             specs[name], _ = _requests.check_run({**service.fields, "env": env})
             if self.is_procfile:
@@ -224,7 +240,7 @@ def _expand(text: str, env: Mapping[str, str]) -> str:
             hint = "Write ${NAME} or ${NAME:-default}, or $${ for those two characters."
             raise InvalidArgumentError("a ${ in env names no variable", hint)
 
-        value = env.get(name, os.environ.get(name))
+        value = env.get(name)
         if default is not None:
             return value or str(default)
         if value is None:

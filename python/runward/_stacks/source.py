@@ -8,8 +8,10 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any
 
+from runward import _native
 from runward._decoding import decode_file
 from runward._errors import Error, InvalidArgumentError, LimitExceededError
+from runward._sandbox import open_readable
 
 _MOST_BYTES = 64 << 10
 #: How far a value that spans lines is followed, in the search for a key.
@@ -17,9 +19,9 @@ _LONGEST_VALUE_LINES = 100
 
 
 class Source:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, sandbox: _native.Sandbox | None) -> None:
         try:
-            with open(path, "rb") as file:
+            with open_readable(path, sandbox) as file:
                 content = file.read(_MOST_BYTES + 1)
         except OSError as error:
             message = f"cannot read {path}: {error.strerror}"

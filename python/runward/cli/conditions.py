@@ -11,6 +11,11 @@ from runward.cli import wording
 
 _MOST_NAMED = 10
 _RECENT_S = 7 * 86_400
+_LANDLOCK_LACKS = {
+    4: "files, but not signals, Unix sockets or TCP ports",
+    6: "files and TCP ports, but not signals or Unix sockets",
+    9: "files, signals and TCP ports, but not Unix sockets, such as Docker's or tmux's",
+}
 
 
 class Finding(NamedTuple):
@@ -34,6 +39,7 @@ class Diagnosis(TypedDict):
     other_machines: dict[str, int]
     whole_tree: bool
     has_pidfds: bool
+    landlock: int
     hang_ups: str | None
     denied_socket_calls: list[str]
     in_other_containers: list[str]
@@ -44,7 +50,8 @@ class Diagnosis(TypedDict):
 
 
 def judge(diagnosis: Diagnosis) -> Iterator[Finding]:
-    for part in (_machines, _containers, _kernel, _sandbox, _installation, _damage, _troubles):
+    host = (_machines, _containers, _kernel, _landlock, _sandbox, _installation)
+    for part in (*host, _damage, _troubles):
         yield from part(diagnosis)
 
 
@@ -100,6 +107,19 @@ def _kernel(diagnosis: Diagnosis) -> Iterator[Finding]:
     hang_ups = {"stuck": "stays hung up", "silent": "never reports a hang-up"}
     if fault := hang_ups.get(diagnosis["hang_ups"] or ""):
         yield Finding("kernel", "warning", f"a FIFO {fault} here, so waits use a timer")
+
+
+def _landlock(diagnosis: Diagnosis) -> Iterator[Finding]:
+    version = diagnosis["landlock"]
+    lacks = next((words for below, words in _LANDLOCK_LACKS.items() if version < below), None)
+    if version == 0:
+        detail = "this kernel has no Landlock, or it is turned off, so `sandbox` is unsupported"
+        yield Finding("landlock", "warning", detail)
+    elif lacks:
+        yield Finding("landlock", "warning", f"version {version}: a sandbox confines {lacks}")
+    else:
+        detail = "a sandbox confines files, signals, Unix sockets and TCP ports"
+        yield Finding("landlock", "ok", detail)
 
 
 def _sandbox(diagnosis: Diagnosis) -> Iterator[Finding]:

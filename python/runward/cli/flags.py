@@ -23,6 +23,7 @@ _METAVARS = {
     "env": "NAME=VALUE",
     "idempotency_key": "KEY",
     "keys": "KEY",
+    "max_file_mb": "MIB",
     "max_memory_mb": "MIB",
     "port": "PORT",
     **dict.fromkeys(_fields.SIDE_COMMANDS, "LINE"),
@@ -31,6 +32,10 @@ _METAVARS = {
 }
 _KIND_METAVARS = {
     "name": "NAME",
+    "names": "NAME",
+    "paths": "PATH",
+    "ports": "PORT",
+    "pool": "NAME=A,B",
     "pattern": "REGEX",
     "integer": "N",
     "signal": "SIGNAL",
@@ -107,6 +112,18 @@ def _read_env(
     return env or None
 
 
+def _read_pool(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> dict[str, list[str]] | None:
+    pool = {}
+    for entry in entries:
+        name, _, values = entry.partition("=")
+        if "" in values.split(",") or name in pool:
+            raise click.BadParameter("give each NAME once, as in CUDA_VISIBLE_DEVICES=0,1.")
+        pool[name] = values.split(",")
+    return pool or None
+
+
 def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
     flag = "--" + field.name.replace("_", "-")
     names = [field.name, *filter(None, [_SHORT.get(field.name)]), flag]
@@ -123,8 +140,11 @@ def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
         settings = {"is_flag": True, "callback": lambda ctx, param, value: value or None}
     elif field.kind == "env":
         settings |= {"multiple": True, "callback": _read_env}
-    elif field.kind == "words":
+    elif field.kind == "pool":
+        settings |= {"multiple": True, "callback": _read_pool}
+    elif field.kind in ("words", "names", "paths", "ports"):
         settings |= {"multiple": True, "callback": lambda ctx, param, value: value or None}
+        settings["type"] = int if field.kind == "ports" else str
     elif field.kind == "choice":
         settings["type"] = click.Choice(field.choices)
     else:

@@ -7,7 +7,8 @@ import os
 
 import click
 
-from runward._settings import load_settings
+from runward._project import find_project
+from runward._settings import Section, load_settings
 from runward.cli import common
 
 
@@ -37,8 +38,14 @@ from runward.cli import common
     "--http", "address", metavar="HOST:PORT", help="Serve /mcp there, to callers with a token."
 )
 @click.option("--read-only", is_flag=True, help="Let callers list, poll and wait, and no more.")
+@click.option(
+    "--sandbox",
+    is_flag=True,
+    help="Confine all work to this project. Anything wider needs your approval.",
+)
 def mcp(
     agent: bool,
+    sandbox: bool,
     sets: str | None,
     tool_prefix: str,
     workspace: str | None,
@@ -50,6 +57,7 @@ def mcp(
     token = _take_token()
 
     # The SDK takes a second to import, which `runward --help` should not pay.
+    from runward.guard.policy import Policy, read_policy
     from runward.guard.service import Caller, Guard
     from runward.guard.source import PolicySource
     from runward.mcp.hosting import HostedService, build_hosted_server
@@ -63,7 +71,14 @@ def mcp(
     with contextlib.closing(service):
         # All of the settings are read now, so that any mistake stops the server.
         http = read_http_settings(load_settings(service.home))
-        source = PolicySource(service.home, say=common.note)
+        project = find_project().root if sandbox else None
+
+        def read(settings: Section) -> Policy:
+            policy = read_policy(settings, project)
+            policy.bounds.require_kernel(service.registry.local.capabilities())
+            return policy
+
+        source = PolicySource(service.home, read, common.note)
         policy = source.current()
         service.guard = Guard(service.home, source, read_only=read_only)
         for name in (*allowed, *service.registry.names()):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -17,7 +18,14 @@ from runward._results import BatchStatus, Status, id_of, status_from_wire
 from runward._service import expect
 from runward.guard.always import offer_for
 from runward.guard.audit import summary_of
-from runward.guard.launch import Launch, doubt_about_variables, launches_of, variables_of
+from runward.guard.bounds import Reach
+from runward.guard.launch import (
+    Launch,
+    defaults_of,
+    doubt_about_variables,
+    launches_of,
+    variables_of,
+)
 from runward.guard.marks import Marks
 from runward.guard.policy import Policy, Verdict, strictest
 from runward.guard.spelling import as_argv, with_direct_program
@@ -47,6 +55,8 @@ class Action:
     workspace: str | None = None
     #: What else the owner may answer than yes or no: fields of an `Approval`.
     choices: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    #: To be called once it is let in, and before it is carried out.
+    remember: Callable[[], None] = lambda: None
 
 
 def _without(fields: Mapping[str, object], *names: str) -> dict[str, object]:
@@ -71,7 +81,7 @@ def _launch_of(target: Target, spec: wire.Spec) -> Launch:
 
 class Examiner:
     def __init__(self, policy: Policy, marks: Marks) -> None:
-        self._policy, self._marks = policy, marks
+        self._policy, self._bounds, self._marks = policy, policy.bounds, marks
 
     def examine(
         self,
@@ -100,6 +110,8 @@ class Examiner:
         status = yield from target.status(scope, about["id"])
         if operations.RETRY.matches(request, operation):
             action = yield from self._retry(target, scope, request, status)
+        elif operations.ADD.matches(request, operation):
+            action = yield from self._add(target, scope, request, status)
         elif operations.SEND.matches(request, operation):
             action = yield from self._send(target, scope, request, status)
         elif operations.STOP.matches(request, operation):
@@ -115,6 +127,7 @@ class Examiner:
 
     def _settle_run(self, target: Target, scope: wire.Scope, spec: wire.Spec) -> wire.Spec:
         """The run as it is to be judged, and then carried out."""
+        spec = self._bounds.filled(spec, {})
         if isinstance(target, LocalTarget):
             spec = resolve_run(spec, target.home, scope)
         return self._respelled(target, {}, [spec])[0]
@@ -122,8 +135,16 @@ class Examiner:
     def _settle_batch(
         self, target: Target, defaults: wire.Spec, tasks: list[wire.Spec]
     ) -> tuple[wire.Spec, list[wire.Spec]]:
+        if self._bounds:
+            defaults = self._bounds.filled(defaults, {})
+            tasks = [self._bounds.with_leftovers_bounded(task, defaults) for task in tasks]
+        return self._settle_tasks(target, defaults, tasks)
+
+    def _settle_tasks(
+        self, target: Target, defaults: wire.Spec, tasks: list[wire.Spec]
+    ) -> tuple[wire.Spec, list[wire.Spec]]:
         if isinstance(target, LocalTarget):
-            defaults, tasks = resolve_batch(defaults, tasks)
+            defaults, tasks = resolve_batch(defaults, tasks, target.home)
         return defaults, self._respelled(target, defaults, tasks)
 
     def _respelled(
@@ -161,8 +182,13 @@ class Examiner:
         request: wire.Launch,
         specs: list[wire.Spec],
         options: wire.BatchOptions | None = None,
+        *,
+        is_addition: bool = False,
     ) -> Op[Action]:
-        defaults: wire.Spec = options["defaults"] if options else {}
+        defaults: wire.Spec = defaults_of(options) if options else {}
+        # Another machine's batch does not tell what an added task inherits.
+        is_unseen = is_addition and not isinstance(target, LocalTarget)
+        doubt = self._marks.doubt_about_variables(request["id"]) if is_unseen else None
         if self._policy.allows_everything:
             # Nothing is looked up, but the log is to say where it ran.
             verdict, position, spelled = _ALLOWED, 0, specs[:1]
@@ -170,32 +196,87 @@ class Examiner:
                 base = base_directory(defaults, specs)
                 spelled = [{**specs[0], "cwd": resolve_directory(specs[0].get("cwd"), base)}]
         else:
-            verdict, position, spelled = yield from self._judge(target, specs, defaults)
+            verdict, position, spelled = yield from self._judge(target, specs, defaults, doubt)
             if options is None:
                 verdict = yield from self._with_side_commands(target, specs[0], verdict)
         decisive: wire.Spec = spelled[position] if spelled else {}
+        if options is not None:
+            verdict = _naming_task(verdict, decisive.get("name", position))
+
+        reach = None
+        if self._bounds:
+            # The batch's own file is read under the batch's own fields.
+            own: list[wire.Spec] = [{}] if options and "env_file" in defaults else []
+            is_local = isinstance(target, LocalTarget)
+            measure = partial(Reach.of, [*specs, *own] or [{}], defaults, is_local=is_local)
+            reach = measure() if len(specs) <= _QUICK_TASKS else (yield from blocking(measure))
+            verdict = strictest([verdict, self._verdict_on(reach)])
+        remember = partial(self._remember, request["id"], specs, defaults, reach, is_addition)
+
         env = variables_of(decisive, defaults)
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
         if options is None:
             exact = {**decisive, "idempotency_key": request.get("key")}
-            exact = _without(exact, "session_id", "cwd_in_session")
-            choices = self._choices(target, specs[0]) if verdict.decision == "ask" else {}
-            return Action(verdict, exact, summary, 1, choices=choices)
+            exact = _without(exact, "session_id", "cwd_in_session", "exact_paths")
+            choices = self._choices(target, specs[0], reach) if verdict.decision == "ask" else {}
+            return Action(verdict, exact, summary, 1, choices=choices, remember=remember)
         exact = {**_without(options, "defaults"), **defaults, "idempotency_key": request.get("key")}
+        if is_addition:
+            exact = {"id": request["id"], "idempotency_key": request.get("key")}
         return Action(
-            _naming_task(verdict, decisive.get("name", position)),
-            _without({**exact, "tasks": spelled}),
+            verdict,
+            _without({**exact, "tasks": spelled}, "exact_paths"),
             {**summary, "tasks": len(specs)},
-            len(specs),
+            max(len(specs), int(not is_addition and options.get("open", False))),
+            remember=remember,
         )
 
-    def _choices(self, target: Target, spec: wire.Spec) -> dict[str, object]:
+    def _add(
+        self, target: Target, scope: wire.Scope, request: wire.Add, status: wire.Status
+    ) -> Op[Action]:
+        request["id"] = expect(BatchStatus, status_from_wire(status, target.name)).id
+        options: wire.BatchOptions = {"defaults": {}}
+        if isinstance(target, LocalTarget):
+            options = target.options_of(scope, request["id"])
+
+        def settle() -> list[wire.Spec]:
+            tasks = [self._bounds.filled(task, options["defaults"]) for task in request["tasks"]]
+            return self._settle_tasks(target, options["defaults"], tasks)[1]
+
+        request["tasks"] = yield from blocking(settle)
+        launch: wire.Launch = {"id": request["id"], "key": request["key"]}
+        return (yield from self._start(target, launch, request["tasks"], options, is_addition=True))
+
+    def _verdict_on(self, reach: Reach) -> Verdict:
+        if reason := self._bounds.too_high(reach.limits):
+            return Verdict("deny", reason)
+        if reason := self._bounds.too_wide(reach):
+            return Verdict("ask", reason)
+        return Verdict("allow", "it is within the bounds")
+
+    def _verdict_on_earlier(self, work_id: str, *, runs_again: bool = True) -> Verdict:
+        """On work whose request is not at hand. Input to it begins nothing that a ceiling bounds."""
+        reach = self._marks.reach_of(work_id) if self._bounds else None
+        if reach is None:
+            reason = self._bounds.too_wide(Reach(False, None, {})) or (runs_again and self._bounds)
+            if not reason:
+                return _ALLOWED
+            return Verdict("ask", "it was not started under these bounds")
+
+        reason = self._bounds.too_wide(reach) or (
+            runs_again and self._bounds.too_high(reach.limits)
+        )
+        return Verdict("ask", reason) if reason else _ALLOWED
+
+    def _choices(self, target: Target, spec: wire.Spec, reach: Reach | None) -> dict[str, object]:
         launch = _launch_of(target, spec)
         by_rules, _ = dataclasses.replace(self._policy, default="allow").judge(
             [launch], target.name
         )
         if by_rules.decision != "allow":
             always: object = f"{by_rules.reason}, and the strictest rule wins"
+        elif wide := reach and self._bounds.too_wide(reach):
+            always = f"{wide}, which no rule can allow"
         elif side := next((name for name in SIDE_COMMANDS if name in spec), None):
             always = f"its {side} is a shell command"
         else:
@@ -212,20 +293,48 @@ class Examiner:
                 verdicts.append(own._replace(reason=f"for {name}, {own.reason}"))
         return strictest(verdicts)
 
-    def mark_if_plain(self, work_id: str, specs: list[wire.Spec]) -> None:
-        """For a start that is about to be made."""
-        steered = (s.get("clear_env") or doubt_about_variables(s, {}) for s in specs)
-        if self._policy.allows_by_program and not any(steered):
+    def _remember(
+        self,
+        work_id: str,
+        specs: list[wire.Spec],
+        defaults: wire.Spec,
+        reach: Reach | None,
+        is_addition: bool,
+    ) -> None:
+        if reach is not None:
+            (self._marks.widen_reach if is_addition else self._marks.note_reach)(work_id, reach)
+        elif is_addition:
+            self._marks.widen_reach(work_id, Reach(False, None, {}))
+        if not is_addition and not self._policy.allows_by_program:
+            return
+
+        is_steered = any(
+            each.get("clear_env") or doubt_about_variables(each, {}) for each in (defaults, *specs)
+        )
+        if is_steered:
+            self._marks.forget_plain(work_id)
+        elif not is_addition:
             self._marks.note_plain(work_id)
 
     def _retry(
         self, target: Target, scope: wire.Scope, request: wire.Retry, status: wire.Status
     ) -> Op[Action]:
+        if "batch_id" not in status and "/" in status["run_id"]:
+            batch_id, _, name = status["run_id"].partition("/")
+            request["only"], status = [name], (yield from target.status(scope, batch_id))
         batch = expect(BatchStatus, status_from_wire(status, target.name))
-        adds = batch.total - batch.succeeded
+        request["id"] = batch.id
+        adds = min(batch.total - batch.succeeded, len(request.get("only", ())) or batch.total)
         summary = {"id": batch.id, "command": batch.command, "cwd": batch.cwd, "tasks": adds}
-        if self._policy.allows_everything:
+        bounded = self._verdict_on_earlier(batch.id)
+        tuning = request.get("tuning", {})
+        if "timeout_s" in tuning:
+            asked = {**self._bounds.ceilings, "timeout_s": tuning["timeout_s"] or math.inf}
+            if reason := self._bounds.too_high(asked):
+                bounded = Verdict("deny", reason)
+        if self._policy.allows_everything and bounded.decision == "allow":
             return Action(_ALLOWED, {}, summary, adds)
+
         specs: list[wire.Spec] = []
         # Until it has finished, any task may yet be among those that a retry runs.
         tallies = _UNSUCCESSFUL if status["state"] == "finished" else []
@@ -246,9 +355,10 @@ class Examiner:
             target, specs, _program_of(status), doubt
         )
         exact = {"id": batch.id, "round": batch.round, "lifetime": request.get("lifetime")}
+        verdict = _naming_task(verdict, specs[position].get("name")) if specs else verdict
         return Action(
-            _naming_task(verdict, specs[position].get("name")) if specs else verdict,
-            _without({**exact, "tasks": spelled}),
+            strictest([verdict, bounded]),
+            _without({**exact, **tuning, "only": request.get("only"), "tasks": spelled}),
             summary,
             adds,
         )
@@ -270,6 +380,7 @@ class Examiner:
             verdict, _, _ = yield from self._judge(
                 target, [typed], {}, self._marks.doubt_about_variables(run_id)
             )
+            verdict = strictest([verdict, self._verdict_on_input(status)])
             if verdict.decision == "ask" and self._marks.is_input_approved(
                 run_id, scope["account"]
             ):
@@ -286,6 +397,12 @@ class Examiner:
         exact = {"id": run_id, **program, **sent}
         choices = {"takes_input": not sent.keys() <= {"signal", "pid"}}
         return Action(strictest(verdicts), exact, summary, choices=choices)
+
+    def _verdict_on_input(self, status: wire.Status) -> Verdict:
+        # The owner may have added an unconfined task to a batch that was confined.
+        if self._bounds.require_sandbox and not status.get("sandbox_enforced"):
+            return Verdict("ask", "it is not sandboxed")
+        return self._verdict_on_earlier(id_of(status), runs_again=False)
 
     def _beyond_approval(self, target: Target, program: wire.Spec, typed: wire.Spec) -> Verdict:
         """A rule that asks about what is typed, and not about the run, still does."""
@@ -306,8 +423,9 @@ class Examiner:
             verdict, _, _ = yield from self._judge(
                 target, [program], {}, self._marks.doubt_about_variables(run_id)
             )
+        verdicts = [verdict, self._verdict_on_earlier(run_id), self._stopping(status)]
         exact = {"id": run_id, "attempt": status.get("attempt"), **program}
-        return Action(strictest([verdict, self._stopping(status)]), exact, summary)
+        return Action(strictest(verdicts), exact, summary)
 
     def _stop(self, request: wire.Stop, status: wire.Status) -> Action:
         work_id, program = id_of(status), _program_of(status)

@@ -37,7 +37,8 @@ def summary_of(spec: wire.Spec) -> dict[str, object]:
         "command": shlex.join(spec["argv"]) if spec.get("argv") else spec.get("command"),
         **{name: spec.get(name) for name in SIDE_COMMANDS if name in spec},
         "cwd": spec.get("cwd"),
-        **{name: spec.get(name) for name in ("env_file", "session") if name in spec},
+        **{name: spec.get(name) for name in ("env_file", "session", "sandbox") if name in spec},
+        "writable": spec.get("writable", [])[:_LIST_ITEMS] or None,
         "env_names": names or None,
         "input_bytes": None if fed is None else len(fed.encode(errors="surrogateescape")),
     }

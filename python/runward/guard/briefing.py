@@ -29,6 +29,20 @@ def briefing(policy: Policy, wait_tool: str | None) -> str:
     if policy.stop == "ask":
         lines.append("Stops and signals need approval.")
 
+    bounds = policy.bounds
+    if bounds.require_sandbox:
+        lines.append(
+            "Each command is sandboxed: it can write beneath its cwd and $TMPDIR (not /tmp), and"
+            ' cannot read credentials. To install packages, add writable ["@caches"].'
+            " sandbox false needs approval."
+        )
+    if bounds.roots is not None:
+        roots = ", ".join(bounds.roots)[:_LIST_CHARS]
+        lines.append(f"A cwd or writable outside {roots or 'any root'} needs approval.")
+    if bounds.ceilings:
+        most = ", ".join(f"{name} {value:g}" for name, value in bounds.ceilings.items())
+        lines.append(f"Default and maximum: {most}.")
+
     if policy.may_ask:
         waiting = f"{wait_tool} on that id" if wait_tool else "wait for their answer"
         lines.append(f"On approval_required, tell the user its id, {waiting}, and repeat the call.")

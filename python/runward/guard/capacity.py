@@ -68,4 +68,5 @@ def _list(target: Target, scope: wire.Scope, workspaces: Iterable[str]) -> Op[li
 
 
 def size_of(status: wire.Status) -> int:
-    return status["queued"] + status["running"] if "batch_id" in status else 1
+    # An open batch has a keeper even while it is empty.
+    return max(status["queued"] + status["running"], 1) if "batch_id" in status else 1

@@ -91,6 +91,15 @@ def variables_of(spec: wire.Spec, defaults: wire.Spec) -> list[str]:
     return [*from_file, *defaults.get("env", ()), *spec.get("env", ())]
 
 
+def defaults_of(options: wire.BatchOptions) -> wire.Spec:
+    """A batch's defaults, with every value of its pool among the variables."""
+    pooled = [
+        f"{name}={each}" for name, values in options.get("pool", {}).items() for each in values
+    ]
+    defaults = options["defaults"]
+    return {**defaults, "env": [*defaults.get("env", ()), *pooled]} if pooled else defaults
+
+
 def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
     """Why its variables could make a program's name stand for other code, if they could."""
     if found := next(filter(None, map(_STEERING.match, variables_of(spec, defaults))), None):
@@ -118,7 +127,7 @@ def launches_of(
     for spec in specs:
         env = variables_of(spec, defaults)
         word = spec["argv"][0] if spec.get("argv") else None
-        directory = resolve(spec.get("cwd")) if is_local else None
+        directory = resolve(spec.get("start_in") or spec.get("cwd")) if is_local else None
         path = program = None
         if word is not None and directory is not None:
             cleared = spec.get("clear_env", defaults.get("clear_env"))

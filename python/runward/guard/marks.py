@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from runward.guard.files import Records, digest
+from runward.guard.bounds import Reach
+from runward.guard.files import Records, digest, locked
 
 #: As long as finished work is kept.
 _KEPT_S = 14 * 86_400
@@ -16,10 +17,26 @@ class Marks:
     def __init__(self, home: str) -> None:
         self._plain = Records(home, "plain")
         self._input = Records(home, "input")
+        self._reach = Records(home, "reach")
 
     def note_plain(self, work_id: str) -> None:
         """It was given no variable that makes a program's name stand for other code."""
         self._plain.put(work_id, {}, time.time() + _KEPT_S)
+
+    def forget_plain(self, work_id: str) -> None:
+        self._plain.remove(work_id)
+
+    def note_reach(self, work_id: str, reach: Reach) -> None:
+        self._reach.put(work_id, reach._asdict(), time.time() + _KEPT_S)
+
+    def widen_reach(self, work_id: str, reach: Reach) -> None:
+        with locked(f"{self._reach.directory}.lock"):
+            if earlier := self.reach_of(work_id):
+                self.note_reach(work_id, earlier.joined(reach))
+
+    def reach_of(self, work_id: str) -> Reach | None:
+        record = self._reach.get(work_id.partition("/")[0])
+        return None if record is None else Reach(**record)
 
     def doubt_about_variables(self, work_id: str) -> str | None:
         is_plain = self._plain.get(work_id.partition("/")[0]) is not None

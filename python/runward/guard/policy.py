@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from runward._fields import MAX_U32, TARGET, Field, table
 from runward._settings import Section
 from runward.guard.arguments import might_give
+from runward.guard.bounds import SETTINGS, Bounds, read_bounds
 from runward.guard.launch import Launch, find_program, folders_of
 from runward.guard.spelling import without_dots
 
@@ -146,6 +147,7 @@ class Policy:
     approval_expiry_s: float = 600
     elicitation: bool = False
     plain_commands: bool = False
+    bounds: Bounds = dataclasses.field(default_factory=Bounds)
 
     @property
     def allows_everything(self) -> bool:
@@ -161,7 +163,8 @@ class Policy:
 
     @property
     def may_ask(self) -> bool:
-        return "ask" in (self.default, self.stop, *(rule.decision for rule in self.rules))
+        decisions = (self.default, self.stop, *(rule.decision for rule in self.rules))
+        return "ask" in decisions or self.bounds.require_sandbox or self.bounds.roots is not None
 
     def apart_from(self, launch: Launch, target: str) -> Policy:
         """What is left to ask about once the owner has approved `launch`."""
@@ -188,7 +191,11 @@ class Policy:
             and os.path.isabs(path)
             and not os.path.exists(path)
         )
-        return list(dict.fromkeys(missing))
+        found = list(dict.fromkeys(missing))
+        if self.bounds.require_sandbox and self.bounds.roots is None:
+            found.append("warning: with no roots, a call may make any directory writable")
+        absent = (root for root in self.bounds.roots or () if not os.path.isdir(root))
+        return found + [f"warning: the root {root} does not exist" for root in absent]
 
     def judge(self, launches: Sequence[Launch], target: str) -> tuple[Verdict, int]:
         """The strictest verdict among the launches, and the position of the first that gets it."""
@@ -211,13 +218,15 @@ class Policy:
         return Verdict(self.default, reason)
 
 
-def read_policy(settings: Section) -> Policy:
+def read_policy(settings: Section, project: str | None = None) -> Policy:
+    """With a `project`, as for `runward mcp --sandbox`."""
     section = settings.section("policy")
-    values = section.read(_SETTINGS, tables=["rules"])
+    values = section.read(_SETTINGS | SETTINGS, tables=["rules", "ceilings"])
+    bounds = read_bounds(section, values, project)
     targets = ["local", *settings.section("targets").values]
     tables = enumerate(section.sections("rules"), 1)
     rules = (rule for number, each in tables for rule in _read_rules(number, each, targets))
-    return Policy(**values, rules=tuple(rules))
+    return Policy(**values, rules=tuple(rules), bounds=bounds)
 
 
 def _read_rules(number: int, section: Section, targets: Sequence[str]) -> list[Rule]:

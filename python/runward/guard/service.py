@@ -82,6 +82,9 @@ class GuardedService(Service):
         other.policy = self.guard.current_policy()
         return other
 
+    def imposed(self) -> Mapping[str, Any]:
+        return self.policy.bounds.imposed
+
     def log(self, **fields: object) -> None:
         account, client, tool, *_ = self.caller
         self.guard.audit.write(account=account, client=client, tool=tool, **fields)
@@ -237,7 +240,7 @@ class _GuardedRequest(Generic[Request, Reply]):
         )
         # To repeat the name of an unfinished run, or retry an unfinished batch, adds nothing.
         name = self._request.get("spec", {}).get("name")
-        is_repeat = any(
+        is_repeat = self._operation is not operations.ADD and any(
             id_of(each) == self._request["id"]
             or (name and (each.get("name"), each["workspace"]) == (name, workspace))
             for each in unfinished
@@ -293,10 +296,7 @@ class _GuardedRequest(Generic[Request, Reply]):
 
     def _act(self, action: Action) -> Op[Reply]:
         """The log has the request already. It gets another line only if things go otherwise."""
-        if self._operation.makes_work:
-            self._examiner.mark_if_plain(
-                self._request["id"], list(self._operation.specs(self._request))
-            )
+        action.remember()
         expected = action.summary.get("id")
         try:
             reply = yield from self._dispatch()

@@ -114,7 +114,10 @@ _WORDINGS = {
             "workspace": "Default: this project's.",
         },
         _start,
-        ("rows", "cols", "clear_env", "lifetime", "stop_order", "view", "until_quiet_s"),
+        (
+            *("rows", "cols", "clear_env", "lifetime", "stop_order", "view", "until_quiet_s"),
+            *("max_processes", "max_file_mb", "allow_ports", "hidden"),
+        ),
     ),
     "run_poll": _Wording(
         "Wait for a run, and get the output that you have not been shown; else its tail. With"

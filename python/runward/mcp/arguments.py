@@ -38,7 +38,7 @@ def run_reference(name: str) -> Field:
     return renamed(_fields.REFERENCE, name, "Id, name or BATCH_ID/TASK.")
 
 
-BATCH_ID = renamed(_fields.REFERENCE, "batch_id", "Its id.")
+BATCH_ID = renamed(_fields.REFERENCE, "batch_id", "Id or name.")
 #: For calls that name work, which is found without either.
 PLACE = described(
     table(_fields.WORKSPACE, _fields.TARGET), workspace="Must match.", target="Optional."
@@ -69,6 +69,12 @@ _PROGRAM = described(
     max_output_bytes=f"Kept per stream (default {_native.DEFAULT_MAX_OUTPUT_BYTES >> 20} MiB).",
     max_memory_mb="For the tree.",
     max_cpu_s="For the tree.",
+    max_processes="For the tree.",
+    max_file_mb="For any one file.",
+    allow_ports="Despite no_network.",
+    sandbox="Write only beneath cwd.",
+    writable="More paths, or @caches.",
+    hidden="Unreadable paths.",
 )
 _SESSION = table(_fields.SESSION._replace(help="Keeps cd and exports."))
 _SERVICE = described(

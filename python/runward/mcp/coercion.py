@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from runward._fields import Field
 
 _NUMBERS = ("number", "integer")
-_LISTS = ("argv", "names", "words")
+_LISTS = ("argv", "names", "words", "paths")
 
 
 def decoded(value: object) -> object:
@@ -41,7 +41,10 @@ def _as_list(field: Field, value: object) -> object:
 def coerce(field: Field, value: object) -> object:
     if field.kind in _LISTS:
         return _as_list(field, value)
-    if field.kind in _NUMBERS:
+    if field.kind == "ports":
+        ports = _as_list(field, value)
+        return list(map(decoded, ports)) if isinstance(ports, list) else ports
+    if field.kind in (*_NUMBERS, "values", "pool"):
         return decoded(value)
     if field.kind == "boolean":
         value = decoded(value)
@@ -51,7 +54,9 @@ def coerce(field: Field, value: object) -> object:
         return {k: _as_text(v) for k, v in value.items()} if isinstance(value, dict) else value
     # A task is named by its index and a menu is answered with a digit, so there 0 is text too.
     # Signal 0 means "do nothing", and must not turn into the default one.
-    is_digits = type(value) is int and (value != 0 or field.kind in ("name", "data", "signal"))
+    is_digits = type(value) is int and (
+        value != 0 or field.kind in ("name", "label", "data", "signal")
+    )
     return str(value) if is_digits else value
 
 

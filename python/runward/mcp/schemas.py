@@ -30,7 +30,11 @@ _TYPES: dict[Kind, dict[str, object]] = {
     "argv": array_of(STRING),
     "names": array_of(STRING),
     "words": array_of(STRING),
+    "paths": array_of(STRING),
+    "ports": array_of(INTEGER),
     "env": {"type": "object", "additionalProperties": STRING},
+    "values": {"type": "object"},
+    "pool": {"type": "object", "additionalProperties": array_of(STRING)},
     "boolean": BOOLEAN,
     "number": NUMBER,
     "integer": INTEGER,
@@ -40,7 +44,7 @@ _TYPES: dict[Kind, dict[str, object]] = {
 def _property(field: Field | TaskList) -> dict[str, object]:
     if isinstance(field, TaskList):
         schema = array_of(object_of(_properties(field.item_fields)))
-    elif field.choices:
+    elif field.kind == "choice":
         schema = STRING | {"enum": list(field.choices)}
     else:
         schema = _TYPES.get(field.kind, STRING)

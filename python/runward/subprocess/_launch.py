@@ -24,7 +24,13 @@ FIELDS = {
         "max_output_bytes",
         "max_memory_mb",
         "max_cpu_s",
+        "max_processes",
+        "max_file_mb",
         "no_network",
+        "allow_ports",
+        "sandbox",
+        "writable",
+        "hidden",
     )
 }
 #: What these do is true of every run.

@@ -6,14 +6,14 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from runward import _native
 from runward._environment import resolve_batch, resolve_run
 from runward._errors import InvalidArgumentError, UnsupportedError
+from runward._fields import ENFORCED
 from runward._ops import Op, blocking, ready
-from runward._requests import base_directory, resolve_directory
 from runward.targets import local_input
 from runward.targets.base import Target
 from runward.targets.local_steps import decode, drive
@@ -27,7 +27,6 @@ RUNNER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))
 _native.retain_executable(RUNNER)
 #: Reads and input beyond this size are worth a thread's hand-over, to keep an event loop free.
 _QUICK_BYTES = 256 << 10
-_ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -65,17 +64,26 @@ class LocalTarget(Target):
     def close(self) -> None:
         self.client.close()
 
-    def _capabilities(self) -> dict[str, bool]:
-        always = ("runs", "batches", "cancel", "input", "pty", "lifetime_owner", "max_running", "slots")
+    def capabilities(self) -> dict[str, bool]:
+        always = (
+            "runs",
+            "batches",
+            "cancel",
+            "input",
+            "pty",
+            "lifetime_owner",
+            "max_running",
+            "slots",
+        )
         found: dict[str, bool] = json.loads(self.client.capabilities())
         return found | dict.fromkeys(always, True)
 
     def _describe(self, scope: str, request: wire.Empty) -> Op[wire.Description]:
-        return ready({"version": _native.VERSION, "capabilities": self._capabilities()})
+        return ready({"version": _native.VERSION, "capabilities": self.capabilities()})
 
     def _require_support(self, spec: wire.Spec, owner: str = "") -> None:
-        for name in _ENFORCED:
-            if spec.get(name) and not self._capabilities()[name]:
+        for name in ENFORCED:
+            if spec.get(name, False) is not False and not self.capabilities()[name]:
                 hint = "Leave it out, or use a target whose capabilities include it."
                 raise UnsupportedError(f"{owner}{name} cannot be enforced on this machine", hint)
 
@@ -102,23 +110,27 @@ class LocalTarget(Target):
             return {"status": cast("wire.Status", {"run_id": run_id})}
         return self._reply(scope, run_id)
 
-    def _encode_batch(self, request: wire.StartBatch) -> str:
-        defaults, tasks = resolve_batch(request["options"]["defaults"], request["tasks"])
-        self._require_support(defaults)
-        base = base_directory(defaults, request["tasks"])
-        resolve = cache(partial(resolve_directory, base=base))
-        tasks = list(tasks)
-        is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
+    def _check_tasks(self, tasks: list[wire.Spec], is_owned: bool) -> None:
+        # One task for each mix of fields, since asking the kernel takes time.
+        mixes = {}
         for index, task in enumerate(tasks):
             if len(task) > 1:
                 label = f"task {task.get('name', index)!r}: "
-                self._require_support(task, label)
+                mixes[tuple(task.get(name, False) is not False for name in ENFORCED)] = task, label
                 if is_owned and task.get("lifetime") == "detached":
                     message = f"{label}it cannot be detached in a batch that ends with its owner"
                     raise InvalidArgumentError(message, "Make the batch's lifetime detached.")
-                if "cwd" in task:
-                    tasks[index] = {**task, "cwd": resolve(task["cwd"])}
-        options = {**request["options"], "defaults": {**defaults, "cwd": base}}
+        for task, label in mixes.values():
+            self._require_support(task, label)
+
+    def _encode_batch(self, request: wire.StartBatch) -> str:
+        defaults = request["options"]["defaults"]
+        self._require_support(defaults)
+        is_owned = (request.get("lifetime") or defaults.get("lifetime")) == "owner"
+        self._check_tasks(request["tasks"], is_owned)
+
+        defaults, tasks = resolve_batch(defaults, request["tasks"], self.home)
+        options = {**request["options"], "defaults": defaults}
         return _encode(
             {
                 **_pick(request, "id", "key", "spool", "lifetime"),
@@ -143,19 +155,26 @@ class LocalTarget(Target):
 
     def _add(self, scope: str, request: wire.Add) -> Op[wire.AddReply]:
         is_plain = all(len(task) == 1 for task in request["tasks"])
-        encode = partial(_encode, request) if is_plain else partial(self._encode_add, scope, request)
-        text = encode() if is_plain and len(request["tasks"]) < 100 else (yield from blocking(encode))
+        encode = (
+            partial(_encode, request) if is_plain else partial(self._encode_add, scope, request)
+        )
+        text = (
+            encode() if is_plain and len(request["tasks"]) < 100 else (yield from blocking(encode))
+        )
         reply: wire.AddReply = decode((yield from drive(self.client.amend(scope, text))))
         return reply
 
     def _encode_add(self, scope: str, request: wire.Add) -> str:
-        base = json.loads(self.client.status(scope, request["id"])).get("cwd")
-        resolve = cache(partial(resolve_directory, base=base))
-        _, tasks = resolve_batch({"cwd": base}, request["tasks"])
-        for index, task in enumerate(tasks):
-            self._require_support(task, f"task {task.get('name', index)!r}: ")
-        placed = [{**task, "cwd": resolve(task["cwd"])} if "cwd" in task else task for task in tasks]
-        return _encode({**request, "tasks": placed})
+        self._check_tasks(request["tasks"], is_owned=False)
+        defaults = self.options_of(decode(scope), request["id"])["defaults"]
+        _, tasks = resolve_batch(defaults, request["tasks"], self.home)
+        return _encode({**request, "tasks": tasks})
+
+    def options_of(self, scope: wire.Scope, batch: str) -> wire.BatchOptions:
+        """What a task that is added to this batch inherits."""
+        reply = self.client.carry_out("batch_options", _encode(scope), _encode({"id": batch}))
+        options: wire.BatchOptions = json.loads(reply)
+        return options
 
     def _tune(self, scope: str, request: wire.Tune) -> Op[wire.StatusReply]:
         return _decode(drive(self.client.amend(scope, _encode(request))))

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod operations;
+mod sandbox;
 mod text;
 
 use std::ffi::OsString;
@@ -14,7 +15,9 @@ use std::sync::Arc;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use runward_core::client::{Amend, Events, Restart, Start, Stop, Wait, parse, search_path, to_json};
+use runward_core::client::{
+    Amend, Events, Restart, Start, Stop, Wait, parse, search_path, to_json,
+};
 use runward_core::ids::Scope;
 use runward_core::{Error, Result, client, spec};
 use serde::{Deserialize, Serialize};
@@ -193,6 +196,7 @@ impl Client {
             "read_lines" => Ok(to_json(&client.read_lines(scope, &id()?, &parse(request)?)?)),
             "processes" => Ok(json!({"processes": client.processes(scope, &id()?)?}).to_string()),
             "reserve_ports" => Ok(to_json(&client.reserve_ports(scope, &parse(request)?)?)),
+            "batch_options" => Ok(to_json(&client.batch_options(scope, &id()?)?)),
             "rehearse" => Ok(to_json(&client.rehearse(scope, &parse(request)?)?)),
             _ => Err(Error::invalid(format!("the core has no operation {operation}"), "")),
         })
@@ -352,6 +356,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<text::Cursor>()?;
     module.add_function(wrap_pyfunction!(text::pattern_matches, module)?)?;
     module.add_class::<Operation>()?;
+    module.add_class::<sandbox::Sandbox>()?;
     module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
     module.add_function(wrap_pyfunction!(check_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;

@@ -14,7 +14,10 @@ pub enum Reference<'a> {
     Run(&'a str),
     Batch(&'a str),
     /// `batch` is an id or a name. `name` is any label, and must never become part of a path.
-    Task { batch: &'a str, name: &'a str },
+    Task {
+        batch: &'a str,
+        name: &'a str,
+    },
     Name(&'a str),
 }
 

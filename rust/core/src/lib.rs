@@ -17,6 +17,7 @@ pub mod keeper;
 pub mod os_text;
 mod protocol;
 pub mod runner;
+pub mod sandbox;
 pub mod spec;
 pub mod status;
 pub mod store;

@@ -162,7 +162,17 @@ run_spec! {
     max_output_bytes: u64,
     max_memory_mb: f64,
     max_cpu_s: f64,
+    max_processes: u32,
+    max_file_mb: f64,
     no_network: bool,
+    allow_ports: Vec<u16>,
+    sandbox: bool,
+    writable: Vec<OsText>,
+    hidden: Vec<OsText>,
+    // The caller has followed the links in `cwd` and `writable`, and nobody is to do so again.
+    exact_paths: bool,
+    // Where a sandboxed session has moved to. `cwd` stays what it may write.
+    start_in: OsText,
     routes: [Route; 2],
     executable: OsText,
     depends_on: Vec<String>,
@@ -194,6 +204,22 @@ impl RunSpec {
     /// The entries that the request lays over the inherited ones. A later one wins.
     pub(crate) fn variables(&self) -> impl Iterator<Item = &OsText> {
         self.env_from_file.iter().flatten().chain(&self.env)
+    }
+
+    pub(crate) fn directory(&self) -> Option<&OsText> {
+        self.start_in.as_ref().or(self.cwd.as_ref())
+    }
+
+    pub(crate) fn is_sandboxed(&self) -> bool {
+        self.sandbox == Some(true)
+    }
+
+    pub(crate) fn is_confined(&self) -> bool {
+        self.is_sandboxed() || self.no_network == Some(true)
+    }
+
+    pub(crate) fn max_file_bytes(&self) -> Option<u64> {
+        self.max_file_mb.map(|mebibytes| (mebibytes * f64::from(1 << 20)) as u64)
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
@@ -281,6 +307,9 @@ impl RunSpec {
             cols: unless(self.cols, DEFAULT_COLS),
             max_output_bytes: unless(self.max_output_bytes, DEFAULT_MAX_OUTPUT_BYTES),
             no_network: unless(self.no_network, false),
+            sandbox: unless(self.sandbox, false),
+            exact_paths: self.exact_paths.filter(|_| self.is_sandboxed()),
+            start_in: None,
             ..self.clone()
         }
     }

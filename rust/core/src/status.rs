@@ -32,6 +32,16 @@ pub enum Outcome {
     Lost,
 }
 
+/// What the kernel confines of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforced {
+    Files,
+    Signals,
+    UnixSockets,
+    Tcp,
+}
+
 macro_rules! run_status {
     ($($(#[$doc:meta])* $field:ident: $type:ty,)*) => {
         #[derive(Clone, Debug, Default, Serialize)]
@@ -95,6 +105,7 @@ run_status! {
     /// The run or task whose leftovers this one took over.
     leftovers_of: String,
     tree_clean: bool,
+    sandbox_enforced: Vec<Enforced>,
     output_pruned: bool,
     output_error: String,
 }

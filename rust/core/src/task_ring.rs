@@ -136,8 +136,14 @@ mod tests {
     #[test]
     fn nothing_is_claimed_until_every_hold_has_ended() {
         let (ring, _memory) = TaskRing::create().unwrap();
-        let offer =
-            Assignment { task: 7, attempt: 1, line: (0, 1), may_retry: false, limited: false, slot: 0 };
+        let offer = Assignment {
+            task: 7,
+            attempt: 1,
+            line: (0, 1),
+            may_retry: false,
+            limited: false,
+            slot: 0,
+        };
         ring.offer(FIRST_NUMBER, &offer);
         ring.hold(1);
         ring.hold(HOLDING_SEATS - 1);
@@ -167,7 +173,14 @@ mod tests {
                     let line = (task.into(), u64::from(task) * 2);
                     ring.offer(
                         task,
-                        &Assignment { task, attempt: task, line, may_retry: false, limited: false, slot: 0 },
+                        &Assignment {
+                            task,
+                            attempt: task,
+                            line,
+                            may_retry: false,
+                            limited: false,
+                            slot: 0,
+                        },
                     );
                     open.push_back(task);
                 }

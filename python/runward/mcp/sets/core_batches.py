@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runward import _fields
+from runward import _batches, _fields
 from runward._fields import table
 from runward._ops import Op
 from runward._results import BatchStatus, Outcome, State, Status
@@ -10,13 +10,14 @@ from runward._service import Ref
 from runward.mcp import arguments, replies, runs
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, SUMMARY_BYTES, size_of
 from runward.mcp.schemas import STRING, array_of, object_of
-from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, TaskList, Tool
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Annotations, Call, TaskList, Tool
 
 _START_WAIT_S = 1.0
 _FIRST_FAILURES = 5
 #: More rows than this cannot fit a result.
 _MOST_ROWS = 100
 _EXCERPT_BYTES = 200
+_LABELS_BYTES = 500
 _BATCH_ID = table(arguments.BATCH_ID)
 _TASK_ROWS = array_of(object_of(replies.RUN_PROPERTIES | {"name": STRING}, "run_id", "state"))
 _REQUIRED = ("batch_id", "state", "total", *_fields.TALLIES)
@@ -36,7 +37,9 @@ def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[dict[str, objec
     """The first tasks that fit. One that failed comes with a little of its output."""
     rows = []
     for task in tasks:
-        row = replies.brief_reply(task, "duration_s")
+        row = replies.brief_reply(task, "duration_s", "labels")
+        if size_of(row.get("labels")) > _LABELS_BYTES:
+            row["labels"] = {"omitted": "too large for a list; run_poll has them"}
         if _has_failed(task):
             row |= yield from replies.excerpts(call.service, task, _EXCERPT_BYTES)
         if (room := room - size_of(row) - 2) < 0:
@@ -45,9 +48,11 @@ def _rows(call: Call, tasks: list[Status], room: int) -> Op[list[dict[str, objec
     return rows
 
 
-def _summarize(call: Call, status: BatchStatus) -> Op[dict[str, object]]:
+def _summarize(
+    call: Call, status: BatchStatus, wait_s: float = _START_WAIT_S
+) -> Op[dict[str, object]]:
     ref = Ref.of(status)
-    yield from call.service.wait(ref, {"wait_s": call.seconds("wait_s", _START_WAIT_S)})
+    yield from call.service.wait(ref, {"wait_s": call.seconds("wait_s", wait_s)})
     page = yield from call.service.tasks(ref, limit=_FIRST_FAILURES, tallies=("failed", "lost"))
     reply = replies.status_reply(page.status, call)
     room = SUMMARY_BYTES - size_of(reply) - PAGING_BYTES
@@ -60,8 +65,25 @@ def _start(call: Call) -> Op[dict[str, object]]:
 
 
 def _retry(call: Call) -> Op[dict[str, object]]:
-    status = yield from call.service.retry(call.ref("batch_id"), call.pick(arguments.KEY))
+    given = call.pick((*arguments.KEY, *_RETRY))
+    status = yield from call.service.retry(call.ref("batch_id"), given)
     return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
+
+
+def _add(call: Call) -> Op[dict[str, object]]:
+    tasks, given = call.arguments["tasks"], call.pick(_fields.ADD)
+    added = yield from _batches.add(call.service, call.ref("batch_id"), tasks, given)
+    summary = _summarize(call, added.status, 0)
+    reply = yield from runs.once_started(Ref.of(added.status), summary)
+    return reply | {"added": len(added.names), "first_index": added.first}
+
+
+def _set(call: Call) -> Op[dict[str, object]]:
+    ref = call.ref("batch_id")
+    if "task" in call.arguments:
+        ref = ref._replace(id=f"{ref.id}/{call.arguments['task']}")
+    status = yield from _batches.tune(call.service, ref, call.pick(_fields.TUNE))
+    return replies.status_reply(status)
 
 
 def _poll(call: Call) -> Op[dict[str, object]]:
@@ -90,13 +112,16 @@ def _stop(call: Call) -> Op[dict[str, object]]:
     return replies.stop_reply((yield from runs.stop(call, Ref.of(status))))
 
 
+_LISTED_FOR_TASKS = ("argv", "command", "name", "depends_on", "priority", "labels")
 _TASKS = TaskList(
     "Each takes the fields marked Per task, too.",
     arguments.described(
-        {name: _fields.TASK[name] for name in ("argv", "command", "name", "depends_on")},
+        {name: _fields.TASK[name] for name in _LISTED_FOR_TASKS},
         argv="No shell.",
         command="For bash.",
         name="Default: its index.",
+        priority="Highest first.",
+        labels="Returned with it.",
     ),
     _fields.TASK | _fields.PLACEMENT,
 )
@@ -106,6 +131,20 @@ _OPTIONS = arguments.described(
     retries="Per failed task.",
     retry_lost="Even if it may have run.",
     max_failures="Then skip the rest.",
+    max_successes="Likewise.",
+    halt="now: also stop what runs.",
+    retry_delay_s="Doubling.",
+    start_delay_s="Between starts.",
+    pool="Variable to values; each running task holds one.",
+    open="Wait for batch_add until closed.",
+    name="Usable as its id.",
+)
+_RETRY = arguments.described(
+    {name: _fields.RETRY[name] for name in (*_fields.RETUNE, "tasks")},
+    concurrency="New value.",
+    timeout_s="New value.",
+    max_failures="New value.",
+    open="Take more tasks.",
 )
 _DEFAULTS = {
     name: field._replace(help="Per task.")
@@ -143,6 +182,31 @@ TOOLS = [
         handler=_poll,
     ),
     Tool(
+        name="batch_add",
+        description="Add tasks, all or none, to a batch that is open or still running.",
+        fields=_BATCH_ID
+        | {"tasks": _TASKS._replace(help="As for batch_start.")}
+        | table(_fields.CLOSE._replace(help="These are the last."), arguments.wait_field(0))
+        | arguments.KEY
+        | arguments.PLACE,
+        required=("batch_id", "tasks"),
+        output=_SUMMARY,
+        annotations=RUNS_CODE,
+        handler=_add,
+    ),
+    Tool(
+        name="batch_set",
+        description="Change a running batch's concurrency, or a queued task's priority, or close it.",
+        fields=_BATCH_ID
+        | _fields.TUNE
+        | table(_fields.TASK["name"]._replace(name="task", help="Whose priority."))
+        | arguments.PLACE,
+        required=("batch_id",),
+        output=object_of(replies.BATCH_PROPERTIES, *_REQUIRED),
+        annotations=Annotations(idempotent=True),
+        handler=_set,
+    ),
+    Tool(
         name="batch_stop",
         description="End a batch's running tasks and start no more. Ended ones are unchanged.",
         fields=_BATCH_ID | arguments.STOP,
@@ -157,6 +221,7 @@ TOOLS = [
         name="batch_retry",
         description="Run again the tasks of a finished batch that did not succeed.",
         fields=_BATCH_ID
+        | _RETRY
         | table(arguments.wait_field(_START_WAIT_S))
         | arguments.KEY
         | arguments.PLACE,

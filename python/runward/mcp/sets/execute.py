@@ -128,7 +128,8 @@ def _run_tasks(
             yield from call.service.wait(ref, {"wait_s": call.time_left_s})
         return (yield from report(call, ref))
 
-    options = call.pick(("concurrency", *_fields.PLACEMENT)) | {"timeout_s": _DEFAULT_TIMEOUT_S}
+    timeout_s = min(_DEFAULT_TIMEOUT_S, call.service.imposed().get("timeout_s", _DEFAULT_TIMEOUT_S))
+    options = call.pick(("concurrency", *_fields.PLACEMENT)) | {"timeout_s": timeout_s}
     as_runs = (_as_run_fields(position, task) for position, task in enumerate(tasks))
     ref = Ref.of((yield from call.service.start_batch(as_runs, options)))
     return (yield from runs.once_started(ref, await_and_report(ref)))

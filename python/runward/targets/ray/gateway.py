@@ -24,6 +24,7 @@ from runward._errors import (
     TargetUnreachableError,
     UnsupportedError,
 )
+from runward._fields import ENFORCED
 from runward._ops import deadline_after, has_passed
 from runward.targets.local import LocalTarget
 from runward.targets.local_steps import drive
@@ -48,10 +49,19 @@ from runward.targets.ray.node import OWNER, remote_node
 if TYPE_CHECKING:
     from runward import _wire as wire
 
-_LACKING = ("runs", "lifetime_owner", "max_running", "slots")
-_ENFORCED = ("max_memory_mb", "max_cpu_s", "no_network")
+_SANDBOX = ("sandbox", "sandbox_signals", "sandbox_unix_sockets", "allow_ports")
+_LACKING = ("runs", "lifetime_owner", "max_running", "slots", *_SANDBOX)
 #: What a node's status of a task says only of the chunk.
-_OF_THE_BATCH = ("run_id", "name", "index", "attempt", "workspace", "account", "created_us", "priority")
+_OF_THE_BATCH = (
+    "run_id",
+    "name",
+    "index",
+    "attempt",
+    "workspace",
+    "account",
+    "created_us",
+    "priority",
+)
 #: What a node or a coordinator is given for an answer that takes no waiting.
 _PROMPT_S = 5.0
 _AGAIN_S = 0.1
@@ -216,8 +226,8 @@ class Gateway(actors.Actor):
 
     async def _require_enforcement(self, specs: list[wire.Spec]) -> None:
         capabilities = (await self._describe())["capabilities"]
-        for name in (name for name in _ENFORCED if not capabilities[name]):
-            if any(spec.get(name) for spec in specs):
+        for name in (name for name in ENFORCED if not capabilities[name]):
+            if any(spec.get(name, False) is not False for spec in specs):
                 hint = "Leave it out, or use a target whose capabilities include it."
                 raise UnsupportedError(f"{name} cannot be enforced on this cluster", hint)
 
@@ -253,7 +263,9 @@ class Gateway(actors.Actor):
         first = round and await round.call("amend", text, status.get("index"))
         if round is None or first is None:
             # The round is over, and the core has the words for that.
-            return json.loads(await run_async(drive(self._local.client.amend(json.dumps(scope), text))))
+            return json.loads(
+                await run_async(drive(self._local.client.amend(json.dumps(scope), text)))
+            )
         return {"status": self._status(scope, round.batch_id), "first": first}
 
     async def _prune(self) -> None:

@@ -9,9 +9,11 @@ use super::step::{Operation, Step, parse, to_json};
 use super::watch::{LOOK_AGAIN, Watcher};
 use crate::error::Code;
 use crate::ids::Scope;
+use crate::spec::BatchOptions;
 use crate::store::address::{Address, Seat};
 use crate::store::change::{Answer, Change, ChangeFile};
 use crate::store::control::Action;
+use crate::store::plan::Header;
 use crate::{Error, Result};
 
 /// Parsing a longer request is a slow step.
@@ -64,6 +66,17 @@ impl Amend {
     }
 }
 
+impl Client {
+    /// What a task that is added to this batch inherits, but for its input.
+    pub fn batch_options(&self, scope: &Scope, reference: &str) -> Result<BatchOptions> {
+        let (batch, _) = self.observe_batch_of(scope, reference)?;
+        let header = Header::read(&self.home.batch(&batch.id).plan())?;
+        let mut options = header.ok_or_else(|| Error::not_found(reference))?.options;
+        options.defaults.input = None;
+        Ok(options)
+    }
+}
+
 fn keeper_of(batch: &BatchView) -> Option<(Seat, Address)> {
     let address = Address { id: batch.id.clone(), task: None, attempt: batch.summary.round };
     let is_kept = !batch.summary.finished && batch.orphans.is_empty();
@@ -98,7 +111,9 @@ impl Operation for Amend {
                 file.remove();
                 client.answer_without_keeper(&batch.id, change)?
             }
-            None => return Ok(self.watcher.sleep((!*is_told).then(|| Instant::now() + LOOK_AGAIN))),
+            None => {
+                return Ok(self.watcher.sleep((!*is_told).then(|| Instant::now() + LOOK_AGAIN)));
+            }
         };
         self.reply(client, first)
     }

@@ -21,6 +21,8 @@ pub struct Diagnosis {
     pub other_machines: BTreeMap<String, usize>,
     pub whole_tree: bool,
     pub has_pidfds: bool,
+    /// The version that a sandbox would use. 0 is none.
+    pub landlock: u8,
     /// None where no FIFO can be made, which a trial run then explains.
     pub hang_ups: Option<HangUps>,
     pub denied_socket_calls: Vec<&'static str>,
@@ -56,6 +58,7 @@ impl Client {
             other_machines: machines::others(&self.home)?,
             whole_tree: self.keeper_args.whole_tree,
             has_pidfds: self.has_pidfds,
+            landlock: crate::sandbox::usable_abi(&host::environment()).0,
             hang_ups: hangups::probe(self.home.root()).ok(),
             denied_socket_calls: channel::denied_calls(),
             in_other_containers,

@@ -119,8 +119,13 @@ impl BatchRequest<'_> {
         let Self { id, key, options, tasks, lifetime, spool } = self;
         let tuning = Tuning { open: options.open.then_some(true), ..Tuning::default() };
         let mut header = Header::describe(place.clone(), options, &tasks);
-        header.concurrency =
-            header.options.concurrency.or(header.options.pool_size()).or(cpus).unwrap_or(header.concurrency).max(1);
+        header.concurrency = header
+            .options
+            .concurrency
+            .or(header.options.pool_size())
+            .or(cpus)
+            .unwrap_or(header.concurrency)
+            .max(1);
 
         let directory = home.batch(&id).0;
         let draft = format!("plan.{}", ids::random_hex()?);
@@ -130,6 +135,15 @@ impl BatchRequest<'_> {
             let _ = std::fs::remove_dir(&directory);
             return Err(error);
         }
-        Ok(Opening { batch_id: id, draft: Some(draft), place: header.place, key, lifetime, spool, tuning, only: None })
+        Ok(Opening {
+            batch_id: id,
+            draft: Some(draft),
+            place: header.place,
+            key,
+            lifetime,
+            spool,
+            tuning,
+            only: None,
+        })
     }
 }

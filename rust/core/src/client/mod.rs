@@ -4,8 +4,8 @@
 //! them in whatever way suits it. The host gets no handler, no thread and no child from us,
 //! unless it is pid 1: see `executable::reap_in_background`.
 
-mod details;
 mod amend;
+mod details;
 mod diagnosis;
 pub(crate) mod draft;
 mod events;
@@ -28,8 +28,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 
-pub use self::events::Events;
 pub use self::amend::Amend;
+pub use self::events::Events;
 pub use self::list::{ListQuery, TaskQuery};
 pub use self::pool::after_fork;
 pub use self::read::{OutputWait, ReadQuery};
@@ -46,6 +46,7 @@ use crate::store::prune;
 use crate::store::running_limit;
 pub use crate::sys::executable::retain as retain_executable;
 pub use crate::sys::host::environment;
+use crate::sys::landlock::Abi;
 pub use crate::sys::search_path;
 use crate::sys::{daemon, host, processes, seccomp};
 
@@ -66,7 +67,12 @@ pub struct Capabilities {
     pub pidfd: bool,
     pub max_memory_mb: bool,
     pub max_cpu_s: bool,
+    pub max_processes: bool,
     pub no_network: bool,
+    pub allow_ports: bool,
+    pub sandbox: bool,
+    pub sandbox_signals: bool,
+    pub sandbox_unix_sockets: bool,
     pub until_port: bool,
     pub process_stop: bool,
 }
@@ -95,13 +101,19 @@ impl Client {
 
     pub fn capabilities(&self) -> Capabilities {
         let whole_tree = self.keeper_args.whole_tree;
+        let landlock = crate::sandbox::usable_abi(&host::environment());
         Capabilities {
             whole_tree,
             pidfd: self.has_pidfds,
             // A limit "for the whole tree" means nothing where a process can leave our sight.
             max_memory_mb: whole_tree,
             max_cpu_s: whole_tree,
+            max_processes: whole_tree,
             no_network: seccomp::is_available(),
+            allow_ports: landlock >= Abi::TCP,
+            sandbox: landlock >= Abi::FILES,
+            sandbox_signals: landlock >= Abi::SIGNALS,
+            sandbox_unix_sockets: landlock >= Abi::UNIX_SOCKETS,
             until_port: cfg!(target_os = "linux"),
             process_stop: self.has_pidfds,
         }

@@ -177,13 +177,16 @@ impl Coordinator {
     /// A chunk's lines of the plan, and the options of its local batch. None once its node has
     /// shown that it has the chunk.
     pub fn order(&self, number: u32) -> Result<Option<(Vec<u8>, String)>> {
-        let (Round { plan, plan_file, state, summary, .. }, chunk) = (&self.round, &self.chunks[&number]);
+        let (Round { plan, plan_file, state, summary, .. }, chunk) =
+            (&self.round, &self.chunks[&number]);
         if !chunk.started.is_empty() || chunk.held.len() < chunk.handed.tasks.len() {
             return Ok(None);
         }
 
         let mut lines = Vec::new();
-        for run in chunk.handed.tasks.chunk_by(|task, next| plan.line(*task).1 == plan.line(*next).0) {
+        for run in
+            chunk.handed.tasks.chunk_by(|task, next| plan.line(*task).1 == plan.line(*next).0)
+        {
             let (start, end) = (plan.line(run[0]).0, plan.line(run[run.len() - 1]).1);
             let bytes = file::read_range(plan_file, start, (end - start) as usize);
             lines.extend(bytes.doing("read a batch's plan")?);
@@ -191,7 +194,8 @@ impl Coordinator {
 
         // Its share of the failures, after which it gives the rest of its tasks back.
         let width = chunk.handed.width;
-        let share = |left| (u64::from(left) * u64::from(width) / state.concurrency().max(1) as u64) as u32;
+        let share =
+            |left| (u64::from(left) * u64::from(width) / state.concurrency().max(1) as u64) as u32;
         let options = BatchOptions {
             defaults: plan.header.options.defaults.clone(),
             concurrency: Some(width),

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{OwnedFd, RawFd};
 
+use super::confining::may_inherit;
 use crate::protocol::Job;
 use crate::spec::RunSpec;
 use crate::sys::{memory, staging};
@@ -13,6 +14,8 @@ pub struct Attachments {
     pub input: Option<File>,
     /// A foreground caller's further descriptors, each with the number that it has there.
     pub passed: Vec<(RawFd, OwnedFd)>,
+    /// The numbers of those that its sandbox does not let it have.
+    pub withheld: Vec<RawFd>,
 }
 
 impl Attachments {
@@ -20,7 +23,9 @@ impl Attachments {
     pub fn of_job(job: &Job, descriptors: &mut Vec<OwnedFd>) -> Self {
         let input = if job.has_staged_input { descriptors.pop().map(File::from) } else { None };
         let passed = descriptors.split_off(descriptors.len().saturating_sub(job.passed.len()));
-        Self { input, passed: job.passed.iter().copied().zip(passed).collect() }
+        let (passed, withheld): (Vec<_>, Vec<_>) =
+            job.passed.iter().copied().zip(passed).partition(|it| may_inherit(&job.spec, it));
+        Self { input, passed, withheld: withheld.into_iter().map(|(number, _)| number).collect() }
     }
 
     /// Moves a large input out of our own memory, from which a program's peak is counted.
@@ -30,6 +35,6 @@ impl Attachments {
             spec.input = Some(Default::default());
             memory::note_growth();
         }
-        Self { input, passed: Vec::new() }
+        Self { input, ..Self::default() }
     }
 }

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use crate::Result;
 use crate::error::Context;
 use crate::protocol::{Report, RunnerArgs, ToRunner};
+use crate::sandbox::Confinement;
 use crate::store::address::{Address, KEEPER_SEAT, Seat};
 use crate::store::control::{self, Action, Bells, Fifo, Mailbox, Termination};
 use crate::store::home::Home;
@@ -39,6 +40,8 @@ pub struct RunnerContext {
     pub expected: Option<(String, File)>,
     /// Made while there was nothing else to do, for the next run's output.
     pub spare_pipes: Vec<(OwnedFd, OwnedFd)>,
+    /// That of the present work, or of the last task, which the next may be able to use.
+    pub confinement: Option<Confinement>,
     control: Mailbox,
     /// To the client, or in a batch to the keeper. None once that side has hung up.
     link: Option<Channel>,
@@ -90,6 +93,7 @@ impl RunnerContext {
             index: index::Writer::default(),
             expected: None,
             spare_pipes: Vec::new(),
+            confinement: None,
             control,
             link,
             owner,

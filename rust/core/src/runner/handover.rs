@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::context::RunnerContext;
 use super::streams::Streams;
 use super::tree::Tree;
-use super::{Work, accept, supervise};
+use super::{Work, accept, confining, launch, supervise};
 use crate::error::Context;
 use crate::ids::{self, Place};
 use crate::spec::{Leftovers, RunSpec};
@@ -70,8 +70,7 @@ pub(super) fn publish(
         request: Request { leftovers_of: Some(leftovers_of), ..(&spec).into() },
     };
     let deadline_us = spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64);
-    let started =
-        Started { pid: tree.main_pid(), ..supervise::started(runner, at_us, deadline_us) };
+    let started = Started { pid: tree.main_pid(), ..launch::started(runner, at_us, deadline_us) };
     let lines = [Event::Accepted(Box::new(accepted)), Event::Started(started)].map(|event| Line {
         task: None,
         attempt: 1,
@@ -132,7 +131,9 @@ impl Handover {
         };
         tree.become_leftovers();
         streams.redirect(runner, &mut work);
-        let conclusion = supervise::until_empty(runner, &mut work, tree, streams, Instant::now());
+        let mut conclusion =
+            supervise::until_empty(runner, &mut work, tree, streams, Instant::now());
+        confining::conclude(runner, &work, &mut conclusion.ended);
 
         // If this fails, the run reads as lost once the seat is vacated.
         let _ = work.record(Event::Ended(conclusion.ended));

@@ -10,6 +10,7 @@ pub enum Cause {
     Idle,
     Memory,
     Cpu,
+    Processes,
     Unhealthy,
     Restart,
 }

@@ -6,11 +6,13 @@
 mod accept;
 mod advice;
 mod attachments;
+mod confining;
 mod context;
 mod first_signal;
 mod gate;
 mod handover;
 mod job;
+mod launch;
 mod lifecycle;
 mod linger;
 mod plain_command;
@@ -163,5 +165,5 @@ fn carry_out(
     {
         return ended.into();
     }
-    supervise::run(runner, work, reached)
+    launch::run(runner, work, reached)
 }

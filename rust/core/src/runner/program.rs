@@ -7,8 +7,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::context::RunnerContext;
 use super::plain_command::PlainCommand;
-use crate::protocol::RunnerArgs;
+use crate::sandbox::Confinement;
 use crate::spec::{RunSpec, Stdin};
 use crate::status::Outcome;
 use crate::store::record::{Ended, clip};
@@ -28,10 +29,15 @@ pub fn start(
     inherited: &[u8],
     stdio: [BorrowedFd; 3],
     passed: &[(RawFd, OwnedFd)],
-    args: &RunnerArgs,
+    runner: &RunnerContext,
 ) -> Result<Started, Failure> {
+    let (args, confinement) = (&runner.args, runner.confinement.as_ref());
+    if spec.is_confined() != confinement.is_some() {
+        return Err(io::Error::from_raw_os_error(libc::EPERM).into());
+    }
+
     let text = |bytes: &[u8]| CString::new(bytes).map_err(io::Error::from);
-    let directory = text(spec.cwd.as_ref().map_or(b"/", |cwd| &cwd.0))?;
+    let directory = text(spec.directory().map_or(b"/", |cwd| &cwd.0))?;
     let mut environment =
         if spec.clear_env == Some(true) { Vec::new() } else { entries(inherited) };
     let mut overrides = Vec::new();
@@ -39,6 +45,9 @@ pub fn start(
         .is_some_and(|pwd| !is_same_directory(pwd, directory.to_bytes()))
     {
         overrides.push(text(&[b"PWD=", directory.to_bytes()].concat())?);
+    }
+    if let Some(path) = confinement.and_then(Confinement::temporary_directory) {
+        overrides.push(text(&[b"TMPDIR=", path.as_os_str().as_bytes()].concat())?);
     }
     for entry in spec.variables() {
         overrides.push(text(&entry.0)?);
@@ -59,7 +68,8 @@ pub fn start(
             stdio,
             passed,
             controlling_terminal: spec.stdin == Some(Stdin::Pty),
-            no_network: spec.no_network == Some(true),
+            restrictions: confinement.map(|confinement| &confinement.restrictions),
+            max_file_bytes: spec.max_file_bytes(),
             limits: &args.caller_limits,
         };
         spawn::spawn(&launch, args.keeper_args.whole_tree)
@@ -188,7 +198,7 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
     let show = |bytes: &[u8]| clip(&String::from_utf8_lossy(bytes));
     let first = spec.executable.iter().chain(spec.argv.iter().flatten()).next();
     let program = first.map_or(&b"the shell"[..], |word| &word.0);
-    let cwd = spec.cwd.clone().unwrap_or_default();
+    let cwd = spec.directory().cloned().unwrap_or_default();
     let message = match (failure.step, failure.errno) {
         (SpawnStep::EnterDirectory, _) => {
             format!("cannot enter the directory {}: {reason}", show(&cwd.0))

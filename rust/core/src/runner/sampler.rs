@@ -1,4 +1,4 @@
-//! `max_memory_mb` and `max_cpu_s`: looks at the whole tree from time to time, and at its end.
+//! Limits on memory, CPU and processes: looks at the whole tree from time to time, and at its end.
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ pub type Breach = (Cause, String);
 pub struct Sampler {
     max_memory_mb: Option<f64>,
     max_cpu_s: Option<f64>,
+    max_processes: Option<u32>,
     pub due: Instant,
     /// The tree at the last sample, zombies included, by pid.
     seen: Vec<Process>,
@@ -30,10 +31,12 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn for_spec(spec: &RunSpec) -> Option<Self> {
-        let RunSpec { max_memory_mb, max_cpu_s, .. } = *spec;
-        max_memory_mb.or(max_cpu_s).map(|_| Self {
+        let RunSpec { max_memory_mb, max_cpu_s, max_processes, .. } = *spec;
+        let has_limit = max_memory_mb.or(max_cpu_s).is_some() || max_processes.is_some();
+        has_limit.then(|| Self {
             max_memory_mb,
             max_cpu_s,
+            max_processes,
             due: Instant::now() + INTERVAL,
             seen: Vec::new(),
             departed_cpu_s: 0.0,
@@ -48,7 +51,8 @@ impl Sampler {
         processes::visit_descendants(runner, |_| false, |process, _| members.push(*process));
         self.count_cpu(tree, members);
 
-        let breach = self.cpu_breach(self.cpu_s).or_else(|| self.memory_breach());
+        let breach = self.process_breach().or_else(|| self.cpu_breach(self.cpu_s));
+        let breach = breach.or_else(|| self.memory_breach());
         self.due = Instant::now() + INTERVAL.max(began.elapsed() * REST_PER_WORK);
         breach
     }
@@ -77,6 +81,14 @@ impl Sampler {
         let ended = self.departed_cpu_s.max(tree.cpu.as_secs_f64() + by_members);
         self.cpu_s = self.cpu_s.max(ended + members.iter().map(own).sum::<f64>());
         self.seen = members;
+    }
+
+    /// Zombies count, since each holds a pid.
+    fn process_breach(&self) -> Option<Breach> {
+        let count = self.seen.len();
+        let limit = self.max_processes.filter(|&limit| count > limit as usize)?;
+        let used = format!("the tree had {count} processes");
+        Some((Cause::Processes, format!("max_processes: {used}, over the limit of {limit}")))
     }
 
     fn cpu_breach(&self, cpu_s: f64) -> Option<Breach> {

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::advice;
 use super::context::{OrderSource, RunnerContext};
 use super::first_signal::FirstSignal;
 use super::handover::{self, Handover, Successor};
@@ -11,14 +10,13 @@ use super::linger::{Ending, Linger};
 use super::sampler::Sampler;
 use super::service::checks::{Checks, Verdict};
 use super::service::stop_command::StopCommand;
-use super::session::Session;
 use super::streams::{Flow, Streams};
 use super::tree::{Remains, Tree};
-use super::{Conclusion, Milestone, Work, program};
+use super::{Conclusion, Work};
 use crate::spec::{self, Leftovers, Restart, StopOrder};
 use crate::status::{Outcome, now_us};
 use crate::store::control::{Action, Termination};
-use crate::store::record::{self, Ended, Started, Usage};
+use crate::store::record::{self, Ended, Usage};
 use crate::store::troubles;
 use crate::sys::poll::Poll;
 use crate::sys::reap::Exit;
@@ -58,84 +56,6 @@ struct Supervision<'a, 'w> {
     /// The ending began when the program had exited already.
     ended_after_exit: bool,
     successor: Option<Successor>,
-}
-
-pub(super) fn run(
-    runner: &mut RunnerContext,
-    work: &mut Work,
-    reached: &mut dyn FnMut(&RunnerContext, Milestone),
-) -> Conclusion {
-    let mut session = match Session::open(&runner.home, work.spec, work.environment) {
-        Ok(session) => session,
-        Err(cause) => {
-            let message = format!("cannot open its session: {cause}");
-            return Ended::unstarted(Outcome::ExecFailed, Some(message)).into();
-        }
-    };
-
-    let mut conclusion = start_and_follow(runner, work, session.as_mut(), reached);
-    conclusion.ended.warnings.extend(advice::about_variables(work.spec));
-    if let Some(session) = session {
-        session.conclude(work.environment, &mut conclusion.ended);
-    }
-    conclusion
-}
-
-fn start_and_follow(
-    runner: &mut RunnerContext,
-    work: &mut Work,
-    session: Option<&mut Session>,
-    reached: &mut dyn FnMut(&RunnerContext, Milestone),
-) -> Conclusion {
-    let (at_us, began) = (now_us(), Instant::now());
-    let (spec, environment) = match &session {
-        Some(session) => (&session.spec, session.environment.as_slice()),
-        None => (work.spec, work.environment),
-    };
-    let started = Streams::open(runner, work).map_err(Into::into).and_then(|streams| {
-        let spawned = program::start(
-            spec,
-            environment,
-            streams.far_ends(&runner.null),
-            &work.attachments.passed,
-            &runner.args,
-        )?;
-        Ok((streams, spawned))
-    });
-    if let Some(session) = session {
-        session.program_started();
-    }
-
-    let spec = work.spec;
-    let (mut streams, (leader, pidfd)) = match started {
-        Ok(started) => started,
-        Err(failure) => return program::explain(failure, spec).into(),
-    };
-    let deadline_us = spec.timeout().map(|timeout| at_us + timeout.as_micros() as u64);
-    work.deadline_us = work.deadline_us.or(deadline_us);
-    // Its room was set aside. Should it fail even so, the program must still be supervised.
-    let _ = work.record(record::Event::Started(Started {
-        pid: leader.pid(),
-        output_at: [0, 1].map(|stream| work.outputs[stream].base),
-        ..self::started(runner, at_us, work.deadline_us)
-    }));
-    reached(runner, Milestone::Started);
-    streams.program_started(work);
-    let tree = Tree::new(leader, pidfd, runner.args.keeper_args.whole_tree);
-    until_empty(runner, work, tree, streams, began)
-}
-
-/// The line of a start, but for its program and its output.
-pub(super) fn started(runner: &RunnerContext, at_us: u64, deadline_us: Option<u64>) -> Started {
-    Started {
-        at_us,
-        pid: 0,
-        runner_pid: runner.pid,
-        seat: runner.seat.clone(),
-        whole_tree: runner.args.keeper_args.whole_tree,
-        deadline_us,
-        output_at: [0, 0],
-    }
 }
 
 /// Returns when the tree is empty, or when what is left of it is to go on as another run.
@@ -294,7 +214,8 @@ impl Supervision<'_, '_> {
         {
             // One that outlives TERM and is still over its memory limit endangers the machine.
             let repeated = cause == Cause::Memory && self.lifecycle.cause == Some(cause);
-            self.end(cause, if repeated { Duration::ZERO } else { grace }, None, Some(reason));
+            let is_urgent = repeated || cause == Cause::Processes;
+            self.end(cause, if is_urgent { Duration::ZERO } else { grace }, None, Some(reason));
         }
         self.advance(Trigger::TimePassed, None);
         if self.tree.sweep_at.is_some_and(|at| at <= now) {
@@ -384,7 +305,11 @@ impl Supervision<'_, '_> {
                 }
             }
             Action::Resize { .. } => self.streams.accept(order),
-            Action::Restart { .. } | Action::Change { .. } | Action::Skip | Action::Input(_) | Action::Eof => {}
+            Action::Restart { .. }
+            | Action::Change { .. }
+            | Action::Skip
+            | Action::Input(_)
+            | Action::Eof => {}
         }
     }
 
@@ -489,7 +414,7 @@ impl Supervision<'_, '_> {
             (Some(Cause::Stop | Cause::Restart), _) => Outcome::Stopped,
             (Some(Cause::Unhealthy), _) => Outcome::Unhealthy,
             (Some(Cause::Deadline | Cause::Idle), _) => Outcome::Timeout,
-            (Some(Cause::Memory | Cause::Cpu), _) => Outcome::Limit,
+            (Some(Cause::Memory | Cause::Cpu | Cause::Processes), _) => Outcome::Limit,
             (None, Some(number)) if signal::is_crash(number) => Outcome::Crashed,
             (None, Some(_)) => Outcome::Killed,
             (None, None) => Outcome::Exited,

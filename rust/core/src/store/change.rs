@@ -69,7 +69,8 @@ impl ChangeFile {
     pub fn create(home: &Home, batch_id: &str, change: &Change, lines: &[u8]) -> Result<Self> {
         let mut this = Self::at(home, batch_id, ids::random_hex()?, true)?;
         let first = serde_json::to_string(change).expect("changes serialize") + "\n";
-        let written = [first.as_bytes(), lines].into_iter().try_for_each(|it| this.file.write_all(it));
+        let written =
+            [first.as_bytes(), lines].into_iter().try_for_each(|it| this.file.write_all(it));
         written.at("write", &this.path).inspect_err(|_| this.remove())?;
         Ok(this)
     }

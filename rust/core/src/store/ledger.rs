@@ -194,7 +194,8 @@ impl Ledger {
 
     fn add(&mut self, added: Added) -> Result<()> {
         self.plan.load_added(added.from, added.count)?;
-        self.entries.resize(self.plan.header.total as usize, Entry { attempt: 1, ..Entry::default() });
+        self.entries
+            .resize(self.plan.header.total as usize, Entry { attempt: 1, ..Entry::default() });
         self.summary.counts.queued += added.count;
         self.summary.note_addition(&added);
         self.additions.push(added);
@@ -295,7 +296,8 @@ impl Ledger {
         let (ended, is_halted) = (halt.unwrap_or_default(), halt.is_some());
         for task in 0..self.plan.header.total {
             let entry = self.entries[task as usize];
-            let applies = entry.tally == Tally::Queued || (entry.tally == Tally::Running && !is_halted);
+            let applies =
+                entry.tally == Tally::Queued || (entry.tally == Tally::Running && !is_halted);
             if applies && !except.contains(&task) {
                 self.replace(task, Entry { tally, ended, is_halted, ..entry });
             }

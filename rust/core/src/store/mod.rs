@@ -19,6 +19,7 @@ pub(crate) mod record;
 pub(crate) mod roster;
 pub(crate) mod run;
 pub(crate) mod running_limit;
+pub(crate) mod scratch;
 pub(crate) mod sealed;
 pub(crate) mod times;
 pub mod troubles;

@@ -40,7 +40,11 @@ impl Header {
             created_us: crate::status::now_us(),
             place,
             total: tasks.len() as u32,
-            concurrency: options.concurrency.or(options.pool_size()).unwrap_or_else(usable_cpus).max(1),
+            concurrency: options
+                .concurrency
+                .or(options.pool_size())
+                .unwrap_or_else(usable_cpus)
+                .max(1),
             command: first_command(tasks),
             request: fingerprint(&(canonical, digest(tasks))),
             options,
@@ -181,7 +185,8 @@ impl Plan {
 
         let Some(name) = name else {
             let namesake = self.numbered.get(&task);
-            return namesake.map_or(Ok(()), |&first| Err(duplicate(&task.to_string(), first, task)));
+            return namesake
+                .map_or(Ok(()), |&first| Err(duplicate(&task.to_string(), first, task)));
         };
         if let Some(first) = self.find(&name) {
             return Err(duplicate(&name, first, task));

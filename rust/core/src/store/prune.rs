@@ -149,6 +149,7 @@ pub fn prune(home: &Home, policy: &Policy) -> Result<Pruned> {
         for keeper in roster::keepers(home)? {
             pruned.tolerate(remove_dead_keeper(home, &keeper))?;
         }
+        super::scratch::remove_abandoned(home);
     }
     Ok(pruned)
 }

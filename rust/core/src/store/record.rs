@@ -11,7 +11,7 @@ use super::address::Seat;
 use crate::ids::Place;
 use crate::os_text::OsText;
 use crate::spec::{RunSpec, Stdin};
-use crate::status::{Outcome, Tally, now_us};
+use crate::status::{Enforced, Outcome, Tally, now_us};
 
 /// Room for all the lines that one attempt appends. Error texts are clipped to fit.
 pub const ATTEMPT_BYTES: u64 = 2048;
@@ -221,6 +221,11 @@ pub struct Started {
     pub deadline_us: Option<u64>,
     /// Where in their files standard output and standard error begin.
     pub output_at: [u64; 2],
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub enforced: Vec<Enforced>,
+    /// For as long as it runs. Its ending has all of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -175,8 +175,19 @@ impl Attempt {
     }
 
     pub fn status(&self, home: &Home) -> Result<RunStatus> {
-        let Request { name, argv, command, cwd, stdin, leftovers_of, port, priority, labels, title, .. } =
-            self.request.clone();
+        let Request {
+            name,
+            argv,
+            command,
+            cwd,
+            stdin,
+            leftovers_of,
+            port,
+            priority,
+            labels,
+            title,
+            ..
+        } = self.request.clone();
         let mut status = RunStatus {
             run_id: self.public_id(),
             workspace: self.place.workspace.clone(),
@@ -204,6 +215,10 @@ impl Attempt {
             status.pid = Some(started.pid);
             status.started_us = Some(started.at_us);
             status.runner_pid = Some(started.runner_pid);
+            status.sandbox_enforced = Some(started.enforced.clone()).filter(|it| !it.is_empty());
+            if self.ended.is_none() {
+                status.warnings.clone_from(&started.warnings);
+            }
         }
         if let Some(previous) = &self.history.previous
             && let Some(restart) = previous.restart

@@ -1,70 +1,199 @@
-//! `no_network`: a filter under which only Unix and netlink sockets can be made.
+//! A filter on system calls: for `no_network`, and for what Landlock leaves open in a sandbox.
 //!
 //! Unlike a network namespace, it needs no privilege, and root cannot step out of it.
 
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub struct Forbidden {
+    /// Every socket but Unix and netlink ones.
+    pub network: bool,
+    /// With `network`: but for plain TCP, whose ports Landlock then judges.
+    pub spares_tcp: bool,
+    /// The kernel's keyrings, another process's limits, and typing into a terminal.
+    pub meddling: bool,
+    /// Emptying a file that is not opened for writing, which an old Landlock does not judge.
+    pub truncation: bool,
+}
+
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod filter {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    use libc::{
+        BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_int,
+        c_long, sock_filter,
+    };
+
+    use self::Test::{Is, IsNot, Masked};
+    use super::Forbidden;
+    use crate::sys::check;
 
     const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
     const X32_CALLS: u32 = 0x4000_0000;
+    const SOCKET_TYPE_BITS: c_int = 0xf;
+    /// Each call that opens a file, with the position of its flags.
+    const OPENS: &[(c_long, u32)] = &[
+        (libc::SYS_openat, 2),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_open, 1),
+    ];
+
+    const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+    const REFUSE: u32 = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
+    /// Programs take it for an older kernel, and do the same in another way.
+    const ABSENT: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
     const fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
         sock_filter { code: code as u16, jt, jf, k }
     }
 
     const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
+    const LOAD_CALL: sock_filter = step(LOAD, 0, 0, 0);
     /// Jumps count the steps to skip if true, and if false.
-    static PROGRAM: [sock_filter; 12] = [
-        step(LOAD, 4, 0, 0), // the calling convention
-        step(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, 9),
-        step(LOAD, 0, 0, 0), // the call's number
-        step(BPF_JMP | BPF_JGE, X32_CALLS, 7, 0),
-        // A ring can make sockets without calling `socket`.
-        step(BPF_JMP | BPF_JEQ, libc::SYS_io_uring_setup as u32, 6, 0),
-        step(BPF_JMP | BPF_JEQ, libc::SYS_socket as u32, 0, 4),
-        step(LOAD, 16, 0, 0), // the address family
-        step(BPF_JMP | BPF_JEQ, libc::AF_UNIX as u32, 2, 0),
-        step(BPF_JMP | BPF_JEQ, libc::AF_NETLINK as u32, 1, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EACCES as u32, 0, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
+    const OTHER_CONVENTIONS_ARE_ABSENT: [sock_filter; 5] = [
+        step(LOAD, 4, 0, 0),
+        step(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, 2),
+        LOAD_CALL,
+        step(BPF_JMP | BPF_JGE, X32_CALLS, 0, 1),
+        step(BPF_RET, ABSENT, 0, 0),
     ];
+
+    /// Of the low 32 bits of the argument at a position.
+    #[derive(Clone, Copy)]
+    enum Test {
+        Is(u32, c_int),
+        IsNot(u32, c_int),
+        Masked { position: u32, mask: c_int, value: c_int },
+    }
+
+    /// The first rule that matches a call decides it.
+    pub struct Filter(Vec<sock_filter>);
+
+    impl Filter {
+        pub fn new(forbidden: Forbidden) -> Self {
+            let mut filter = Self(OTHER_CONVENTIONS_ARE_ABSENT.to_vec());
+            if forbidden.network || forbidden.truncation {
+                // A ring makes sockets and opens files without the calls that are judged here.
+                filter.rule(libc::SYS_io_uring_setup, &[], ABSENT);
+            }
+            if forbidden.network {
+                filter.forbid_network(forbidden.spares_tcp);
+            }
+            if forbidden.meddling {
+                filter.forbid_meddling();
+            }
+            if forbidden.truncation {
+                filter.forbid_truncation();
+            }
+            filter.0.push(step(BPF_RET, ALLOW, 0, 0));
+            filter
+        }
+
+        fn forbid_network(&mut self, spares_tcp: bool) {
+            if spares_tcp {
+                let stream =
+                    Masked { position: 1, mask: SOCKET_TYPE_BITS, value: libc::SOCK_STREAM };
+                for family in [libc::AF_INET, libc::AF_INET6] {
+                    for protocol in [0, libc::IPPROTO_TCP] {
+                        let tests = [Is(0, family), stream, Is(2, protocol)];
+                        self.rule(libc::SYS_socket, &tests, ALLOW);
+                    }
+                }
+
+                // Fast Open connects without `connect`.
+                let sends =
+                    [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)];
+                for (call, position) in sends {
+                    let flag = libc::MSG_FASTOPEN;
+                    self.rule(call, &[Masked { position, mask: flag, value: flag }], REFUSE);
+                }
+            }
+            let is_remote = [IsNot(0, libc::AF_UNIX), IsNot(0, libc::AF_NETLINK)];
+            self.rule(libc::SYS_socket, &is_remote, REFUSE);
+        }
+
+        fn forbid_meddling(&mut self) {
+            for call in [libc::SYS_add_key, libc::SYS_request_key, libc::SYS_keyctl] {
+                self.rule(call, &[], ABSENT);
+            }
+            // A low limit on CPU time is as good as a signal.
+            self.rule(libc::SYS_prlimit64, &[IsNot(0, 0)], REFUSE);
+            self.rule(libc::SYS_ioctl, &[Is(1, libc::TIOCSTI as c_int)], REFUSE);
+        }
+
+        fn forbid_truncation(&mut self) {
+            self.rule(libc::SYS_truncate, &[], REFUSE);
+            // Its flags are behind a pointer.
+            self.rule(libc::SYS_openat2, &[], ABSENT);
+
+            const NEITHER_READ_NOR_WRITE: c_int = 3;
+            let mask = libc::O_TRUNC | NEITHER_READ_NOR_WRITE;
+            for &(call, position) in OPENS {
+                for access in [libc::O_RDONLY, NEITHER_READ_NOR_WRITE] {
+                    let value = libc::O_TRUNC | access;
+                    self.rule(call, &[Masked { position, mask, value }], REFUSE);
+                }
+            }
+        }
+
+        /// Laid down from its end, since each jump must know how much follows it.
+        fn rule(&mut self, call: c_long, tests: &[Test], verdict: u32) {
+            let mut reversed = vec![step(BPF_RET, verdict, 0, 0)];
+            for &test in tests.iter().rev() {
+                let (Is(position, value) | IsNot(position, value) | Masked { position, value, .. }) =
+                    test;
+                let rest = reversed.len() as u8;
+                let (if_equal, otherwise) =
+                    if let IsNot(..) = test { (rest, 0) } else { (0, rest) };
+                reversed.push(step(BPF_JMP | BPF_JEQ, value as u32, if_equal, otherwise));
+                if let Masked { mask, .. } = test {
+                    reversed.push(step(BPF_ALU | BPF_AND, mask as u32, 0, 0));
+                }
+                reversed.push(step(LOAD, 16 + 8 * position, 0, 0));
+            }
+            if !tests.is_empty() {
+                reversed.insert(0, LOAD_CALL);
+            }
+
+            self.0.push(step(BPF_JMP | BPF_JEQ, call as u32, 0, reversed.len() as u8));
+            self.0.extend(reversed.into_iter().rev());
+        }
+
+        /// Safe between `vfork` and `exec`: it allocates nothing.
+        pub fn install(&self) -> std::io::Result<()> {
+            let program =
+                libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
+            rustix::thread::set_no_new_privs(true)?;
+            // SAFETY: the kernel only reads the program, which outlives the call.
+            let result = unsafe {
+                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program)
+            };
+            check(result).map(drop)
+        }
+    }
 
     pub fn is_available() -> bool {
         // SAFETY: a null program installs nothing; EFAULT shows that filters exist.
         let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, 0) };
         result == -1 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
     }
-
-    /// Safe between `vfork` and `exec`: it allocates nothing.
-    pub fn forbid_network() -> std::io::Result<()> {
-        use crate::sys::check;
-        let program =
-            libc::sock_fprog { len: PROGRAM.len() as u16, filter: PROGRAM.as_ptr().cast_mut() };
-        // SAFETY: the kernel only reads the program, which outlives the call.
-        unsafe {
-            check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64))?;
-            check(libc::prctl(
-                libc::PR_SET_SECCOMP,
-                libc::SECCOMP_MODE_FILTER,
-                &raw const program,
-            ))?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 mod filter {
+    pub struct Filter;
+
+    impl Filter {
+        pub fn new(_: super::Forbidden) -> Self {
+            Self
+        }
+
+        pub fn install(&self) -> std::io::Result<()> {
+            Err(std::io::Error::from_raw_os_error(libc::ENOSYS))
+        }
+    }
+
     pub fn is_available() -> bool {
         false
     }
-
-    pub fn forbid_network() -> std::io::Result<()> {
-        Err(std::io::Error::from_raw_os_error(libc::ENOSYS))
-    }
 }
 
-#[cfg_attr(not(feature = "client"), allow(unused_imports))]
-pub use filter::{forbid_network, is_available};
+pub use filter::{Filter, is_available};

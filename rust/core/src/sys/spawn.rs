@@ -4,9 +4,10 @@ use std::ffi::{CStr, CString, c_char};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
+use super::check;
 use super::limits::SoftLimits;
+use super::restrictions::{self, Restrictions};
 use super::signal::Child;
-use super::{check, seccomp};
 
 pub struct Launch<'a> {
     /// From `directory`.
@@ -19,7 +20,8 @@ pub struct Launch<'a> {
     /// Further descriptors, each with the number above 2 that the program gets it by.
     pub passed: &'a [(RawFd, OwnedFd)],
     pub controlling_terminal: bool,
-    pub no_network: bool,
+    pub restrictions: Option<&'a Restrictions>,
+    pub max_file_bytes: Option<u64>,
     pub limits: &'a SoftLimits,
 }
 
@@ -175,13 +177,14 @@ fn prepare(prepared: &Prepared) -> io::Result<()> {
     if launch.controlling_terminal {
         rustix::process::ioctl_tiocsctty(launch.stdio[0])?;
     }
-    if launch.no_network {
-        seccomp::forbid_network()?;
+    if let Some(restrictions) = launch.restrictions {
+        restrictions.apply()?;
     }
     // After every use of our own descriptors, which these may replace.
     for (number, source) in &prepared.passed {
         // SAFETY: as above.
         check(unsafe { libc::dup2(source.as_raw_fd(), *number) })?;
     }
-    Ok(launch.limits.restore()?)
+    launch.limits.restore()?;
+    launch.max_file_bytes.map_or(Ok(()), restrictions::cap_file_size)
 }

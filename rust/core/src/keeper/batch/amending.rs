@@ -82,7 +82,8 @@ impl Round {
         self.summary.note_addition(&added);
         self.additions.insert(added.key.clone(), added);
 
-        let priorities = self.plan.priorities.range(first..).map(|(&task, &it)| (task, it)).collect();
+        let priorities =
+            self.plan.priorities.range(first..).map(|(&task, &it)| (task, it)).collect();
         let mut effects = self.step(Event::Added { count, edges, priorities });
         if close {
             effects.extend(self.step(Event::Close));
@@ -94,7 +95,10 @@ impl Round {
         self.plan.extend(lines, added.from, added.count)?;
         let edges = checked_edges(&self.plan, added.first, |task| {
             let (start, end) = self.plan.line(task);
-            plan::parse_task(&lines[(start - added.from) as usize..(end - added.from) as usize], task)
+            plan::parse_task(
+                &lines[(start - added.from) as usize..(end - added.from) as usize],
+                task,
+            )
         })?;
 
         self.plan_file.write_all_at(lines, added.from).doing("extend the plan")?;

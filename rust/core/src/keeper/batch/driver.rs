@@ -21,8 +21,8 @@ use crate::error::Context;
 use crate::keeper::runners::Runners;
 use crate::protocol::{Assignment, BatchContext, Opening, Report, ToRunner};
 use crate::store::address::KEEPER_SEAT;
-use crate::store::control::{Action, Message, Termination};
 use crate::store::change::{Answer, ChangeFile};
+use crate::store::control::{Action, Message, Termination};
 use crate::store::{running_limit, troubles};
 use crate::sys::channel::Channel;
 use crate::sys::poll::{self, Poll};
@@ -209,7 +209,9 @@ impl Keeper {
         let sweep = self.runners.next_sweep();
         let limit_check = self.limit_check.take();
         let mut must_reap = sweep.is_some();
-        for wake in poll.wait([sweep, until, self.timers.next(), limit_check].into_iter().flatten().min()) {
+        for wake in
+            poll.wait([sweep, until, self.timers.next(), limit_check].into_iter().flatten().min())
+        {
             match wake {
                 Wake::Owner => {
                     self.watching_owner = false;
@@ -382,7 +384,8 @@ impl Keeper {
     /// Puts tasks on the ring, for as long as they finish in quick succession.
     fn offer(&mut self) {
         let is_quick = self.reported[1].is_some_and(|at| at.elapsed() < NAP);
-        let can_all_hold = self.slots.last_key_value().is_none_or(|(&seat, _)| seat < HOLDING_SEATS);
+        let can_all_hold =
+            self.slots.last_key_value().is_none_or(|(&seat, _)| seat < HOLDING_SEATS);
         let may_offer = (can_all_hold || !self.counts_failures) && self.round.state.may_offer();
         if !(is_quick && may_offer && matches!(self.running_limit(), Ok(None))) {
             return self.withdraw_offers();
@@ -410,5 +413,4 @@ impl Keeper {
             }
         }
     }
-
 }

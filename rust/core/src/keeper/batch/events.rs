@@ -119,4 +119,3 @@ pub struct Attempt {
     /// Whether another attempt follows if this one fails and nobody has stopped it.
     pub may_retry: bool,
 }
-

@@ -51,7 +51,8 @@ pub fn warning(ledger: &Ledger, path: &Path, present: &BTreeSet<String>) -> Resu
         let words = spec.argv.iter().flatten().chain(&spec.command);
         let used = words.flat_map(|word| names_used(&word.0));
         if spec.clear_env != Some(true) {
-            lacking.extend(used.filter(|name| is_missing(name) && !is_given(name)).map(String::from));
+            lacking
+                .extend(used.filter(|name| is_missing(name) && !is_given(name)).map(String::from));
         }
     }
 

@@ -21,7 +21,7 @@ use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::{self, Header, Plan};
 use crate::store::record::{self, Event, Line, Tuning};
 use crate::store::roster::{Activity, Row};
-use crate::store::{index, run};
+use crate::store::{index, news, run, troubles};
 use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
 
@@ -74,7 +74,13 @@ fn load_checked(draft: &Path) -> Result<(Plan, Vec<(u32, u32)>)> {
     Ok((plan, edges))
 }
 
-fn create(home: &Home, opening: &Opening, draft: &Path, variables: BTreeSet<String>, take_seat: TakeSeat) -> Result<Opened> {
+fn create(
+    home: &Home,
+    opening: &Opening,
+    draft: &Path,
+    variables: BTreeSet<String>,
+    take_seat: TakeSeat,
+) -> Result<Opened> {
     let Opening { batch_id, place, key, .. } = opening;
     let directory = home.batch(batch_id);
     let (plan, edges) = load_checked(draft)?;
@@ -117,7 +123,11 @@ fn create(home: &Home, opening: &Opening, draft: &Path, variables: BTreeSet<Stri
     // A keeper that died here has left a first line, and a second would read as a retry.
     if_present(fs::remove_file(&unseen)).at("remove", &unseen)?;
     let mut ledger = Ledger::blank(batch_id, plan);
-    let first = record::Opened { tuning: opening.tuning.clone(), inherited: variables, ..Default::default() };
+    let first = record::Opened {
+        tuning: opening.tuning.clone(),
+        inherited: variables,
+        ..Default::default()
+    };
     let line = seat_round(&mut ledger, first, take_seat)?;
     let round = begin(home, ledger, &edges, &unseen, line)?;
     fs::rename(&unseen, directory.journal()).at("create", &directory.journal())?;
@@ -170,10 +180,13 @@ fn reopen(
     }
 
     let edges = ledger.plan.edges()?;
+    news::keep_round(home, batch_id, &ledger.summary).unwrap_or_else(|it| troubles::note(&it));
     let first = record::Opened { tuning: tuning.clone(), only, ..Default::default() };
     let line = seat_round(&mut ledger, first, take_seat)?;
+    let workspace = ledger.plan.header.place.workspace.clone();
     let warning = inherited::warning(&ledger, &directory.plan(), variables)?;
     let mut round = begin(home, ledger, &edges, &directory.journal(), line)?;
+    news::announce_retry(home, &workspace, batch_id).unwrap_or_else(|it| troubles::note(&it));
     if let Some(text) = warning {
         round.warn(text);
         // The round's driver meets any failure again.
@@ -215,8 +228,7 @@ fn begin(
         file::private().append(true).create(true).open(journal_path).at("open", journal_path)?;
     let (mut round, _) = Round::new(home, ledger, edges, journal, &BTreeMap::new())?;
 
-    record::append(&round.journal, &[line])
-        .at("write", journal_path)?;
+    record::append(&round.journal, &[line]).at("write", journal_path)?;
     // Not before the line, or it could speak of a round that never opens. Without it, readers
     // go by the journal.
     let _ = round.publish();

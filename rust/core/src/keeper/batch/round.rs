@@ -53,8 +53,17 @@ impl Round {
         file::reserve(&summary_file, 0, 4096).at("extend", &path)?;
 
         let unwritten = Vec::new();
-        let mut round =
-            Self { state, plan, plan_file, summary, journal, unwritten, additions, summary_file, directory };
+        let mut round = Self {
+            state,
+            plan,
+            plan_file,
+            summary,
+            journal,
+            unwritten,
+            additions,
+            summary_file,
+            directory,
+        };
         let effects = round.keep_records(effects);
         Ok((round, effects))
     }
@@ -95,7 +104,13 @@ impl Round {
             Record::Halted { tally, except, error, satisfied } => {
                 self.summary.note_halt(tally, satisfied);
                 let at_us = now_us();
-                self.note_of_batch(record::Event::Halted { at_us, tally, except, error, satisfied });
+                self.note_of_batch(record::Event::Halted {
+                    at_us,
+                    tally,
+                    except,
+                    error,
+                    satisfied,
+                });
             }
             Record::Warning(text) => self.warn(text),
         }

@@ -165,7 +165,8 @@ impl Scheduler {
     fn enqueue(&mut self, task: u32) {
         self.stages[task as usize] = Stage::Ranked;
         let rank = self.rank(task);
-        let queue = if self.unmet.contains_key(&task) { &mut self.blocked } else { &mut self.ready };
+        let queue =
+            if self.unmet.contains_key(&task) { &mut self.blocked } else { &mut self.ready };
         queue.insert(rank);
     }
 

@@ -1,8 +1,8 @@
 //! A model test: holders do whatever is drawn, and the driver dies at any byte of the journal.
 //! After each step the state must agree with a model, and with a reader of the journal.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::Write;
 
 use proptest::prelude::*;
@@ -79,7 +79,20 @@ impl World {
 
         let round = Self::load(&home, &edges, &BTreeMap::new()).0;
         let (held, told_to_stop, begun, offers, timers, holders, slots, adds) = Default::default();
-        Self { home, round, edges, held, told_to_stop, begun, offers, timers, holders, slots, holders_made: 0, adds }
+        Self {
+            home,
+            round,
+            edges,
+            held,
+            told_to_stop,
+            begun,
+            offers,
+            timers,
+            holders,
+            slots,
+            holders_made: 0,
+            adds,
+        }
     }
 
     fn opened(round: u32, open: bool, only: Option<BTreeSet<u32>>) -> Vec<u8> {
@@ -124,14 +137,16 @@ impl World {
     /// Up to three tasks, which may wait for any earlier one. One add in six has an unknown one.
     fn add(&mut self, pick: u32) {
         let (first, count, is_bad) = (self.round.plan.header.total, pick % 4, pick % 6 == 5);
-        let needs = |task: u32| (!(task + pick).is_multiple_of(3)).then(|| pick.checked_rem(task))?;
+        let needs =
+            |task: u32| (!(task + pick).is_multiple_of(3)).then(|| pick.checked_rem(task))?;
         let line = |task: u32| {
             let needed = if is_bad && task + 1 == first + count { Some(999) } else { needs(task) };
             let depends_on = Vec::from_iter(needed.map(|needed| needed.to_string()));
             let priority = (task * pick % 5) as i32 / 2 - 1;
             serde_json::json!({"argv": ["true"], "depends_on": depends_on, "priority": priority})
         };
-        let lines: String = (first..first + count).map(|task| format!("{}\n", line(task))).collect();
+        let lines: String =
+            (first..first + count).map(|task| format!("{}\n", line(task))).collect();
         let key = format!("{first} {pick} {}", self.adds.len());
         let addition = Some(Addition { count, key, ..Addition::default() });
         let change = Change { addition, close: pick == 7, ..Change::default() };
@@ -203,10 +218,13 @@ impl World {
     }
 
     fn has_reached_a_maximum(ledger: &Ledger) -> bool {
-        let (options, now, before) = (&ledger.plan.header.options, ledger.summary.counts, ledger.carried);
+        let (options, now, before) =
+            (&ledger.plan.header.options, ledger.summary.counts, ledger.carried);
         let failures = now.failed + now.lost - before.failed - before.lost;
-        let is_enough = |most| now.succeeded >= most + before.succeeded * u32::from(before.succeeded >= most);
-        options.max_failures.is_some_and(|most| failures >= most) || options.max_successes.is_some_and(is_enough)
+        let is_enough =
+            |most| now.succeeded >= most + before.succeeded * u32::from(before.succeeded >= most);
+        options.max_failures.is_some_and(|most| failures >= most)
+            || options.max_successes.is_some_and(is_enough)
     }
 
     fn fire(&mut self, timer: Timer) {
@@ -239,9 +257,12 @@ impl World {
                     assert_eq!(self.round.plan.header.total, total);
                 }
             }
-            (Move::Close, _) => _ = self.amend(&Change { close: true, ..Change::default() }, b"").unwrap(),
+            (Move::Close, _) => {
+                _ = self.amend(&Change { close: true, ..Change::default() }, b"").unwrap()
+            }
             (Move::SetConcurrency, _) => {
-                self.amend(&Change { concurrency: Some(pick % 6), ..Change::default() }, b"").unwrap();
+                self.amend(&Change { concurrency: Some(pick % 6), ..Change::default() }, b"")
+                    .unwrap();
             }
             (Move::SetPriority, _) => {
                 let task = pick % self.round.plan.header.total;
@@ -365,17 +386,25 @@ impl World {
         for &(dependency, task) in &self.edges {
             let let_down = tally(dependency).is_final() && tally(dependency) != Tally::Succeeded;
             let is_carried = ledger.finish_order[..ledger.carried_over].contains(&task);
-            assert!(!let_down || is_carried || matches!(tally(task), Tally::Skipped | Tally::Stopped));
+            assert!(
+                !let_down || is_carried || matches!(tally(task), Tally::Skipped | Tally::Stopped)
+            );
         }
 
         let counts = ledger.summary.counts;
-        let ended = counts.succeeded + counts.failed + counts.stopped + counts.skipped + counts.lost;
+        let ended =
+            counts.succeeded + counts.failed + counts.stopped + counts.skipped + counts.lost;
         assert_eq!(ended + counts.unfinished(), ledger.plan.header.total);
         assert_eq!(ledger.additions.len(), self.adds.len());
         for (added, (_, lines, _)) in ledger.additions.iter().zip(&self.adds) {
-            let read = |(start, end)| file::read_range(&self.round.plan_file, start, (end - start) as usize);
+            let read = |(start, end)| {
+                file::read_range(&self.round.plan_file, start, (end - start) as usize)
+            };
             let tasks = added.first..added.first + added.count;
-            assert_eq!(&Vec::from_iter(tasks.flat_map(|task| read(ledger.plan.line(task)).unwrap())), lines);
+            assert_eq!(
+                &Vec::from_iter(tasks.flat_map(|task| read(ledger.plan.line(task)).unwrap())),
+                lines
+            );
         }
         let is_waiting = ledger.summary.controls.open && ledger.halted_as.is_none();
         assert_eq!(self.round.state.is_over(), counts.unfinished() == 0 && !is_waiting);
@@ -433,10 +462,19 @@ fn options() -> impl Strategy<Value = BatchOptions> {
         let (retries, retry_lost, retry_delay_s) = retrying;
         let (max_failures, max_successes, halt) = halting;
         let (open, start_delay_s, pool) = starting;
-        let pool = BTreeMap::from_iter(pool.map(|size| ("GPU".into(), vec![OsText::default(); size])));
+        let pool =
+            BTreeMap::from_iter(pool.map(|size| ("GPU".into(), vec![OsText::default(); size])));
         BatchOptions {
             concurrency: Some(8),
-            retries, retry_lost, retry_delay_s, max_failures, max_successes, halt, open, start_delay_s, pool,
+            retries,
+            retry_lost,
+            retry_delay_s,
+            max_failures,
+            max_successes,
+            halt,
+            open,
+            start_delay_s,
+            pool,
             ..BatchOptions::default()
         }
     })

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use super::Finding;
 use crate::os_text::OsText;
-use crate::protocol::RunnerArgs;
 use crate::runner::context::RunnerContext;
 use crate::runner::tree::{Remains, Tree};
 use crate::runner::{Work, program, session, streams};
@@ -45,7 +44,10 @@ impl CommandProbe {
         let (cancelled, cancel) = fifo::pipe()?;
         let (report, reporter) = streams::output_pipe()?;
         let reporter = File::from(reporter);
-        sibling::spawn(&[cancelled.as_fd(), reporter.as_fd()], || {
+        let mut kept = vec![cancelled.as_fd(), reporter.as_fd()];
+        let ruleset = runner.confinement.as_ref().and_then(|it| it.restrictions.ruleset.as_ref());
+        kept.extend(ruleset.map(AsFd::as_fd));
+        sibling::spawn(&kept, || {
             let spec = RunSpec {
                 argv: None,
                 command: Some(command.clone()),
@@ -53,7 +55,7 @@ impl CommandProbe {
                 ..work.spec.clone()
             };
             let environment = session::environment(&runner.home, &spec, work.environment);
-            let finding = run(&spec, &environment, &runner.args, &cancelled)
+            let finding = run(&spec, &environment, runner, &cancelled)
                 .unwrap_or_else(|cause| Err(format!("could not be run: {cause}")));
             // Nobody listens if the runner has died.
             let _ = (&reporter).write_all(finding.err().as_deref().unwrap_or(PASSED).as_bytes());
@@ -102,17 +104,17 @@ enum Wake {
 fn run(
     spec: &RunSpec,
     environment: &[u8],
-    args: &RunnerArgs,
+    runner: &RunnerContext,
     cancelled: &OwnedFd,
 ) -> io::Result<Finding> {
-    let (inbox, whole_tree) = (Inbox::install()?, args.keeper_args.whole_tree);
+    let (inbox, whole_tree) = (Inbox::install()?, runner.args.keeper_args.whole_tree);
     if whole_tree {
         daemon::adopt_orphans()?;
     }
     let null = File::open("/dev/null")?;
     let (output, far_end) = streams::output_pipe()?;
     let stdio = [null.as_fd(), far_end.as_fd(), far_end.as_fd()];
-    let (leader, pidfd) = match program::start(spec, environment, stdio, &[], args) {
+    let (leader, pidfd) = match program::start(spec, environment, stdio, &[], runner) {
         Ok(started) => started,
         Err(failure) => {
             let reason = program::explain(failure, spec).error.unwrap_or_default();

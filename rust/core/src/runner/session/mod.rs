@@ -139,6 +139,9 @@ impl Session {
             if (has_moved || state.cwd.is_none()) && !last.directory.is_empty() {
                 state.cwd = Some(OsText(last.directory.to_vec()));
             }
+            if self.spec.is_sandboxed() && (self.spec.start_in.is_none() || state.root.is_none()) {
+                state.root = self.spec.cwd.clone();
+            }
             for name in changed {
                 state.set(name, after.get(name).map(Vec::as_slice), inherited);
             }

@@ -13,6 +13,9 @@ use crate::sys::file::{self, Exclusive};
 #[serde(default)]
 pub struct State {
     pub cwd: Option<OsText>,
+    /// For sandboxed commands: the `cwd` beneath which they may write, wherever they have moved to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root: Option<OsText>,
     /// `NAME=value`, or just `NAME` for an inherited variable that was unset.
     env: Vec<OsText>,
 }

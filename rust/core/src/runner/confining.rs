@@ -1,0 +1,99 @@
+//! A run's confinement, from before its program starts until its tree is empty.
+
+use std::os::fd::{OwnedFd, RawFd};
+
+use rustix::fs::FileType;
+
+use super::Work;
+use super::context::RunnerContext;
+use crate::sandbox::Confinement;
+use crate::spec::RunSpec;
+use crate::status::{Outcome, Tally};
+use crate::store::output::{self, Stored};
+use crate::store::record::Ended;
+
+const LAST_OUTPUT_BYTES: u64 = 8192;
+/// In lower case: `EACCES` and `EPERM`, as C, Node and Python's tools word them.
+const REFUSALS: [&str; 5] =
+    ["permission denied", "operation not permitted", "eacces", "eperm", "permissionerror"];
+
+/// Leaves in the runner what this work is to be started under, or says why it cannot be started.
+pub fn prepare(runner: &mut RunnerContext, work: &Work) -> Result<(), String> {
+    let spec = work.spec;
+    if !runner.confinement.as_ref().is_some_and(|kept| kept.fits(spec)) {
+        runner.confinement = None;
+    }
+    if runner.confinement.is_none() && spec.is_confined() {
+        let made = Confinement::new(spec, work.environment, &runner.home);
+        runner.confinement = Some(made.map_err(|why| format!("cannot set up the sandbox: {why}"))?);
+    }
+    Ok(())
+}
+
+/// An open file or socket is beyond Landlock's reach, and a caller may not know that it holds one.
+/// Pipes are what `<(...)` and make's job server give.
+pub fn may_inherit(spec: &RunSpec, (_, descriptor): &(RawFd, OwnedFd)) -> bool {
+    let is_pipe = |found: rustix::fs::Stat| FileType::from_raw_mode(found.st_mode).is_fifo();
+    !spec.is_sandboxed() || rustix::fs::fstat(descriptor).is_ok_and(is_pipe)
+}
+
+/// What is known as the program starts.
+pub fn warnings(runner: &RunnerContext, work: &Work) -> Vec<String> {
+    let Some(confinement) = &runner.confinement else { return Vec::new() };
+    let mut warnings = confinement.warnings.clone();
+    if let Some(number) = work.attachments.withheld.first() {
+        warnings.push(format!("Descriptor {number} was closed: a sandbox inherits only pipes."));
+    }
+    warnings
+}
+
+/// Adds to an ending what the confinement explains of it. Unless leftovers go on, the temporary
+/// directory is then gone, or else empty and kept for the batch's next task.
+pub fn conclude(runner: &mut RunnerContext, work: &Work, ended: &mut Ended) {
+    if ended.tally() == Tally::Failed {
+        explain_failure(runner, work, ended);
+    }
+    let Some(confinement) = &runner.confinement else { return };
+    if ended.usage.is_some() {
+        ended.warnings.extend(warnings(runner, work));
+    }
+
+    let serves_again = work.row.address.task.is_some() && ended.tree_clean;
+    if ended.leftovers_run_id.is_none() && !(serves_again && confinement.is_unused()) {
+        runner.confinement = None;
+    }
+}
+
+fn explain_failure(runner: &RunnerContext, work: &Work, ended: &mut Ended) {
+    if let Some(limit) = work.spec.max_file_mb {
+        let reason = format!("max_file_mb: a file reached the limit of {limit} MiB");
+        if ended.error.is_none() && ended.signal.as_deref() == Some("SIGXFSZ") {
+            ended.outcome = Outcome::Limit;
+            ended.error = Some(reason);
+        } else if ended.exit_code == Some(128 + libc::SIGXFSZ)
+            || has_printed(runner, work, ended, &["file too large", "file size limit"])
+        {
+            ended.warnings.push(format!("A guess at why it failed, from {reason}."));
+        }
+    }
+
+    if work.spec.is_sandboxed()
+        && (ended.errno == Some(libc::EACCES) || has_printed(runner, work, ended, &REFUSALS))
+    {
+        ended.warnings.extend(runner.confinement.as_ref().and_then(Confinement::guess_at_refusal));
+    }
+}
+
+fn has_printed(runner: &RunnerContext, work: &Work, ended: &Ended, phrases: &[&str]) -> bool {
+    let Some(usage) = &ended.usage else { return false };
+    (0..2).filter(|&stream| usage.kept[stream] > 0).any(|stream| {
+        let address = &work.row.address;
+        let path = output::stream_path(&runner.home, address, &runner.seat, stream);
+        let stored = Stored::open(&path, work.outputs[stream].base, address).unwrap_or_default();
+        let (from, mut tail) = (stored.end().saturating_sub(LAST_OUTPUT_BYTES), Vec::new());
+        let _ = stored.read(from, LAST_OUTPUT_BYTES as usize, &mut tail);
+
+        let text = String::from_utf8_lossy(&tail).to_lowercase();
+        phrases.iter().any(|phrase| text.contains(phrase))
+    })
+}

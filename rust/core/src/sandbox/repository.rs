@@ -1,0 +1,75 @@
+//! The git directory of the repository that a run starts in.
+//!
+//! An earlier run may have written the `.git` file, so where it points is believed only if that
+//! place, which the run could not write, says the same.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+
+use super::links::Resolved;
+use crate::sys::landlock;
+
+const LONGEST_POINTER: u64 = 8192;
+
+pub enum GitDirectory {
+    None,
+    At(PathBuf),
+    /// This `.git` points to a place that does not point back.
+    Unconfirmed(PathBuf),
+}
+
+/// A repository of a whole home directory is no project's, so the search ends below `homes`.
+pub fn find(cwd: &Path, homes: &[PathBuf]) -> GitDirectory {
+    let tops = cwd.ancestors().take_while(|top| !homes.iter().any(|home| home.starts_with(top)));
+    for top in tops {
+        let marker = top.join(".git");
+        match marker.symlink_metadata() {
+            Err(_) => {}
+            Ok(found) if found.is_dir() => return GitDirectory::At(marker),
+            Ok(_) => {
+                let confirmed = confirm(top, &marker, homes);
+                return confirmed.map_or(GitDirectory::Unconfirmed(marker), GitDirectory::At);
+            }
+        }
+    }
+    GitDirectory::None
+}
+
+fn confirm(top: &Path, marker: &Path, homes: &[PathBuf]) -> Option<PathBuf> {
+    let own = follow(marker, b"gitdir: ")?;
+    if own.starts_with(top) {
+        return Some(own);
+    }
+
+    // A linked worktree's is `COMMON/worktrees/NAME`, and its objects and branches are in `COMMON`.
+    let (worktrees, common) = (own.parent()?, own.parent()?.parent()?);
+    if worktrees.ends_with("worktrees")
+        && follow(&own.join("gitdir"), b"").is_some_and(|back| back == marker)
+        && common.join("HEAD").is_file()
+        && common.join("objects").is_dir()
+    {
+        return Some(common.to_owned());
+    }
+
+    // A submodule's is inside that of the repository around it.
+    match find(top.parent()?, homes) {
+        GitDirectory::At(outer) if own.starts_with(&outer) && own != outer => Some(own),
+        _ => None,
+    }
+}
+
+/// The real path that a file of one line names.
+fn follow(pointer: &Path, prefix: &[u8]) -> Option<PathBuf> {
+    let file = File::from(landlock::open_exactly(pointer, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?);
+    file.metadata().ok().filter(|found| found.is_file())?;
+    let mut text = Vec::new();
+    file.take(LONGEST_POINTER).read_to_end(&mut text).ok()?;
+
+    let named = OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii_end());
+    Some(Resolved::new(&pointer.parent()?.join(named)).real)
+}

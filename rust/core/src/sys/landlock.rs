@@ -1,0 +1,191 @@
+//! Landlock rulesets: built in the runner, and applied by its child to itself alone.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// A kernel's version of Landlock. 0 is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Abi(pub u8);
+
+impl Abi {
+    pub const FILES: Self = Self(1);
+    /// Before it, no file can be moved or linked to another directory.
+    pub const MOVES: Self = Self(2);
+    pub const TRUNCATION: Self = Self(3);
+    pub const TCP: Self = Self(4);
+    pub const SIGNALS: Self = Self(6);
+    /// Also the newest that we use, so that a later kernel refuses nothing that we have not tried.
+    pub const UNIX_SOCKETS: Self = Self(9);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grant {
+    Read,
+    Write,
+}
+
+pub struct Ruleset(OwnedFd);
+
+impl AsFd for Ruleset {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::os::fd::AsRawFd;
+
+    use landlock::{
+        ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, NetPort, PathBeneath,
+        RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
+    };
+    use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+    use rustix::thread::{CapabilitySet, CapabilitySets};
+
+    use super::*;
+    use crate::sys::check;
+
+    /// Names a file and gives no access to it. Opening a device or a FIFO so has no effect.
+    pub const HANDLE: OFlags = OFlags::PATH;
+
+    pub fn kernel_abi() -> Abi {
+        const VERSION: u32 = 1;
+        // SAFETY: with this flag the call takes no pointer and makes nothing.
+        let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, VERSION) };
+        Abi(version.clamp(0, Abi::UNIX_SOCKETS.0.into()) as u8)
+    }
+
+    /// Fails with `ELOOP` if any part of the path is a link.
+    pub fn open_exactly(path: &std::path::Path, flags: OFlags) -> io::Result<OwnedFd> {
+        let flags = flags | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    }
+
+    /// For good: with no new privileges, not even root's next `exec` brings one back.
+    /// Safe between `vfork` and `exec`: it allocates nothing.
+    pub fn drop_capabilities() -> io::Result<()> {
+        let none = CapabilitySet::empty();
+        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        Ok(rustix::thread::set_capabilities(None, sets)?)
+    }
+
+    impl Ruleset {
+        /// Safe between `vfork` and `exec`: it allocates nothing.
+        pub fn restrict_self(&self) -> io::Result<()> {
+            rustix::thread::set_no_new_privs(true)?;
+            // SAFETY: it takes a descriptor and no pointer.
+            let result =
+                unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.0.as_raw_fd(), 0) };
+            check(result as i32).map(drop)
+        }
+    }
+
+    pub struct Rules {
+        created: RulesetCreated,
+        abi: ABI,
+    }
+
+    /// Listing is left open, or else the parents of a hidden path could not be listed. Executing a
+    /// file needs the right to read it.
+    fn handled(abi: ABI) -> BitFlags<AccessFs> {
+        AccessFs::from_write(abi) | AccessFs::ReadFile
+    }
+
+    impl Rules {
+        /// Anything asked for that the kernel lacks is an error.
+        pub fn new(abi: Abi, files: bool, ports: Option<&[u16]>) -> io::Result<Self> {
+            let (has_scopes, abi) = (abi >= Abi::SIGNALS, ABI::from(i32::from(abi.0)));
+            let tcp = AccessNet::BindTcp | AccessNet::ConnectTcp;
+            let create = || -> Result<RulesetCreated, RulesetError> {
+                let strict = CompatLevel::HardRequirement;
+                let mut ruleset = landlock::Ruleset::default().set_compatibility(strict);
+                if files {
+                    ruleset = ruleset.handle_access(handled(abi))?;
+                }
+                if files && has_scopes {
+                    ruleset = ruleset.scope(Scope::from_all(abi))?;
+                }
+                if ports.is_some() {
+                    ruleset = ruleset.handle_access(tcp)?;
+                }
+
+                let mut created = ruleset.create()?;
+                for &port in ports.unwrap_or_default() {
+                    created = created.add_rule(NetPort::new(port, tcp))?;
+                }
+                Ok(created)
+            };
+            Ok(Self { created: create().map_err(io::Error::other)?, abi })
+        }
+
+        pub fn allow(&mut self, at: BorrowedFd, is_dir: bool, grant: Grant) -> io::Result<()> {
+            let access = match grant {
+                Grant::Read => AccessFs::ReadFile.into(),
+                Grant::Write if is_dir => {
+                    handled(self.abi) & !(AccessFs::MakeBlock | AccessFs::MakeChar)
+                }
+                Grant::Write => handled(self.abi) & AccessFs::from_file(self.abi),
+            };
+            let added = (&mut self.created).add_rule(PathBeneath::new(at, access));
+            added.map(drop).map_err(io::Error::other)
+        }
+
+        pub fn finish(self) -> io::Result<Ruleset> {
+            let descriptor: Option<OwnedFd> = self.created.into();
+            descriptor.map(Ruleset).ok_or_else(|| io::ErrorKind::Unsupported.into())
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod elsewhere {
+    use rustix::fs::OFlags;
+
+    use super::*;
+
+    pub const HANDLE: OFlags = OFlags::RDONLY;
+
+    fn unsupported<T>() -> io::Result<T> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn kernel_abi() -> Abi {
+        Abi(0)
+    }
+
+    pub fn open_exactly(_: &std::path::Path, _: OFlags) -> io::Result<OwnedFd> {
+        unsupported()
+    }
+
+    pub fn drop_capabilities() -> io::Result<()> {
+        unsupported()
+    }
+
+    impl Ruleset {
+        pub fn restrict_self(&self) -> io::Result<()> {
+            unsupported()
+        }
+    }
+
+    pub enum Rules {}
+
+    impl Rules {
+        pub fn new(_: Abi, _: bool, _: Option<&[u16]>) -> io::Result<Self> {
+            unsupported()
+        }
+
+        pub fn allow(&mut self, _: BorrowedFd, _: bool, _: Grant) -> io::Result<()> {
+            match *self {}
+        }
+
+        pub fn finish(self) -> io::Result<Ruleset> {
+            match self {}
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub use elsewhere::*;
+#[cfg(target_os = "linux")]
+pub use linux::*;
