@@ -39,12 +39,14 @@ def add(service: Service, ref: Ref, tasks: Iterable[_requests.Task], given: Give
     else:
         specs = yield from blocking(lambda: _requests.check_tasks(tasks, placement))
 
-    request: wire.Add = {
-        "id": ref.id,
-        "key": checked.get("idempotency_key"),
-        "tasks": specs,
-        "close": checked.get("close", False),
-    }
+    key, close = checked.get("idempotency_key"), checked.get("close", False)
+    return (yield from add_checked(service, ref, specs, key=key, close=close))
+
+
+def add_checked(
+    service: Service, ref: Ref, specs: list[wire.Spec], *, key: str | None = None, close: bool
+) -> Op[Added]:
+    request: wire.Add = {"id": ref.id, "key": key, "tasks": specs, "close": close}
     reply, target = yield from service._on(ref, operations.ADD, request)
     names = [spec.get("name") or str(index) for index, spec in enumerate(specs, reply["first"])]
     status = expect(BatchStatus, status_from_wire(reply["status"], target))

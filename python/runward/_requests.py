@@ -171,7 +171,7 @@ def take_placement(checked: dict[str, Any]) -> Placement:
     return take("workspace", None), take("target", None), take("idempotency_key", None)
 
 
-def _too_many_tasks() -> LimitExceededError:
+def too_many_tasks() -> LimitExceededError:
     return LimitExceededError(f"a batch has at most {_native.MAX_TASKS:,} tasks", "Split it.")
 
 
@@ -179,7 +179,7 @@ def within_task_limit(items: Iterable[T]) -> list[T]:
     """All the items, each of which makes a task. They may be endless."""
     taken = list(itertools.islice(items, _native.MAX_TASKS + 1))
     if len(taken) > _native.MAX_TASKS:
-        raise _too_many_tasks()
+        raise too_many_tasks()
     return taken
 
 
@@ -188,12 +188,12 @@ def check_tasks(tasks: Iterable[Task], placement: Mapping[str, object]) -> list[
     if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
         raise InvalidArgumentError("tasks must be a list", "Each is an argv list or a mapping.")
     if isinstance(tasks, Sequence) and len(tasks) > _native.MAX_TASKS:
-        raise _too_many_tasks()
+        raise too_many_tasks()
     argv = _fields.PROGRAM["argv"]
     checked: list[wire.Spec] = []
     for index, task in enumerate(tasks):
         if index == _native.MAX_TASKS:
-            raise _too_many_tasks()
+            raise too_many_tasks()
         try:
             if type(task) is list or not isinstance(task, Mapping):
                 checked.append({"argv": argv.check(task)})

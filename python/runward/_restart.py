@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from runward import _wire as wire
 
 
-def restart(service: Service, ref: Ref, given: Given, *, detach: bool = False) -> Op[Status]:
-    """With `detach`, a new run does not end with this process, whatever the old one's lifetime."""
+def restart(
+    service: Service, ref: Ref, given: Given, changes: wire.Spec | None = None
+) -> Op[Status]:
+    """`changes` are checked fields, for the new run that a finished one is started as."""
     grace_s = _fields.check_all(_fields.RESTART, given).get("grace_s")
     request: wire.Restart = {
         "id": ref.id,
@@ -25,10 +27,8 @@ def restart(service: Service, ref: Ref, given: Given, *, detach: bool = False) -
     if "spec" not in reply:
         return Status._from_wire(reply["status"], target=target)
 
-    if detach:
-        reply["spec"].pop("lifetime", None)
     # It is a start like any other, so that the policy judges it as one.
-    start: wire.Start = {"id": _requests.new_id("r"), "spec": reply["spec"]}
+    start: wire.Start = {"id": _requests.new_id("r"), "spec": {**reply["spec"], **(changes or {})}}
     home = service.within(reply["status"]["workspace"])
     started = yield from home.dispatch(service._target(target), operations.START, start)
     return Status._from_wire(started["status"], target=target)

@@ -30,7 +30,7 @@ def _check_needs(spec: Mapping[str, object]) -> None:
 def resolve_paths(spec: wire.Spec, cwd: str) -> wire.Spec:
     """With `writable` as real paths and `hidden` as absolute ones. `cwd` must be real.
 
-    That is done once. From then on a link in them is refused, so what was judged is what is granted.
+    That is done once. From then on a link in them is refused, so what was judged is granted.
     """
     if spec.get("exact_paths"):
         return spec

@@ -43,6 +43,7 @@ from runward._results import (
 )
 from runward._routing import Ref as Ref
 from runward._routing import Router
+from runward._task_file import TaskFile
 from runward.targets import operations
 from runward.targets.base import Target
 
@@ -165,18 +166,23 @@ class Service(Router):
         defaults = check_all(_fields.BATCH, fields)
         workspace, target_name, key = _requests.take_placement(defaults)
         service, target = self.within(workspace), self._target(target_name)
-        options: Any = {
-            name: defaults.pop(name) for name in _fields.BATCH_OPTIONS if name in defaults
-        }
+        own = {name: defaults.pop(name) for name in _fields.BATCH_OPTIONS if name in defaults}
+        options: Any = {**own, "defaults": defaults}
         placement = {"workspace": service.scope["workspace"], "target": target.name}
         request: wire.StartBatch = {
             "id": _requests.new_id("b"),
             "key": key,
-            "options": {**options, "defaults": defaults},
-            "tasks": (yield from blocking(lambda: _requests.check_tasks(tasks, placement))),
+            "options": options,
+            "tasks": [],
             "spool": spool,
             "lifetime": lifetime,
         }
+        if not isinstance(tasks, TaskFile):
+            request["tasks"] = yield from blocking(lambda: _requests.check_tasks(tasks, placement))
+        elif tasks.is_self_contained and target.kind == "local":
+            request["task_file"] = tasks.fileno()
+        else:
+            request["tasks"] = list(tasks)
         return service, target, request
 
     def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:

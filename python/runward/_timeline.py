@@ -23,7 +23,7 @@ _TASK_START_S = 0.2
 #: A task's next attempt counts its bytes from nothing, so a wait for more could miss it.
 _NEXT_ATTEMPT_S = 1.0
 #: With more running tasks than this, looking at intervals costs less than waiting on each.
-_MOST_AWAITED_TASKS = 32
+MOST_AWAITED_TASKS = 32
 
 
 class Line(NamedTuple):
@@ -119,9 +119,10 @@ def merge(readers: Iterable[RunLines], *, hold_open: bool) -> Iterator[Line]:
 class BatchTasks:
     """Finds the tasks of a batch that have printed, running ones too."""
 
-    def __init__(self, service: Service, status: BatchStatus) -> None:
+    def __init__(self, service: Service, status: BatchStatus, start: int | None = 0) -> None:
+        """A `start` of None leaves out those that succeeded before a retry."""
         self._service, self.status = service, status
-        self._finished = 0
+        self._finished = start
         self.running = 0
 
     def changed(self) -> Iterator[Status]:
@@ -131,7 +132,9 @@ class BatchTasks:
         yield from running
         yield from self._pages(self._finished, _ENDED, as_finished=True)
 
-    def _pages(self, start: int, tallies: Sequence[str], *, as_finished: bool) -> Iterator[Status]:
+    def _pages(
+        self, start: int | None, tallies: Sequence[str], *, as_finished: bool
+    ) -> Iterator[Status]:
         more = True
         while more:
             page = run_blocking(
@@ -150,8 +153,9 @@ class BatchTasks:
 
     def await_more(self) -> Op[object]:
         batch = self.status
-        may_start_more = self.running < min(batch.concurrency, batch.queued + batch.running)
-        is_polled = may_start_more or self.running > _MOST_AWAITED_TASKS
+        could_run = batch.concurrency if batch.open else batch.queued + batch.running
+        may_start_more = self.running < min(batch.concurrency, could_run) or not batch.concurrency
+        is_polled = may_start_more or self.running > MOST_AWAITED_TASKS
         finished = batch.total - batch.queued - batch.running
         wait_s = _TASK_START_S if is_polled else None
         return self._service.wait_for_progress(Ref.of(batch), finished, wait_s)
@@ -203,7 +207,7 @@ class Timeline:
 
     def waits(self) -> list[Op[object]]:
         """Once any of these ends, there may be more to read."""
-        tasks = list(self._tasks.values()) if len(self._tasks) <= _MOST_AWAITED_TASKS else []
+        tasks = list(self._tasks.values()) if len(self._tasks) <= MOST_AWAITED_TASKS else []
         readers = [each.await_more() for each in (*self._runs.values(), *tasks)]
         return readers + [batch.await_more() for batch in self._batches]
 

@@ -177,6 +177,8 @@ class Retry(Round, total=False):
 class StartBatch(Round):
     options: BatchOptions
     tasks: list[Spec]
+    #: In place of `tasks`, for this machine alone: a descriptor of their JSON, one on each line.
+    task_file: NotRequired[int]
 
 
 class Add(About):

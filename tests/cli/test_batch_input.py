@@ -7,14 +7,6 @@ import subprocess
 import pytest
 
 
-@pytest.mark.parametrize("mark", ["::::", ":::+", "::::+"])
-def test_lists_that_only_gnu_parallel_has_are_refused(cli, mark):
-    for words in (["--", "echo", ":::", "a"], ["-c", "echo"]):
-        done = cli("batch", *words, mark, "b", code=125)
-        assert f"{mark} is not supported" in done.stderr
-        assert done.stdout == ""
-
-
 def test_a_place_in_an_option_is_said_to_be_left_as_text(cli):
     done = cli("batch", "-e", "GPU={}", "-c", "echo $GPU", ":::", "a")
     assert done.stdout == "{} a\n"

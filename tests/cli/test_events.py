@@ -153,7 +153,7 @@ def test_a_kernel_without_bells_misses_none(cli, sup, monkeypatch):
 
 def test_without_follow_it_prints_the_past_for_people(cli, sup):
     assert cli("events").stdout == ""
-    failed = sup.run("printf 'no \\033[2Jdisk\\n'; exit 3", shell=True, name="job")
+    failed = sup.run("printf 'no \\033[31mdisk\\n'; exit 3", shell=True, name="job")
     with runward.Supervisor(workspace="other") as other:
         other.run(["true"])
 

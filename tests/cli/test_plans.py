@@ -357,7 +357,7 @@ def test_a_json_task_may_be_written_as_flags_are(plan):
 
 @pytest.mark.parametrize(
     "word",
-    ["{%}", "{..}", "{/..}", "{+/}", "{##}", "{-1}", "{1..}", "{= s/a/b/ =}", "{2}", "{nmae}"],
+    ["{..}", "{/..}", "{+/}", "{##}", "{-1}", "{1..}", "{= s/a/b/ =}", "{2}", "{nmae}"],
 )
 def test_what_looks_like_a_place_and_is_none_gets_a_word(plan, capsys, word):
     assert plan("v\n", "x", f"-{word}", "{}") == [["x", f"-{word}", "v"]]

@@ -1,4 +1,4 @@
-"""Makes files, sockets and another run, and has `attempts.py` try them in a sandbox and out of one."""
+"""A host that makes the attempts in a sandbox and then outside it, and prints both reports."""
 
 import json
 import os

@@ -26,10 +26,10 @@ def git(directory, *words):
         ({"writable": ["~/.ssh/id_ed25519"]}, "is inside a credential store"),
         ({"writable": [".."]}, "holds a credential store"),
         ({"hidden": [".env"]}, "holds a hidden path"),
-        ({"writable": ["@cache"]}, "does not know '@cache'"),
-        ({"hidden": ["@caches"]}, "does not know"),
+        ({"writable": ["@cache"]}, "or @caches, not '@cache'"),
+        ({"hidden": ["@caches"]}, "a list of paths"),
         ({"writable": "build"}, "must be a list"),
-        ({"hidden": [""]}, "paths of 1 to"),
+        ({"hidden": [""]}, "a list of paths"),
         ({"sandbox": None, "writable": ["/"]}, "writable needs sandbox"),
         ({"sandbox": None, "hidden": ["/etc"]}, "hidden needs sandbox"),
         ({"allow_ports": [80]}, "allow_ports needs no_network"),
@@ -172,7 +172,7 @@ def test_an_env_file_is_read_only_if_the_run_could(sup, confined, user, project,
         lambda: sup.start_batch([{"argv": ["env"], "sandbox": True}], **fields),
         lambda: sup.start_batch([{"argv": ["env"], **fields}], cwd=project, sandbox=True),
     ):
-        with pytest.raises(runward.InvalidArgumentError, match="env_file.*Permission denied"):
+        with pytest.raises(runward.InvalidArgumentError, match=r"env_file.*Permission denied"):
             start()
 
 

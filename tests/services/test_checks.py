@@ -51,9 +51,11 @@ def test_an_automatic_port_stays_with_its_workspace_and_name(service):
 @pytest.mark.parametrize("host", ["127.0.0.1", IPV6])
 def test_a_port_that_is_held_is_a_conflict_that_names_the_holder(service, sup, host):
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as stranger:
-        with pytest.raises(runward.ConflictError, match=f"held by process {os.getpid()} "):
-            service("true", port=stranger.getsockname()[1])
+    with (
+        socket.create_server((host, 0), family=family) as stranger,
+        pytest.raises(runward.ConflictError, match=f"held by process {os.getpid()} "),
+    ):
+        service("true", port=stranger.getsockname()[1])
     assert sup.list() == []
 
 

@@ -125,7 +125,7 @@ class SharingBehaviour:
     """For targets on which one keeper decides every start."""
 
     def test_a_pool_gives_each_running_task_a_value_alone(self, sup, target, tmp_path):
-        line = 'mkdir "gpu$GPU" && echo $GPU $RUNWARD_SLOT && sleep .0$((RANDOM % 3)) && rmdir "gpu$GPU"'
+        line = "mkdir gpu$GPU && echo $GPU $RUNWARD_SLOT && sleep .0$((RANDOM%3)) && rmdir gpu$GPU"
         batch = sup.start_batch(
             [{"command": line}] * 20,
             pool={"GPU": ["a", "b"]},

@@ -15,10 +15,11 @@ from runward._ops import Op, run_blocking, together
 from runward._results import State, Status
 from runward._service import Ref, Service, expect
 from runward.cli import common, endings, flags, streams, terminal
+from runward.cli.completion import run_ids
 
 
 @click.command()
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", shell_complete=run_ids)
 @click.option(
     "--detach-key", default="ctrl-]", show_default=True, metavar="KEY", help="Leaves a pty run."
 )

@@ -9,6 +9,7 @@ import click
 
 from runward._settings import resolve_home
 from runward.cli import common
+from runward.cli.completion import work_ids
 from runward.guard.audit import AuditLog
 
 _DECISIONS = (
@@ -26,7 +27,7 @@ _DECISIONS = (
 
 
 @click.command()
-@click.argument("work_id", metavar="[ID]", required=False)
+@click.argument("work_id", metavar="[ID]", required=False, shell_complete=work_ids)
 @click.option("--account", help="Only this account's entries.")
 @click.option("--decision", type=click.Choice(_DECISIONS), help="Only this decision.")
 @click.option(

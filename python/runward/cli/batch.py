@@ -1,88 +1,109 @@
-"""`runward batch` and `runward retry`."""
+"""`runward batch`."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
 
 import click
 
 from runward import _fields, _requests
+from runward._errors import ConflictError, UnsupportedError
 from runward._ops import Op, run_blocking
-from runward._results import BatchStatus, State, Status
-from runward._service import Given, Ref, Service, expect
-from runward.cli import common, endings, flags, streams, wording
-from runward.cli.foreground import ForegroundSignals
-from runward.cli.plans.plan import LIST_MARK, Recipe, make_plan
+from runward._results import BatchStatus
+from runward._service import Given, Service
+from runward._task_file import TaskFile
+from runward.cli import batch_changes, common, flags, wording
+from runward.cli.batch_foreground import (
+    LIFETIME_HELP,
+    Round,
+    Showing,
+    conduct,
+    settle_detached,
+    showing_options,
+)
+from runward.cli.completion import batch_ids
+from runward.cli.feeding import Feeder, OpenPipeHint
+from runward.cli.plans.lists import MARKS
+from runward.cli.plans.plan import Recipe, make_plan
+from runward.cli.plans.tasks import Plan
 from runward.cli.plans.template import note_braces
-from runward.cli.progress import ProgressBar
-from runward.cli.task_output import finished_tasks, print_output
 
-_FAILURES_SHOWN = 10
-_COMMAND_SHOWN = 200
-_TICK_S = 0.5
-_FOREIGN_MARKS = ("::::", ":::+", "::::+")
-_USE_A_FILE = "Give a file before --, and values that belong together as the rows of a table."
-_LIFETIME_HELP = "detached: it survives a hang-up or kill -9 of this command."
-
-
-class _Showing(NamedTuple):
-    """How work in the foreground is shown."""
-
-    as_json: bool
-    tag: bool
-    no_progress: bool
-    keep_order: bool = False
-    values: Sequence[Sequence[str]] = ()
-
-    def tag_of(self, task: Status) -> str | None:
-        if not self.tag:
-            return None
-        if self.values and task.index is not None:
-            return common.visible(" ".join(self.values[task.index]))
-        return task.id.partition("/")[2]
-
-
-def _shared_options(command: flags.Command) -> flags.Command:
-    for option in (
-        click.option("--json", "as_json", is_flag=True, help="Print each task, then the batch."),
-        click.option("--no-progress", is_flag=True, help="Draw no bar at a terminal."),
-        click.option("--tag", is_flag=True, help="Begin each line with its task's value or name."),
-        click.option("-d", "--detach", is_flag=True, help="Print the id, and leave it running."),
-    ):
-        command = option(command)
-    return command
+_ESCAPES = {"\\t": "\t", "tab": "\t", "\\n": "\n", "\\r": "\r", "\\0": "\0"}
+#: The headings of the help. What none names is a field of each task.
+_GROUPS = {
+    "Input": (*Recipe._fields, "stream", "dry_run"),
+    "Output": Showing._fields,
+    "Scheduling": tuple(name for name in _fields.BATCH_OPTIONS if name not in ("name", "open")),
+    "The batch": (
+        "name",
+        "open",
+        "add_to",
+        "close",
+        "resume",
+        "lifetime",
+        *_fields.PLACEMENT,
+        "help",
+    ),
+}
 
 
 class _TakesATemplate(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # click drops the `--`, which is all that tells the file from the command.
-        cut = next((at for at, arg in enumerate(args) if arg in ("--", LIST_MARK)), len(args))
-        if mark := next((arg for arg in args if arg in _FOREIGN_MARKS), None):
-            raise click.UsageError(f"GNU parallel's {mark} is not supported. {_USE_A_FILE}", ctx)
+        cut = next((at for at, arg in enumerate(args) if arg in ("--", *MARKS)), len(args))
         words = args[cut + ("--" in args[cut : cut + 1]) :]
         rest = super().parse_args(ctx, args[:cut])
         ctx.params["words"] = words
         return rest
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        grouped = {name for names in _GROUPS.values() for name in names}
+        for title, names in (*_GROUPS.items(), ("Each task", records.keys() - grouped)):
+            with formatter.section(title):
+                formatter.write_dl([it for name, it in records.items() if it and name in names])
+
 
 def _column_separator(given: str) -> str:
-    separator = "\t" if given in ("\\t", "tab") else given
-    if len(separator) != 1 or separator in '"\r\n':
+    separator = _ESCAPES.get(given, given)
+    if len(separator) != 1 or separator in '"\r\n\0':
         raise click.BadParameter("it takes one character other than a quote, or tab.")
     return separator
+
+
+def _delimiter(given: str) -> str:
+    if len(delimiter := _ESCAPES.get(given, given)) != 1:
+        raise click.BadParameter("it takes one character, or \\t, \\n, \\r or \\0.")
+    return delimiter
+
+
+def _group_size(given: str) -> int | Literal["auto"]:
+    if given == "auto":
+        return "auto"
+    if not (given.isascii() and given.isdigit() and 0 < int(given[:20]) <= _fields.MAX_U32):
+        raise click.BadParameter("it takes a whole number from 1, or auto.")
+    return int(given)
 
 
 @click.command(cls=_TakesATemplate)
 @click.argument("files", metavar="[FILE] [-- PROGRAM [ARGUMENT]...]", nargs=-1)
 @click.option("-c", "--command", metavar="LINE", help="A shell line in place of PROGRAM.")
-@click.option("-k", "--keep-order", is_flag=True, help="Print output in input order.")
+@click.option("--stream", is_flag=True, help="Start tasks as the input arrives.")
 @click.option("-0", "--null", is_flag=True, help="NULs separate the input, not newlines.")
-@click.option("-n", "--max-args", type=click.IntRange(1), metavar="N", help="N values a task.")
+@click.option("--delimiter", type=_delimiter, metavar="CHAR", help="Or this character does.")
+@click.option(
+    "-n",
+    "--max-args",
+    type=_group_size,
+    metavar="N|auto",
+    help="N values a task, or as many as fit a command line.",
+)
 @click.option("-I", "--replace", metavar="TEXT", help="Stands for the value; braces stay as is.")
 @click.option(
     "--colsep",
@@ -93,9 +114,30 @@ def _column_separator(given: str) -> str:
 @click.option("--no-header", is_flag=True, help="The table has none: use {1}, {2}.")
 @click.option("--encoding", metavar="NAME", help="Of the input, if it is no form of Unicode.")
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
-@_shared_options
-@flags.options(_fields.BATCH, lifetime=_LIFETIME_HELP)
-def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) -> NoReturn:
+@click.option(
+    "--add-to",
+    metavar="BATCH",
+    shell_complete=batch_ids,
+    help="Add the tasks to a running batch, and print their ids.",
+)
+@click.option("--close", is_flag=True, help="With --add-to: these are its last.")
+@click.option(
+    "--resume",
+    metavar="BATCH",
+    shell_complete=batch_ids,
+    help="Run in that batch only the tasks that have not succeeded there.",
+)
+@showing_options
+@flags.options(_fields.BATCH, lifetime=LIFETIME_HELP)
+def batch(
+    files: tuple[str, ...],
+    dry_run: bool,
+    stream: bool,
+    add_to: str | None,
+    close: bool,
+    resume: str | None,
+    **values: Any,
+) -> NoReturn:
     """Run many commands side by side, with a record of each.
 
     \b
@@ -106,74 +148,130 @@ def batch(files: tuple[str, ...], detach: bool, dry_run: bool, **values: Any) ->
     runward batch -- convert {} {.}.png ::: *.jpg
 
     {} is the value, {.} lacks its extension, {/} is its file name, {//} its directory, {/.} its
-    bare name, and {#} the task's number. A value stays one argument, and is never shell code.
+    bare name, {#} the task's number and {%} its slot. A value stays one argument, and is never
+    shell code.
 
     Each task's output is printed whole as it finishes. The exit code is 1 unless all succeed.
     """
+    fields, showing = flags.take(values, _fields.BATCH), Showing.take(values)
+    recipe = Recipe(file=files[0] if files else None, **values)
+    _check_input(recipe, files)
+    _check_modes(dry_run=dry_run, stream=stream, add_to=add_to, close=close, resume=resume)
+    _fields.check_all(_fields.BATCH, fields)
+    if recipe.words or recipe.command:
+        _note_places_in_options(fields, recipe.replace)
+
+    existing = add_to or resume
+    with common.open_service(fields.get("workspace") if existing else None) as service:
+        found = batch_changes.find(service, existing, fields.get("target")) if existing else None
+        if found:
+            fields |= {"workspace": found.workspace, "target": found.target}
+
+        def plan_for(feeder: Feeder | None = None) -> Plan:
+            is_typed = recipe.file in (None, "-") and os.isatty(0)
+            waiting = feeder.waiting if stream and feeder else None if is_typed else OpenPipeHint()
+            plan = make_plan(recipe, {"workspace": "default", "target": "local"} | fields, waiting)
+            if plan.uses_slot and service._target(fields.get("target")).kind == "ray":
+                raise UnsupportedError("{%} is not known on Ray", "Use {#}, or another target.")
+            return plan
+
+        if dry_run:
+            _rehearse(service, plan_for().tasks, fields, showing)
+            code = 0
+        elif found and add_to:
+            manner = {"stream": stream, "close": close, "as_json": showing.as_json}
+            batch_changes.add_to(service, found, plan_for, dict(fields), **manner)
+            code = 0
+        elif found:
+            plan = plan_for()
+            round = batch_changes.resume(service, found, plan, fields)
+            code = conduct(service, round, fields, showing._replace(columns=plan.columns))
+        elif stream:
+            feeder = Feeder(service)
+            code = _stream(service, feeder, plan_for(feeder), fields, showing)
+        else:
+            code = _start(service, plan_for(), fields, showing, recipe.file)
+    raise SystemExit(code)
+
+
+def _check_input(recipe: Recipe, files: Sequence[str]) -> None:
     if len(files) > 1:
         raise click.UsageError("Give one FILE, and put -- before the command.")
-    if values["replace"] == "":
+    if recipe.replace == "":
         raise click.UsageError("-I needs the text that stands for the value.")
-    if not files and LIST_MARK not in values["words"] and os.isatty(0):
+    if recipe.null and recipe.delimiter:
+        raise click.UsageError("Give either -0 or --delimiter.")
+    if not files and set(MARKS).isdisjoint(recipe.words) and os.isatty(0):
         raise click.UsageError("Give a FILE, or pipe the tasks in. To type them, give - as FILE.")
-    fields = flags.take(values, _fields.BATCH)
-    _fields.check_all(_fields.BATCH, fields)
-    if values["words"] or values["command"]:
-        _note_places_in_options(fields, values["replace"])
-    showing = _Showing(*(values.pop(name) for name in _Showing._fields if name in values))
-    placement = {"workspace": "default", "target": "local"} | fields
-    plan = make_plan(Recipe(file=files[0] if files else None, **values), placement)
-    if files and not plan.tasks:
-        common.note(f"{files[0]} holds no tasks")
-    with common.open_service() as service:
-        if dry_run:
-            if detach:
-                _settle_detached(fields)
-            run_blocking(service.check_batch(plan.tasks, fields))
-            _print_plan(plan.tasks, showing.as_json)
-            raise SystemExit(0)
 
-        def begin(settled: Given, signals: ForegroundSignals | None) -> Op[BatchStatus]:
-            tasks = signals.until_signalled(plan.tasks) if signals else plan.tasks
-            status = yield from service.start_batch(
-                tasks, fields, spool=signals is not None, lifetime=settled["lifetime"]
-            )
-            # A million tasks would otherwise stay in memory for as long as they run.
-            plan.tasks.clear()
+
+def _check_modes(**modes: object) -> None:
+    if modes["close"] and not modes["add_to"]:
+        raise click.UsageError("--close goes with --add-to. `runward tune --close` closes alone.")
+    for pair in (("resume", "add_to"), ("resume", "stream"), ("resume", "dry_run")):
+        if all(modes[name] for name in pair):
+            one, other = (name.replace("_", "-") for name in pair)
+            raise click.UsageError(f"--{one} does not go with --{other}.")
+
+
+def _start(
+    service: Service, plan: Plan, fields: dict[str, Any], showing: Showing, file: str | None
+) -> int:
+    with contextlib.closing(TaskFile(plan.lines())) as tasks:
+        tasks.is_self_contained = plan.is_self_contained
+        if file and not tasks.count:
+            common.note(f"{file} holds no tasks")
+
+        def begin(lifetime: str, spool: bool) -> Op[BatchStatus]:
+            status = yield from service.start_batch(tasks, fields, spool=spool, lifetime=lifetime)
+            tasks.close()
             return status
 
-        if not showing.tag:
-            plan.values.clear()
-        _conduct(service, begin, fields, showing._replace(values=plan.values), detach, None)
+        return conduct(service, Round(begin), fields, showing._replace(columns=plan.columns))
 
 
-@click.command()
-@click.argument("batch_id", metavar="BATCH_ID")
-@_shared_options
-@flags.options(_fields.table(_fields.PROGRAM["lifetime"], _fields.KEY), lifetime=_LIFETIME_HELP)
-@flags.whereabouts
-def retry(
-    batch_id: str,
-    detach: bool,
-    lifetime: str | None,
-    idempotency_key: str | None,
-    workspace: str | None,
-    target: str | None,
-    **values: Any,
-) -> NoReturn:
-    """Run again the tasks of a batch that did not succeed.
+def _stream(
+    service: Service, feeder: Feeder, plan: Plan, fields: dict[str, Any], showing: Showing
+) -> int:
+    def begin(lifetime: str, spool: bool) -> Op[BatchStatus]:
+        opened = {**fields, "open": True}
+        status = yield from service.start_batch([], opened, spool=spool, lifetime=lifetime)
+        if status.reused:
+            hint = "To give it more, use --add-to; to complete it, --resume."
+            raise ConflictError(f"{status.id} has this name or key, and its own input", hint)
+        return status
 
-    The batch must be finished. It keeps its id, and its tasks get this command's environment.
-    """
-    with common.open_service(workspace) as service:
-        before = expect(BatchStatus, run_blocking(service.status(Ref(batch_id, target))))
+    def feed(status: BatchStatus) -> None:
+        if not showing.detach:
+            feeder.feed_beside(status, plan.specs(), close=not fields.get("open"))
+            return
+        try:
+            feeder.feed(status, plan.specs(), close=not fields.get("open"))
+        except BaseException as error:
+            taken = f"{status.id} has taken {wording.counted(feeder.added, 'task')}"
+            closing = f"; it stays open until `runward tune {status.id} --close`"
+            common.note(taken if isinstance(error, ConflictError) else taken + closing)
+            raise
 
-        def begin(fields: Given, signals: ForegroundSignals | None) -> Op[BatchStatus]:
-            given = {"lifetime": fields["lifetime"], "idempotency_key": idempotency_key}
-            return service.retry(Ref.of(before), given, spool=signals is not None)
+    code = conduct(service, Round(begin, feed=feed), fields, showing._replace(columns=plan.columns))
+    feeder.conclude()
+    return code
 
-        fields = flags.given({"lifetime": lifetime, "target": before.target})
-        _conduct(service, begin, fields, _Showing(**values), detach, before)
+
+def _rehearse(
+    service: Service, tasks: Sequence[_requests.Task], fields: dict[str, Any], showing: Showing
+) -> None:
+    if showing.detach:
+        settle_detached(fields)
+    run_blocking(service.check_batch(tasks, fields))
+
+    is_terminal = os.isatty(1)
+    for task in tasks:
+        spec: Any = task if isinstance(task, dict) else {"argv": task}
+        typed = spec.get("command") or shlex.join(spec["argv"])
+        line = json.dumps(spec) if showing.as_json else typed
+        shown = common.visible(line) if is_terminal else line
+        sys.stdout.buffer.write(common.exact_bytes(f"{shown}\n"))
 
 
 def _note_places_in_options(fields: Given, marker: str | None) -> None:
@@ -185,99 +283,3 @@ def _note_places_in_options(fields: Given, marker: str | None) -> None:
             note_braces(text, where)
         elif marker in text:
             common.note(f"{marker} is left as text: it stands for no value {where}")
-
-
-def _print_plan(tasks: Sequence[_requests.Task], as_json: bool) -> None:
-    is_terminal = os.isatty(1)
-    for task in tasks:
-        spec: Any = task if isinstance(task, dict) else {"argv": task}
-        line = json.dumps(spec) if as_json else spec.get("command") or shlex.join(spec["argv"])
-        shown = common.visible(line) if is_terminal else line
-        sys.stdout.buffer.write(common.exact_bytes(f"{shown}\n"))
-
-
-def _settle_detached(fields: dict[str, Any]) -> None:
-    if fields.setdefault("lifetime", "detached") != "detached":
-        raise click.UsageError("With --detach, a batch must outlive this command.")
-
-
-def _conduct(
-    service: Service,
-    begin: Callable[[Given, ForegroundSignals | None], Op[BatchStatus]],
-    fields: dict[str, Any],
-    showing: _Showing,
-    detach: bool,
-    before: BatchStatus | None,
-) -> NoReturn:
-    """Begins a batch, or another round of the one that stood as `before`, and sees to it."""
-    if detach:
-        _settle_detached(fields)
-        status = run_blocking(begin(fields, None))
-        print(json.dumps(status.to_json()) if showing.as_json else status.id)
-        raise SystemExit(0)
-    with ForegroundSignals(service, fields) as signals:
-        status = run_blocking(begin({**fields, "lifetime": signals.lifetime}, signals))
-        signals.apply_to(status)
-        if before is None or not before.success:
-            status = _show(service, status, showing, before)
-        if showing.as_json:
-            common.write(1, f"{json.dumps(status.to_json())}\n".encode())
-        if not status.success:
-            _summarise(service, status)
-        elif os.isatty(2) and not showing.no_progress:
-            common.note(wording.sentence(status))
-        endings.warn(status)
-    raise SystemExit(endings.exit_code(status))
-
-
-def _show(
-    service: Service, status: BatchStatus, showing: _Showing, before: BatchStatus | None
-) -> BatchStatus:
-    bar = ProgressBar(before.succeeded if before else 0, is_wanted=not showing.no_progress)
-    pages = finished_tasks(
-        service,
-        status,
-        in_order=showing.keep_order,
-        start=None if before else 0,
-        unstarted_too=showing.as_json,
-        tick_s=_TICK_S if bar.is_shown else None,
-    )
-    try:
-        for page in pages:
-            for task in page.tasks:
-                if showing.as_json:
-                    bar.erase()
-                    common.write(1, f"{json.dumps(_with_output(service, task))}\n".encode())
-                elif task.stdout_bytes or task.stderr_bytes:
-                    bar.erase()
-                    bar.is_mid_line = print_output(service, task, showing.tag_of(task))
-            status = page.status
-            if status.state is not State.FINISHED:
-                bar.draw(status)
-    finally:
-        bar.erase()
-    if bar.is_mid_line and os.isatty(2):
-        common.write(2, b"\n")
-    return status
-
-
-def _with_output(service: Service, task: Status) -> dict[str, object]:
-    flat = task.to_json()
-    for stream in streams.DESCRIPTORS:
-        data = bytearray()
-        run_blocking(streams.copy(service, task, stream, data.extend, spool=True))
-        flat[stream] = data.decode(errors="replace")
-    return flat
-
-
-def _summarise(service: Service, status: BatchStatus) -> None:
-    listing = service.tasks(Ref.of(status), limit=_FAILURES_SHOWN, tallies=("failed", "lost"))
-    failures = run_blocking(listing).tasks
-    for task in failures:
-        command = task.command_line
-        shown = command if len(command) <= _COMMAND_SHOWN else f"{command[:_COMMAND_SHOWN]}..."
-        common.note(f"{wording.sentence(task)}: {shown}")
-    if (unshown := status.failed + status.lost - len(failures)) > 0:
-        common.note(f"and {unshown:,} more, which `runward ps {status.id}` lists")
-    common.note(wording.sentence(status))
-    common.note(f"`runward retry {status.id}` runs again what did not succeed")

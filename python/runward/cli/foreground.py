@@ -7,12 +7,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
 
 from runward._errors import Error, TargetUnreachableError
-from runward._ops import Op, T, Wait, deadline_after, has_passed, run_blocking, together
+from runward._ops import Op, Wait, deadline_after, has_passed, run_blocking, together
 from runward._results import BatchStatus, State, Status
 from runward._service import Given, Ref, Service
 from runward.cli import common
@@ -66,13 +65,6 @@ class ForegroundSignals:
         # A start that is under way is seen through, so that its stop can be seen through too.
         if self._has_given_up or (self._ref is None and is_repeat):
             raise common.Signalled(self._first_signal)
-
-    def until_signalled(self, items: Iterable[T]) -> Iterator[T]:
-        """For the long check of a large plan, during which nothing has been started yet."""
-        for item in items:
-            if self._first_signal is not None:
-                raise common.Signalled(self._first_signal)
-            yield item
 
     def apply_to(self, status: Status | BatchStatus) -> None:
         self._ref = Ref.of(status)

@@ -15,13 +15,14 @@ from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Output, State, Status
 from runward._service import Given, Ref, Service
 from runward.cli import common, flags, streams
+from runward.cli.completion import work_ids
 from runward.cli.task_output import finished_tasks
 
 LARGEST_PAGE = int(_fields.READ["max_bytes"].maximum)
 
 
 @click.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=work_ids)
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until it has finished.")
 @click.option(
     "-n", "--tail", type=click.IntRange(0), metavar="N", help="The last N lines a stream."

@@ -17,15 +17,18 @@ _NARROWEST_BAR = 5
 def describe(batch: BatchStatus, done_before: int, elapsed_s: float, width: int) -> str:
     """At most `width` characters. `done_before` tasks had finished when the clock began."""
     done = wording.done(batch)
-    parts = [f"{done:,}/{batch.total:,}"]
+    parts = [f"{done:,}/{batch.total:,}{'+' if batch.open else ''}"]
     if failures := batch.failed + batch.lost:
         parts.append(f"{failures:,} failed")
     if batch.state == "stopping":
         parts.append("stopping")
+    elif not batch.concurrency:
+        parts.append("paused")
     elif done > done_before and elapsed_s > 0:
         rate = (done - done_before) / elapsed_s
         parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{wording.duration(1 / rate)} each")
-        parts.append(f"{wording.duration((batch.total - done) / rate)} left")
+        if not batch.open:
+            parts.append(f"{wording.duration((batch.total - done) / rate)} left")
     else:
         parts.append(wording.duration(elapsed_s))
     parts.append(f"{batch.running:,} running")

@@ -16,6 +16,7 @@ from runward._ops import Op, run_blocking
 from runward._results import BatchStatus, Process, Status
 from runward._service import Ref, S, Service
 from runward.cli import common, flags, wording
+from runward.cli.completion import work_ids
 from runward.cli.work_table import command, elapsed, print_work
 
 _RECENT = 50
@@ -23,7 +24,7 @@ _PAGE = 1000
 
 
 @click.command()
-@click.argument("work_id", metavar="[ID]", required=False)
+@click.argument("work_id", metavar="[ID]", required=False, shell_complete=work_ids)
 @flags.options(
     _fields.table(
         _fields.LIST["state"],

@@ -11,11 +11,12 @@ from runward._ops import run_blocking
 from runward._results import Outcome, State
 from runward._service import Ref
 from runward.cli import common, endings, flags
+from runward.cli.completion import run_ids
 from runward.cli.wait import await_condition
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=run_ids)
 @flags.options(
     _fields.RESTART | {name: _fields.WAITS[name] for name in ("wait_s", "until_ready")},
     wait_s="Then wait up to this long, as `wait` does.",
@@ -33,7 +34,11 @@ def restart(
     waits, codes = flags.take(values, _fields.WAITS), []
     with common.open_service(workspace) as service:
         for each in ids:
-            status = run_blocking(_restart.restart(service, Ref(each, target), values, detach=True))
+            # A new run must not end with this command, whatever the old one's lifetime.
+            restarting = _restart.restart(
+                service, Ref(each, target), values, {"lifetime": "detached"}
+            )
+            status = run_blocking(restarting)
             if waits:
                 status, code = run_blocking(await_condition(service, status, waits))
                 codes.append(code)

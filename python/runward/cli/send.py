@@ -12,13 +12,14 @@ from runward import _fields
 from runward._ops import run_blocking
 from runward._service import Ref
 from runward.cli import common, endings, flags, streams
+from runward.cli.completion import run_ids
 
 #: A condition is awaited for as long as it takes, as by `runward wait`.
 _NO_LIMIT_S = _fields.WAITS["wait_s"].maximum
 
 
 @click.command()
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", shell_complete=run_ids)
 @click.argument("line", required=False)
 @flags.options(
     _fields.SEND,

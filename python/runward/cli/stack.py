@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import NoReturn
 
 import click
 
 from runward import _fields
+from runward._errors import Error
 from runward._ops import run_blocking
 from runward._project import find_project
 from runward._stacks import down as stopping
@@ -69,7 +71,7 @@ def _await(stack: Submitted, wait_s: float | None, as_json: bool) -> list[Standi
             _report(standing)
         elif not as_json:
             unchanged = "" if standing.name in stack.started else " (unchanged)"
-            print(f"{standing.name} {words}{unchanged}", flush=True)
+            print(f"{standing.name} {words}{unchanged}\n", end="", flush=True)
         endings.warn(standing.status)
 
     standings = run_blocking(await_all(stack, wait_s, tell))
@@ -87,7 +89,27 @@ def _report(standing: Standing) -> None:
 
 
 def _follow(stack: Submitted) -> list[Standing]:
-    return _await(stack, None, False)
+    """Readiness is told beside the output, and decides the exit code once the stack has ended."""
+    from runward.cli import merged_logs
+
+    standings: list[Standing] = []
+
+    def tell_readiness() -> None:
+        try:
+            standings.extend(_await(stack, None, False))
+        except Error as error:
+            common.print_error(error)
+
+    # A daemon, so that an interrupt need not wait for a service to become ready.
+    beside = threading.Thread(target=tell_readiness, daemon=True)
+    beside.start()
+    merged_logs.follow(
+        stack.service, [run_blocking(stack.service.status(it)) for it in stack.runs.values()]
+    )
+    beside.join()
+    if not standings:
+        raise SystemExit(1)
+    return standings
 
 
 @click.command()

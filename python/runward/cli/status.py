@@ -10,10 +10,11 @@ from runward._ops import run_blocking
 from runward._results import BatchStatus, Status
 from runward._service import Ref
 from runward.cli import common, flags, wording
+from runward.cli.completion import work_ids
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=work_ids)
 @flags.whereabouts
 @common.json_option
 def status(ids: tuple[str, ...], workspace: str | None, target: str | None, as_json: bool) -> None:

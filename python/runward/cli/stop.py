@@ -14,12 +14,13 @@ from runward._ops import run_blocking
 from runward._results import State, Status
 from runward._service import Ref
 from runward.cli import common, endings, flags, wording
+from runward.cli.completion import work_ids
 from runward.cli.ps import list_work, note_elsewhere
 from runward.cli.wait import await_each
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1)
+@click.argument("ids", metavar="ID...", nargs=-1, shell_complete=work_ids)
 @click.option("--all", "everything", is_flag=True, help="All unfinished work of the workspace.")
 @click.option("--all-workspaces", is_flag=True, help="All unfinished work of every workspace.")
 @flags.options(_fields.STOP)

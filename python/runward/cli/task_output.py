@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from runward._fields import TALLIES, UNFINISHED
 from runward._ops import run_blocking
@@ -60,6 +60,17 @@ def finished_tasks(
         run_blocking(service.wait_for_progress(ref, wording.done(batch), tick_s))
 
 
+def all_tasks(
+    service: Service, batch: BatchStatus, tallies: Sequence[str] = ()
+) -> Iterator[Status]:
+    """As they stand, in input order."""
+    start, more = 0, True
+    while more:
+        page = run_blocking(service.tasks(Ref.of(batch), start=start, tallies=tallies))
+        yield from page.tasks
+        start, more = page.next, page.more
+
+
 def _up_to_first_unfinished(page: TaskPage) -> TaskPage:
     ready = list(itertools.takewhile(lambda task: task.state is State.FINISHED, page.tasks))
     if len(ready) == len(page.tasks):
@@ -79,6 +90,15 @@ def print_output(service: Service, task: Status, tag: str | None) -> bool:
                 lines.write(b"\n")
             is_mid_line |= lines.is_open and os.isatty(descriptor)
     return is_mid_line
+
+
+def with_output(service: Service, task: Status, *, spool: bool) -> dict[str, object]:
+    flat = task.to_json()
+    for stream in streams.DESCRIPTORS:
+        data = bytearray()
+        run_blocking(streams.copy(service, task, stream, data.extend, spool=spool))
+        flat[stream] = data.decode(errors="replace")
+    return flat
 
 
 class _Lines:

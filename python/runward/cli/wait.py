@@ -13,10 +13,11 @@ from runward._ops import Op, deadline_after, run_blocking
 from runward._results import BatchStatus, State, Status
 from runward._service import Given, Ref, Service, expect
 from runward.cli import common, endings, flags, wording
+from runward.cli.completion import work_ids
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=work_ids)
 @flags.options(
     _fields.WAITS | _fields.table(_fields.CURSOR, _fields.MODE),
     wait_s="Give up after this long, with exit code 124.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runward._fields import TALLIES
-from runward._results import BatchStatus, Outcome, Status
+from runward._results import BatchStatus, Outcome, State, Status
 
 
 def duration(seconds: float) -> str:
@@ -42,11 +42,17 @@ def tallies(batch: BatchStatus) -> str:
     return ", ".join(counts) or "no tasks"
 
 
+def _phase(batch: BatchStatus) -> str:
+    if batch.state in (State.QUEUED, State.RUNNING) and (batch.open or not batch.concurrency):
+        return "open" if batch.concurrency else "paused"
+    return str(batch.outcome or batch.state)
+
+
 def brief(status: Status | BatchStatus) -> str:
     """For a table's cell."""
     word = str(status.outcome or status.state)
     if isinstance(status, BatchStatus):
-        return f"{word} {status.succeeded}/{status.total}"
+        return f"{_phase(status)} {status.succeeded}/{status.total}"
     if status.outcome is Outcome.EXITED:
         return f"{word} {status.exit_code}"
     return (
@@ -59,4 +65,4 @@ def sentence(status: Status | BatchStatus) -> str:
     if isinstance(status, Status):
         return f"{status.id} {status.describe_ending()}"
     reason = f" ({status.error})" if status.error else ""
-    return f"{status.id} {status.outcome or status.state}{reason}: {tallies(status)}"
+    return f"{status.id} {_phase(status)}{reason}: {tallies(status)}"

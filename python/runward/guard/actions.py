@@ -255,18 +255,18 @@ class Examiner:
         return Verdict("allow", "it is within the bounds")
 
     def _verdict_on_earlier(self, work_id: str, *, runs_again: bool = True) -> Verdict:
-        """On work whose request is not at hand. Input to it begins nothing that a ceiling bounds."""
-        reach = self._marks.reach_of(work_id) if self._bounds else None
-        if reach is None:
-            reason = self._bounds.too_wide(Reach(False, None, {})) or (runs_again and self._bounds)
-            if not reason:
-                return _ALLOWED
-            return Verdict("ask", "it was not started under these bounds")
+        """On work whose request is not at hand. Ceilings do not bear on input to it."""
+        if not self._bounds:
+            return _ALLOWED
 
-        reason = self._bounds.too_wide(reach) or (
-            runs_again and self._bounds.too_high(reach.limits)
-        )
-        return Verdict("ask", reason) if reason else _ALLOWED
+        known = self._marks.reach_of(work_id)
+        reach = known or Reach(False, None, {})
+        reason = self._bounds.too_wide(reach)
+        if runs_again:
+            reason = reason or self._bounds.too_high(reach.limits)
+        if reason is None:
+            return _ALLOWED
+        return Verdict("ask", reason if known else "it was not started under these bounds")
 
     def _choices(self, target: Target, spec: wire.Spec, reach: Reach | None) -> dict[str, object]:
         launch = _launch_of(target, spec)

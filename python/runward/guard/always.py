@@ -1,4 +1,4 @@
-"""`runward approve --always`: the rule that would allow a request, and adding it to the settings."""
+"""`approve --always`: the rule that would allow a request, and adding it to the settings."""
 
 from __future__ import annotations
 

@@ -112,7 +112,7 @@ class _ResolvedRule(NamedTuple):
             return True
         name = os.path.basename(program)
         if self.rule.decision != "allow":
-            # Any program may be a wrapper, as in `uv run git push`. Its name alone would say little.
+            # Any program may be a wrapper, as in `uv run git push`. Its name alone says little.
             if self.rule.args and name in map(os.path.basename, launch.arguments):
                 return True
             return name in launch.names or name in launch.mentions or self._is_file_of(launch)

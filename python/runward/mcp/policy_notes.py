@@ -1,4 +1,4 @@
-"""What a caller of the tools sees of the guard: answers to wait for, and trouble in the settings."""
+"""What a tool's caller sees of the guard: answers to wait for, and trouble in the settings."""
 
 from __future__ import annotations
 

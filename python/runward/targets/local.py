@@ -14,6 +14,7 @@ from runward._environment import resolve_batch, resolve_run
 from runward._errors import InvalidArgumentError, UnsupportedError
 from runward._fields import ENFORCED
 from runward._ops import Op, blocking, ready
+from runward._task_file import SELF_CONTAINED
 from runward.targets import local_input
 from runward.targets.base import Target
 from runward.targets.local_steps import decode, drive
@@ -145,7 +146,7 @@ class LocalTarget(Target):
 
     def _start_batch(self, scope: str, request: wire.StartBatch) -> Op[wire.StatusReply]:
         plan = yield from blocking(partial(self._encode_batch, request))
-        start = self.client.start_batch(scope, plan, _env_block(request))
+        start = self.client.start_batch(scope, plan, _env_block(request), request.get("task_file"))
         return self._reply(scope, (yield from drive(start)))
 
     def _retry(self, scope: str, request: wire.Retry) -> Op[wire.StatusReply]:
@@ -154,7 +155,7 @@ class LocalTarget(Target):
         return self._reply(scope, (yield from drive(retry)))
 
     def _add(self, scope: str, request: wire.Add) -> Op[wire.AddReply]:
-        is_plain = all(len(task) == 1 for task in request["tasks"])
+        is_plain = all(map(SELF_CONTAINED.issuperset, request["tasks"]))
         encode = (
             partial(_encode, request) if is_plain else partial(self._encode_add, scope, request)
         )

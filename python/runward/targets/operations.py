@@ -105,7 +105,7 @@ START_BATCH: Operation[wire.StartBatch, wire.StatusReply] = Operation(
 ADD: Operation[wire.Add, wire.AddReply] = Operation(
     "add",
     resend="by_key",
-    doubt="The tasks may have been added to {}: look at its total, or repeat the call with its key.",
+    doubt="The tasks may have been added to {}: look at its total, or repeat it with its key.",
     specs=lambda request: request["tasks"],
     is_large=True,
     on_ray=True,

@@ -31,6 +31,14 @@ fn raise(py: Python, error: &Error) -> PyErr {
     build().map_or_else(|_| PyException::new_err(error.message.clone()), PyErr::from_value)
 }
 
+fn borrow<'call>(descriptor: i32) -> BorrowedFd<'call> {
+    // SAFETY: Python keeps it open for the call, and -1 has been filtered out.
+    #[allow(unsafe_code)]
+    unsafe {
+        BorrowedFd::borrow_raw(descriptor)
+    }
+}
+
 fn detached<T: Send>(py: Python, call: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     py.detach(call).map_err(|error| raise(py, &error))
 }
@@ -109,13 +117,6 @@ impl Client {
         input: Option<&[u8]>,
     ) -> PyResult<Operation> {
         let environment = environment(defaults);
-        let borrow = |descriptor: i32| {
-            // SAFETY: the caller keeps these open for the call, and -1 was filtered out.
-            #[allow(unsafe_code)]
-            unsafe {
-                BorrowedFd::borrow_raw(descriptor)
-            }
-        };
         let open: Vec<_> = foreground.into_iter().filter(|&it| it >= 0).map(borrow).collect();
         self.begin(py, scope, |scope| Start::run(scope, parse(request)?, environment, &open, input))
     }
@@ -126,9 +127,12 @@ impl Client {
         scope: &str,
         request: String,
         defaults: &[u8],
+        task_file: Option<i32>,
     ) -> PyResult<Operation> {
         let environment = environment(defaults);
-        self.begin(py, scope, |scope| Ok(Start::batch(scope, request, environment)))
+        let tasks = task_file.filter(|&it| it >= 0).map(|it| borrow(it).try_clone_to_owned());
+        let tasks = tasks.transpose()?.map(Into::into);
+        self.begin(py, scope, |scope| Ok(Start::batch(scope, request, environment, tasks)))
     }
 
     fn retry(

@@ -3,6 +3,7 @@
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use runward_core::client::{environment, parse};
 use runward_core::sandbox::Layout;
@@ -21,6 +22,10 @@ impl Sandbox {
     }
 
     fn open_readable(&self, py: Python, path: PathBuf) -> PyResult<i32> {
-        Ok(py.detach(|| self.0.open_readable(&path))?.into_raw_fd())
+        let opened = py.detach(|| self.0.open_readable(&path)).map_err(|cause| {
+            let number = cause.raw_os_error().unwrap_or_default();
+            PyOSError::new_err((number, cause.to_string()))
+        });
+        Ok(opened?.into_raw_fd())
     }
 }

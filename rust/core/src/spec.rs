@@ -8,7 +8,6 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use crate::os_text::OsText;
-use crate::{Error, Result};
 
 pub const DEFAULT_KILL_AFTER_S: f64 = 4.0;
 pub const DEFAULT_LINGER_S: f64 = 10.0;
@@ -375,19 +374,6 @@ impl BatchOptions {
     }
 }
 
-/// Tasks are copied to their plan as text, so nothing else would look at their fields in time.
-/// Returns whether any asks to be detached.
-pub fn check_tasks(tasks: &[&RawValue]) -> Result<bool> {
-    let mut has_detached = false;
-    for (index, task) in tasks.iter().enumerate() {
-        let mut reader = serde_json::Deserializer::from_str(task.get());
-        let spec = RequestedSpec::deserialize(&mut reader)
-            .map_err(|cause| Error::invalid(format!("task {index} is malformed: {cause}"), ""))?;
-        has_detached |= spec.lifetime == Some(Lifetime::Detached);
-    }
-    Ok(has_detached)
-}
-
 /// Clamped to a century, so that adding it to an `Instant` cannot overflow.
 pub(crate) fn seconds(value: f64) -> Duration {
     Duration::try_from_secs_f64(value.min(3.2e9)).unwrap_or_default()
@@ -404,13 +390,14 @@ pub(crate) fn fingerprint(request: &impl Serialize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::plan::Tasks;
 
     #[test]
     fn an_unknown_field_is_refused_in_a_request_and_passed_over_in_a_record() {
         let text = r#"{"argv": ["true"], "max_disk_mb": 1}"#;
         assert!(serde_json::from_str::<RunSpec>(text).unwrap().argv.is_some());
 
-        let refusal = check_tasks(&[serde_json::from_str(text).unwrap()]).unwrap_err();
+        let refusal = Tasks::Listed(&[serde_json::from_str(text).unwrap()]).survey().err().unwrap();
         assert!(refusal.message.contains("task 0") && refusal.message.contains("max_disk_mb"));
 
         let options = format!(r#"{{"defaults": {text}}}"#);

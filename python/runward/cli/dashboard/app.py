@@ -177,7 +177,12 @@ class Dashboard(App[None]):
         """It names the work, since rows can move under the cursor just before a key."""
         if status := self._selected:
             question = Confirmation(f"{verb} {_label(status)} in {status.workspace}?")
-            self.push_screen(question, lambda agreed: act(status) if agreed else None)
+
+            def answered(agreed: bool | None) -> None:
+                if agreed:
+                    act(status)
+
+            self.push_screen(question, answered)
 
     @work
     async def _stop(self, status: Status | BatchStatus) -> None:
@@ -191,7 +196,9 @@ class Dashboard(App[None]):
     @work
     async def _restart(self, status: Status | BatchStatus) -> None:
         try:
-            now = await run_async(restart(self._service, Ref.of(status), {}, detach=True))
+            now = await run_async(
+                restart(self._service, Ref.of(status), {}, {"lifetime": "detached"})
+            )
         except Error as error:
             self._complain(error)
         else:

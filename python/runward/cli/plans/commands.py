@@ -13,7 +13,7 @@ from runward import _requests
 from runward._errors import Error, InvalidArgumentError
 from runward.cli import flags
 from runward.cli.plans.source import Source
-from runward.cli.plans.template import KEEP_BRACES
+from runward.cli.plans.template import KEEP_BRACES, Cells
 
 #: No shell command begins like this: `{ a; b; }` and `[ -f x ]` have a space and no quote or colon.
 _JSON_LINE = re.compile(r"""\s*(?:\{\s*["'“][^"'”]+["'”]\s*:|\[+"|\[\s*"[^"]*"\s*,|\[\s*\{)""")
@@ -54,7 +54,10 @@ def read_tasks(source: Source, placement: Mapping[str, object]) -> Iterator[_req
 def _commands(source: Source) -> Iterator[dict[str, object]]:
     command, first = "", 0
     for number, line in itertools.chain(source.lines, [(0, "")]):
-        if command or line.lstrip()[:1] not in ("", "#"):
+        if not command and line[:1].isalpha() and line[-1] != "\\":
+            first = first or number
+            yield {"command": line}
+        elif command or line.lstrip()[:1] not in ("", "#"):
             if not command and _JSON_LINE.match(line):
                 raise source.mistake(first or number, f"this is not JSON, as line {number} is")
             command, first = command + line, first or number
@@ -71,7 +74,8 @@ def json_rows(source: Source, names: Sequence[str]) -> Iterator[list[str]]:
         for name in names:
             if not isinstance(row, dict) or row.get(name) is None:
                 raise source.mistake(line, f"there is no value for {{{name}}}", KEEP_BRACES)
-        yield [flags.as_text(row[name]) for name in names]
+        labels = {name: flags.as_text(value) for name, value in row.items() if value is not None}
+        yield Cells([labels[name] for name in names], labels)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -21,6 +21,9 @@ _SCRIPT_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
 _TOKENS = re.compile(r"\\.|\$?\(\(|\$\(|\$'|\$\[|<<<|<<|(?<![^\s;])#|.", re.S)
 _AS_ARGUMENT = """Pass the value after the script, as in: sh -c 'echo "$1"' sh {}"""
 _ARITHMETIC = "$(("
+#: Stands for the task's slot, which is known only once it runs. No value can hold a NUL.
+SLOT = "\0"
+_SLOT_REFERENCE = "${RUNWARD_SLOT}"
 _CLOSERS: dict[str, tuple[str, ...]] = {"'": ("'",), "$'": ("'", "$'"), '"': ('"',), "`": ("`",)}
 _CLOSERS |= {"#": ("\n",), "(": (")",), "$(": (")",), _ARITHMETIC: (")", "]")}
 
@@ -67,6 +70,9 @@ class Script:
         for group, quote, text in zip(values, self._quotes, self._texts[1:], strict=True):
             references = []
             for value in group:
+                if value == SLOT:
+                    references.append(_SLOT_REFERENCE)
+                    continue
                 # Arithmetic evaluates what a variable holds, commands included.
                 if quote == _ARITHMETIC and not re.fullmatch(r"[-+]?[0-9]+", value):
                     message = f"{value!r:.80} is not a whole number, and stands in shell arithmetic"
@@ -81,6 +87,23 @@ class Script:
             script += text
         assigned = " ".join(f"{name}={shlex.quote(value)}" for value, name in variables.items())
         return f"{assigned}; {script}" if assigned else script
+
+    def spell_out(self, values: Sequence[Sequence[str]]) -> str:
+        """With the values in their places, for people to read. It is never run."""
+        script = self._texts[0]
+        for group, quote, text in zip(values, self._quotes, self._texts[1:], strict=True):
+            is_quoted = quote in ('"', "'", "$'") or SLOT in group
+            script += " ".join(group if is_quoted else map(shlex.quote, group)) + text
+        return script
+
+
+def with_slot(argv: Sequence[str]) -> str:
+    """A shell line that runs `argv`, with the slot in each place for it."""
+
+    def quoted(word: str) -> str:
+        return f'"{_SLOT_REFERENCE}"'.join(map(shlex.quote, word.split(SLOT)))
+
+    return f"exec -- {' '.join(map(quoted, argv))}"
 
 
 def _enclosures(texts: Sequence[str]) -> list[str]:

@@ -6,8 +6,9 @@ import codecs
 import itertools
 import os
 import re
+import select
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from runward._decoding import encoding_of
 from runward._errors import InvalidArgumentError
@@ -15,14 +16,20 @@ from runward.cli import common
 
 _SAVE_AS_UTF8 = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
 _GIVE_NULL = "If NULs separate the items, as after `find -print0`, give -0."
+_NOT_BARE = re.compile("[\ufeff\r\n\x1a]")
 #: Each with its number, and without its ending.
 Lines = Iterator[tuple[int, str]]
+#: Called while the input has nothing ready. It returns after how long to call it again, if at all.
+Waiting = Callable[[], float | None]
 
 
 class Source:
     """A file, or standard input for `-`. With a `separator`, its items are taken byte for byte."""
 
-    def __init__(self, path: str, encoding: str | None, separator: str | None) -> None:
+    def __init__(
+        self, path: str, encoding: str | None, separator: str | None, waiting: Waiting | None = None
+    ) -> None:
+        self._waiting, self._separator = waiting, separator
         self.name = "standard input" if path == "-" else path
         self.suffix = os.path.splitext(path)[1].lower()
         self._doubts: Counter[str] = Counter()
@@ -44,6 +51,18 @@ class Source:
             common.note(f"{self.name}, line {line}: {oddity}, and is {fate}{more}")
 
     def values(self) -> Iterator[tuple[str]]:
+        return self._items() if self._separator else self._whole_lines()
+
+    def _items(self) -> Iterator[tuple[str]]:
+        empty = 0
+        for number, item in self.lines:
+            if empty:
+                self.doubt(empty, "this item is empty", "skipped", 10)
+            empty = 0 if item else number
+            if item:
+                yield (item,)
+
+    def _whole_lines(self) -> Iterator[tuple[str]]:
         for number, line in self.lines:
             if line.strip():
                 if line[-1] in " \t":
@@ -59,16 +78,23 @@ class Source:
 
     def _chunks(self, path: str) -> Iterator[bytes]:
         try:
-            with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-                yield from iter(lambda: file.read1(1 << 16), b"")
+            with open(0 if path == "-" else path, "rb", 0, closefd=path != "-") as file:
+                while True:
+                    patience_s: float | None = 0
+                    while not select.select([file], [], [], patience_s)[0]:
+                        patience_s = self._waiting() if self._waiting else None
+                    if not (chunk := file.read(1 << 16)):
+                        return
+                    yield chunk
         except OSError as error:
             hint = "Give a file of tasks, and put a command after --."
             raise InvalidArgumentError(f"cannot read {self.name}: {error.strerror}", hint) from None
 
     def _split(self, chunks: Iterator[bytes], given: str | None, separator: str | None) -> Lines:
         start = next(chunks, b"")
-        encoding = "utf-8" if separator else given or encoding_of(start)
-        if not separator and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        is_raw = separator == "\0"
+        encoding = "utf-8" if is_raw else given or encoding_of(start)
+        if not is_raw and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise self.mistake(1, "this is a workbook or an archive", "Save it as CSV.")
         try:
             sample = start.decode(encoding, "replace")
@@ -84,20 +110,31 @@ class Source:
         texts = codecs.iterdecode(itertools.chain([start], chunks), encoding, errors)
         number, begun = 1, ""
         try:
-            for text in itertools.chain(texts, [end]):
-                if not separator and "\0" in text:
+            for text in texts:
+                if not is_raw and "\0" in text:
                     number += text.count(end, 0, text.index("\0"))
                     raise self.mistake(number, "there is a NUL character", _GIVE_NULL)
                 *pieces, rest = text.split(end)
-                for piece in pieces:
-                    yield number, begun + piece if separator else self._bare(number, begun + piece)
-                    number, begun = number + 1, ""
-                begun += rest
+                if pieces:
+                    pieces[0], begun = begun + pieces[0], ""
+                    is_bare = separator or not _NOT_BARE.search(pieces[0] + text.replace(end, ""))
+                    numbered = enumerate(pieces, number)
+                    yield from (
+                        numbered if is_bare else ((n, self._bare(n, it)) for n, it in numbered)
+                    )
+                number, begun = number + len(pieces), begun + rest
                 if len(begun) > 1 << 28:
                     raise self.mistake(number, "this line is over 256 MiB long", "Split it.")
         except UnicodeDecodeError as error:
             number += error.object[: error.start].decode(error.encoding, "replace").count(end)
             raise self.mistake(number, f"this is not {encoding}", _SAVE_AS_UTF8) from None
+
+        if not separator:
+            begun = self._bare(number, begun)
+        elif not is_raw:
+            # As after `echo a,b`: it ends the input, and is no part of the last item.
+            begun = begun.removesuffix("\n").removesuffix("\r")
+        yield number, begun
 
     def _bare(self, number: int, line: str) -> str:
         # Files that were joined each bring their mark, and DOS ended a file with Ctrl-Z.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runward.cli import wording
 from runward.cli.plans.source import Lines, Source
-from runward.cli.plans.template import KEEP_BRACES
+from runward.cli.plans.template import KEEP_BRACES, Cells
 
 _NONE = "\0"  # The delimiter of a single column, since no line holds it.
 _TITLE_ROWS = 20  # How many rows of titles and notes may stand above the header.
@@ -30,6 +30,12 @@ def _folded(name: str) -> str:
 
 def _width(cells: Sequence[str]) -> int:
     return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _headings(header: Sequence[str]) -> list[str]:
+    """A column whose title is missing or repeated is called by its position."""
+    titles = [cell.strip() for cell in header]
+    return [it if it and titles.count(it) == 1 else str(at) for at, it in enumerate(titles, 1)]
 
 
 class Table:
@@ -143,6 +149,10 @@ class Table:
                 source.doubt(number, "this is above the header", "skipped", _TITLE_ROWS + 1)
         rows = self._rows(lines, delimiter, strict=True, skipinitialspace=is_padded)
         header = next(rows).cells if has_header else None
+        headings = _headings(header or [""] * len(first.cells))
+        headings = [
+            dict(zip(positions, names, strict=True)).get(at, it) for at, it in enumerate(headings)
+        ]
         last = first.line + "".join(first.cells).count("\n")
         for _, line, cells in rows:
             if line > last + 1:
@@ -161,7 +171,8 @@ class Table:
                 if not value or value != value.strip(" "):
                     oddity = "has a space at one end" if value else "is empty"
                     source.doubt(line, f"the value in column {at + 1} {oddity}")
-            yield values
+            row = [cell.strip(" ") for cell in cells] if is_padded else cells
+            yield Cells(values, dict(zip(headings, row, strict=False)))
 
     def _question(self, line: int, cells: list[str], titles: set[str]) -> None:
         """Refuses a row that is most likely no task, and points out one that may be none."""

@@ -196,7 +196,7 @@ TOOLS = [
     ),
     Tool(
         name="batch_set",
-        description="Change a running batch's concurrency, or a queued task's priority, or close it.",
+        description="Set a batch's concurrency or a queued task's priority, or close the batch.",
         fields=_BATCH_ID
         | _fields.TUNE
         | table(_fields.TASK["name"]._replace(name="task", help="Whose priority."))

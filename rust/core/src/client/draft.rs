@@ -1,5 +1,7 @@
 //! From a request for a batch, a retry or a change to what a keeper or a cluster's head acts on.
 
+use std::fs::File;
+
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -9,7 +11,7 @@ use crate::protocol::Opening;
 use crate::spec::{self, BatchOptions, Lifetime, MAX_TASKS, fingerprint};
 use crate::store::change::{Addition, Change};
 use crate::store::home::Home;
-use crate::store::plan::{self, Header};
+use crate::store::plan::{self, Header, Survey, Tasks};
 use crate::store::record::Tuning;
 use crate::sys::file;
 use crate::{Error, Result};
@@ -23,6 +25,9 @@ pub(crate) struct BatchRequest<'a> {
     /// Each a run's fields on one line. They are copied to the plan unparsed.
     #[serde(borrow)]
     tasks: Vec<&'a RawValue>,
+    /// In place of `tasks`.
+    #[serde(skip)]
+    pub task_file: Option<&'a File>,
     /// For this round alone.
     lifetime: Option<Lifetime>,
     /// Keep an uncapped copy of output that outgrows its cap, for a foreground reader.
@@ -80,16 +85,17 @@ impl AmendRequest<'_> {
 
         let change = Change { addition: None, close, concurrency, priority: task.zip(priority) };
         let Some(tasks) = tasks else { return Ok((change, Vec::new())) };
+        let Survey { count, digest, command, has_detached } = Tasks::Listed(&tasks).survey()?;
         let addition = Addition {
-            has_detached: spec::check_tasks(&tasks)?,
-            count: tasks.len() as u32,
+            has_detached,
+            count,
             // With a key of our own, the journal can tell what a keeper did before it died.
             key: match key {
                 Some(key) => fingerprint(&key),
                 None => ids::random_hex()? + &ids::random_hex()?,
             },
-            request: fingerprint(&(plan::digest(&tasks), close)),
-            command: plan::first_command(&tasks),
+            request: fingerprint(&(digest, close)),
+            command,
         };
         let lines: String = tasks.iter().flat_map(|task| [task.get(), "\n"]).collect();
         Ok((Change { addition: Some(addition), ..change }, lines.into_bytes()))
@@ -104,21 +110,33 @@ pub(super) fn check_id(kind: char, id: &str) -> Result<()> {
 }
 
 impl BatchRequest<'_> {
-    pub fn check(&self) -> Result<()> {
+    fn tasks(&self) -> Tasks<'_> {
+        self.task_file.map_or(Tasks::Listed(&self.tasks), Tasks::Filed)
+    }
+
+    pub fn check(&self) -> Result<Survey> {
         check_id('b', &self.id)?;
-        if self.tasks.len() > MAX_TASKS {
+        let survey = self.tasks().survey()?;
+        if survey.count as usize > MAX_TASKS {
             let message = format!("a batch has at most {MAX_TASKS} tasks");
             return Err(Error::new(Code::LimitExceeded, message, "Split it."));
         }
-        spec::check_tasks(&self.tasks).map(drop)
+        Ok(survey)
     }
 
     /// For a request that has been checked. `cpus` replaces this machine's own as the concurrency
     /// of a batch that gives none.
-    pub fn write_draft(self, home: &Home, place: &Place, cpus: Option<u32>) -> Result<Opening> {
-        let Self { id, key, options, tasks, lifetime, spool } = self;
+    pub fn write_draft(
+        self,
+        survey: Survey,
+        home: &Home,
+        place: &Place,
+        cpus: Option<u32>,
+    ) -> Result<Opening> {
+        let Self { id, key, options, tasks, task_file, lifetime, spool } = self;
+        let tasks = task_file.map_or(Tasks::Listed(&tasks), Tasks::Filed);
         let tuning = Tuning { open: options.open.then_some(true), ..Tuning::default() };
-        let mut header = Header::describe(place.clone(), options, &tasks);
+        let mut header = Header::describe(place.clone(), options, survey);
         header.concurrency = header
             .options
             .concurrency
@@ -130,7 +148,7 @@ impl BatchRequest<'_> {
         let directory = home.batch(&id).0;
         let draft = format!("plan.{}", ids::random_hex()?);
         file::make_directory(&directory).at("create", &directory)?;
-        if let Err(error) = plan::write(&directory.join(&draft), &header, &tasks) {
+        if let Err(error) = plan::write(&directory.join(&draft), &header, tasks) {
             let _ = std::fs::remove_file(directory.join(&draft));
             let _ = std::fs::remove_dir(&directory);
             return Err(error);

@@ -1,5 +1,6 @@
 //! Handing a run to a runner, or a batch to a keeper, again and again until one answers.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -45,7 +46,7 @@ enum Order {
         descriptors: Vec<OwnedFd>,
     },
     /// A [`BatchRequest`], which takes long to parse.
-    Batch(String),
+    Batch(String, Option<File>),
     Retry(RetryRequest),
 }
 
@@ -99,8 +100,8 @@ impl Start {
         Ok(Self::new(scope, Order::Run { job, descriptors }, environment))
     }
 
-    pub fn batch(scope: Scope, request: String, environment: Vec<u8>) -> Self {
-        Self::new(scope, Order::Batch(request), environment)
+    pub fn batch(scope: Scope, request: String, environment: Vec<u8>, tasks: Option<File>) -> Self {
+        Self::new(scope, Order::Batch(request, tasks), environment)
     }
 
     pub fn retry(scope: Scope, mut request: RetryRequest, environment: Vec<u8>) -> Result<Self> {
@@ -165,7 +166,11 @@ impl Operation for Start {
         let (scope, environment) = (&self.scope, &self.environment);
         let link = match &self.order {
             Order::Run { job, descriptors } => client.submit_run(job, environment, descriptors),
-            Order::Batch(request) => client.submit_batch(scope, parse(request)?, environment),
+            Order::Batch(request, tasks) => {
+                let mut request: BatchRequest = parse(request)?;
+                request.task_file = tasks.as_ref();
+                client.submit_batch(scope, request, environment)
+            }
             Order::Retry(request) => client.submit_retry(scope, request.clone(), environment),
         }?;
         // On a machine that is merely slow, ever more runners would not help.
@@ -220,9 +225,9 @@ impl Client {
         request: BatchRequest,
         environment: &[u8],
     ) -> Result<Link> {
-        request.check()?;
+        let survey = request.check()?;
         let keeper = self.launch_keeper()?;
-        let opening = request.write_draft(&self.home, &scope.place, None)?;
+        let opening = request.write_draft(survey, &self.home, &scope.place, None)?;
         open(keeper, opening, environment)
     }
 

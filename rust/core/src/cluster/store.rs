@@ -50,9 +50,9 @@ impl Store {
     /// concurrency of one that gives none. The caller excludes other starts and retries.
     pub fn start(&self, scope: &Scope, request: &str, cpus: u32, extras: &str) -> Result<String> {
         let request: BatchRequest = parse(request)?;
-        request.check()?;
+        let survey = request.check()?;
         self.0.prepare()?;
-        self.open(&request.write_draft(&self.0, &scope.place, Some(cpus))?, extras)
+        self.open(&request.write_draft(survey, &self.0, &scope.place, Some(cpus))?, extras)
     }
 
     /// The request's `id` is that of the batch.

@@ -1,14 +1,15 @@
 //! A batch's plan: a header line, then one line for each task. Added tasks are appended.
 
+mod tasks;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 
+pub use self::tasks::{Survey, Tasks};
 use crate::error::{Context, if_present};
 use crate::ids::Place;
 use crate::spec::{BatchOptions, RunSpec, fingerprint};
@@ -32,21 +33,21 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn describe(place: Place, options: BatchOptions, tasks: &[&RawValue]) -> Self {
+    pub fn describe(place: Place, options: BatchOptions, tasks: Survey) -> Self {
         let canonical = BatchOptions { defaults: options.defaults.canonical(), ..options.clone() };
         let usable_cpus =
             || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
         Self {
             created_us: crate::status::now_us(),
             place,
-            total: tasks.len() as u32,
+            total: tasks.count,
             concurrency: options
                 .concurrency
                 .or(options.pool_size())
                 .unwrap_or_else(usable_cpus)
                 .max(1),
-            command: first_command(tasks),
-            request: fingerprint(&(canonical, digest(tasks))),
+            command: tasks.command,
+            request: fingerprint(&(canonical, tasks.digest)),
             options,
         }
     }
@@ -59,37 +60,14 @@ impl Header {
     }
 }
 
-pub fn digest(tasks: &[&RawValue]) -> String {
-    let mut hasher = Sha256::new();
-    tasks.iter().for_each(|task| hasher.update(task.get()));
-    format!("{:x}", hasher.finalize())
-}
+pub fn write(path: &Path, header: &Header, tasks: Tasks) -> Result<()> {
+    let created = file::private().create_new(true).open(path).at("write", path)?;
+    let mut out = BufWriter::with_capacity(1 << 16, created);
+    let mut write_line = |line: &str| writeln!(out, "{line}").at("write", path);
 
-/// The start of the first task's command, as it was written.
-pub fn first_command(tasks: &[&RawValue]) -> String {
-    let first: RunSpec =
-        tasks.first().and_then(|task| serde_json::from_str(task.get()).ok()).unwrap_or_default();
-    let words = match first.title {
-        Some(title) => vec![title],
-        None => first.argv.into_iter().flatten().chain(first.command).collect(),
-    };
-    let words: Vec<_> = words.iter().map(|word| String::from_utf8_lossy(&word.0)).collect();
-    super::record::clip(&words.join(" "))
-}
-
-pub fn write(path: &Path, header: &Header, tasks: &[&RawValue]) -> Result<()> {
-    let write = || {
-        let mut out =
-            BufWriter::with_capacity(1 << 16, file::private().create_new(true).open(path)?);
-        serde_json::to_writer(&mut out, header)?;
-        for task in tasks {
-            out.write_all(b"\n")?;
-            out.write_all(task.get().as_bytes())?;
-        }
-        out.write_all(b"\n")?;
-        out.flush()
-    };
-    write().at("write", path)
+    write_line(&serde_json::to_string(header).expect("headers serialize"))?;
+    tasks.visit(write_line)?;
+    out.flush().at("write", path)
 }
 
 /// Where each task's line is. The tasks themselves stay on disk.

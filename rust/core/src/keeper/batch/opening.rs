@@ -12,13 +12,13 @@ use super::{inherited, names};
 use crate::error::{Code, Context, if_present};
 use crate::ids::Place;
 use crate::protocol::Opening;
-use crate::spec::{self, BatchOptions, fingerprint};
+use crate::spec::{BatchOptions, fingerprint};
 use crate::status::Tally;
 use crate::store::address::Address;
 use crate::store::claims::{Claim, Purpose};
 use crate::store::home::Home;
 use crate::store::ledger::{Ledger, Summary};
-use crate::store::plan::{self, Header, Plan};
+use crate::store::plan::{self, Header, Plan, Tasks};
 use crate::store::record::{self, Event, Line, Tuning};
 use crate::store::roster::{Activity, Row};
 use crate::store::{index, news, run, troubles};
@@ -59,10 +59,14 @@ pub fn open(
 pub fn check_tasks(tasks: &str, scratch: &Path) -> Result<()> {
     let tasks: Vec<&RawValue> = serde_json::from_str(tasks)
         .map_err(|cause| Error::invalid(cause.to_string(), "Give a list of tasks."))?;
-    spec::check_tasks(&tasks)?;
+    let tasks = Tasks::Listed(&tasks);
 
     let place = Place { workspace: String::new(), account: None };
-    plan::write(scratch, &Header::describe(place, BatchOptions::default(), &tasks), &tasks)?;
+    plan::write(
+        scratch,
+        &Header::describe(place, BatchOptions::default(), tasks.survey()?),
+        tasks,
+    )?;
     load_checked(scratch).map(drop)
 }
 

@@ -1,0 +1,58 @@
+"""What the shell offers for an id or a name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from runward._errors import Error
+from runward._ops import run_blocking
+from runward._results import BatchStatus, Status
+from runward._service import Ref, Service
+from runward.cli import common
+
+_RECENT = 100
+
+
+def work_ids(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return _offer(ctx, begun, (Status, BatchStatus))
+
+
+def run_ids(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return _offer(ctx, begun, (Status,))
+
+
+def batch_ids(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return _offer(ctx, begun, (BatchStatus,))
+
+
+def _offer(ctx: click.Context, begun: str, kinds: tuple[type[Any], ...]) -> list[str]:
+    """Only this machine is asked: a key press must not wait for a connection."""
+    found: list[str] = []
+    workspace = ctx.params.get("workspace")
+    with contextlib.suppress(Error), common.open_service(workspace) as service:
+        if "/" in begun:
+            found += _tasks(service, begun.partition("/")[0])
+        for each in [workspace] if workspace else [None, common.project_workspace()]:
+            found += _work(service.within(each), kinds)
+    return [each for each in dict.fromkeys(found) if each.startswith(begun)]
+
+
+def _tasks(service: Service, batch: str) -> Iterator[str]:
+    for task in run_blocking(service.tasks(Ref(batch, "local"))).tasks:
+        name = task.id.partition("/")[2]
+        # Bash inserts what is offered as it is, and a task's name may be any text.
+        if all(each.isalnum() or each in "_-./" for each in name):
+            yield f"{batch}/{name}"
+
+
+def _work(service: Service, kinds: tuple[type[Any], ...]) -> Iterator[str]:
+    for kind in kinds:
+        for state in ("unfinished", None):
+            for status in run_blocking(
+                service.listing(kind, {"state": state, "limit": _RECENT})
+            ).items:
+                yield from filter(None, (status.name, status.id))
