@@ -9,11 +9,11 @@ SEED ?= 1
 JOBS ?= 2
 SWEEP := PYTHONPATH=tests $(BIN)/python -m sweep
 
-.PHONY: demo build test lint format wheel test-wheel conformance sweep sweep-sample \
+.PHONY: demo build test lint format wheel test-wheel test-upgrade conformance sweep sweep-sample \
 	sweep-planted replay fuzz bench surface check-macos
 
 demo: build
-	$(BIN)/python examples/main_job.py
+	$(BIN)/python examples/crashing_stack.py
 
 $(VENV)/.created:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -68,11 +68,21 @@ test-wheel:
 	target/wheel-venv/bin/python -m pip install --quiet --group test $(NATIVE_WHEEL)
 	target/wheel-venv/bin/pytest
 
+target/release-1:
+	rm -rf $@-source && mkdir -p $@-source
+	git archive fd5c71a | tar -x -C $@-source
+	$(PIP) --no-deps --target $@ ./$@-source
+
+# Takes over live work from the release of format 1, which it builds from the history.
+test-upgrade: build $(VENV)/.group-test target/release-1
+	RUNWARD_RELEASE_1=$(abspath target/release-1) $(BIN)/pytest tests/compatibility/test_live_upgrade.py
+
 conformance: build $(VENV)/.group-test
 	cd tests/conformance && npm ci --ignore-scripts --no-audit --no-fund
 	$(BIN)/pytest tests/conformance
 
-sweep: build
+sweep: build $(VENV)/.group-test
+	$(BIN)/pytest tests/sweep
 	$(SWEEP) --jobs $(JOBS) --seed $(SEED) --pairs 600 --report target/sweep.tsv
 
 sweep-sample: build

@@ -34,5 +34,8 @@ if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     socket.sethostname("localhost")
     os.mkfifo("done")
-    for line in sys.stdin:
-        print(json.dumps(seconds_for(*json.loads(line))), flush=True)
+    # HyperQueue prints tables of its own.
+    with open(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        for line in sys.stdin:
+            print(json.dumps(seconds_for(*json.loads(line))), file=answers, flush=True)

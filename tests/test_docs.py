@@ -18,6 +18,8 @@ WITH_EXAMPLES = [
     "README.md",
     "docs/python.md",
     "docs/python-recipes.md",
+    "docs/batches.md",
+    "docs/sandbox.md",
     "docs/endings.md",
     "docs/services.md",
     "docs/agents.md",

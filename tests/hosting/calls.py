@@ -28,6 +28,8 @@ def changes(run, batch, pid):
         "run_stop": {"run_id": run},
         "batch_stop": {"batch_id": batch},
         "batch_retry": {"batch_id": batch},
+        "batch_add": {"batch_id": batch, "tasks": [{"argv": ["true"]}]},
+        "batch_set": {"batch_id": batch, "concurrency": 1},
         "agent_runs_cancel": {"workspace": "default", "run": run, "idempotency_key": "k"},
         "cancel_batch": {"batch_id": batch},
         "run_cancel": {"run_id": run},

@@ -103,3 +103,21 @@ def test_a_key_starts_one_batch(client, workspace):
     calls = [client.begin("batch_start", **fields, wait_s=30) for _ in range(4)]
     assert len({call.result()["batch_id"] for call in calls}) == 1
     assert client.refusal("batch_start", **fields, retries=1).startswith("conflict")
+
+
+def test_an_open_batch_is_paused_fed_reordered_and_closed(client):
+    options = {"name": "queue", "open": True, "pool": {"GPU": [7]}, "wait_s": 0}
+    assert client.call("batch_start", tasks=[], **options)["open"]
+    assert client.call("batch_set", batch_id="queue", concurrency=0)["concurrency"] == 0
+
+    tasks = [{"name": f"suite/{n}", "command": "echo $GPU", "labels": {"n": n}} for n in (1, 2)]
+    added = client.call("batch_add", batch_id="queue", tasks=tasks)
+    assert (added["added"], added["first_index"], counts(added)) == (2, 0, {"queued": 2})
+    client.call("batch_set", batch_id="queue", task="suite/2", priority=1)
+    client.call("batch_set", batch_id="queue", concurrency=1, close=True)
+
+    done = client.call("batch_poll", batch_id="queue", wait_s=30)
+    assert [task["labels"] for task in done["tasks"]] == [{"n": 1}, {"n": 2}]
+    one, two = (client.call("run_poll", run_id=f"queue/suite/{n}") for n in (1, 2))
+    assert (one["stdout"], two["started_at"] < one["started_at"]) == ("7\n", True)
+    assert client.refusal("batch_add", batch_id="queue", tasks=tasks).startswith("conflict")

@@ -71,3 +71,9 @@ def test_two_checkouts_at_once(checkouts, cli):
 
     cli("up", cwd=checkouts[0])
     assert visit(one).endswith("Visits: 3\n")
+
+
+def test_the_demo():
+    demo = Path(__file__).parents[2] / "examples/crashing_stack.py"
+    printed = subprocess.check_output([sys.executable, demo], text=True)
+    assert printed.count("says 'Hello'") == 2

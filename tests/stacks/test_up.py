@@ -225,3 +225,13 @@ def test_a_procfile_gives_each_entry_a_port_and_awaits_none(project, cli):
     assert f"web is ready on port {web['port']} (unchanged)" in cli("up").stdout
     assert sorted(cli("down").stdout.splitlines()) == ["my-job stopped", "web stopped"]
     assert f"web is ready on port {web['port']}\n" in cli("up").stdout
+
+
+def test_follow_stays_with_the_logs_until_the_stack_is_down(project, cli):
+    write_stack(project, db=noting("db"), api=noting("api", depends_on=["db"]))
+    with subprocess.Popen([RUNWARD, "up", "-f"], cwd=project, stdout=subprocess.PIPE, text=True) as up:
+        lines = [up.stdout.readline() for _ in range(4)]
+        cli("down")
+        assert up.wait(30) == 0
+    assert [line for line in lines if "|" in line] == ["db  | up\n", "api | up\n"]
+    assert sum("ready" in line for line in lines) == 2

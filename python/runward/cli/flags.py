@@ -133,6 +133,7 @@ def _option(field: _fields.Field, help: str) -> Callable[[Command], Command]:
     if field.name.endswith("_s"):
         # `--timeout 10m` reads better than `--timeout-s 10m`.
         names.append(flag.removesuffix("-s"))
+        names += ["--delay"] if field.name == "start_delay_s" else []
         settings = {"type": _TIME, "metavar": "TIME"}
     elif field.name.endswith("_bytes"):
         settings = {"type": _SIZE, "metavar": "SIZE"}
