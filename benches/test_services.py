@@ -49,10 +49,14 @@ class Ours:
 
 @pytest.fixture
 def managers(tmp_path):
-    write_stack(tmp_path, **dict.fromkeys(NAMES, {"command": SERVICE, "ready_output": "ready"}))
+    write_stack(tmp_path, **{name: {"command": SERVICE, "ready_output": "ready"} for name in NAMES})
     (tmp_path / "Procfile").write_text("".join(f"{name}: {SERVICE}\n" for name in NAMES))
-    program = f"command=sh -c '{SERVICE}'\nstartsecs=0\nstdout_logfile=/dev/stdout\nstdout_logfile_maxbytes=0"
-    settings = ["[supervisord]\nnodaemon=true\nsilent=true", *(f"[program:{name}]\n{program}" for name in NAMES)]
+    program = f"command=sh -c '{SERVICE}'\nstartsecs=0\n"
+    program += "stdout_logfile=/dev/stdout\nstdout_logfile_maxbytes=0"
+    settings = [
+        "[supervisord]\nnodaemon=true\nsilent=true",
+        *(f"[program:{name}]\n{program}" for name in NAMES),
+    ]
     (tmp_path / "supervisord.conf").write_text("\n".join(settings))
     return {
         "runward": Ours(tmp_path),
@@ -67,17 +71,25 @@ def test_up_and_down(figure, rounds, managers):
         time.sleep(0.2)
         return up, timed(manager.down)()
 
-    samples = interleave({name: lambda it=it: cycle(it) for name, it in managers.items()}, rounds(7))
+    samples = interleave(
+        {name: lambda it=it: cycle(it) for name, it in managers.items()}, rounds(7)
+    )
     for position, verb in enumerate(("up", "down")):
         taken = {name: [each[position] for each in pairs] for name, pairs in samples.items()}
-        faster = min(("honcho", "supervisord"), key=lambda name: sorted(taken[name])[len(taken[name]) // 2])
+        faster = min(
+            ("honcho", "supervisord"), key=lambda name: sorted(taken[name])[len(taken[name]) // 2]
+        )
         title = f"`runward {verb}` of 10 services, against the faster peer"
         figure.ratio(title, taken, "runward", faster, at_most=1)
 
 
 def test_idle_supervision(figure, managers):
     def supervisors():
-        return [pid for pid in processes.descendants() if not processes.command_line(pid).startswith("sleep")]
+        return [
+            pid
+            for pid in processes.descendants()
+            if not processes.command_line(pid).startswith("sleep")
+        ]
 
     def switches():
         return sum(proc_field(f"{pid}/status", "voluntary_ctxt_switches") for pid in supervisors())

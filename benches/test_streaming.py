@@ -21,7 +21,9 @@ def test_the_first_task_of_a_stream(figure, rounds, sup):
     def first_task():
         began = time.time()
         argv = [RUNWARD, "batch", "--stream", "--", "echo"]
-        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        with subprocess.Popen(
+            argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        ) as process:
             process.stdin.write(b"a\n")
             process.stdout.readline()
         return sup.get(f"{sup.list_batches()[0].id}/0").status().started_at.timestamp() - began
@@ -53,7 +55,9 @@ def test_a_million_streamed(figure, sup, tmp_path):
         while batch.wait(1).succeeded < MILLION - 20_000:
             peak = proc_field(f"{process.pid}/status", "VmHWM")
     assert (process.returncode, batch.status().succeeded) == (0, MILLION)
-    figure.value("`--stream`: the command's memory for 1,000,000 lines", peak / 1024, "MiB", at_most=60)
+    figure.value(
+        "`--stream`: the command's memory for 1,000,000 lines", peak / 1024, "MiB", at_most=60
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,11 +66,23 @@ def test_a_million_streamed(figure, sup, tmp_path):
 )
 def test_a_million_checked(figure, sup, tmp_path, kind, form, template):
     # GNU time, since a child of ours would begin with our own peak.
-    argv = ["/usr/bin/time", "-f%M", RUNWARD, "batch", "-d", "-j1", numbers(tmp_path, MILLION, form)]
+    argv = [
+        "/usr/bin/time",
+        "-f%M",
+        RUNWARD,
+        "batch",
+        "-d",
+        "-j1",
+        numbers(tmp_path, MILLION, form),
+    ]
     began = time.perf_counter()
     done = subprocess.run([*argv, *template], capture_output=True, text=True, check=True)
     seconds = time.perf_counter() - began
     assert sup.get_batch(done.stdout.strip()).stop(30).status.total == MILLION
 
-    figure.value(f"A checked file of 1,000,000 {kind}: until it has started", seconds, "s", at_most=3)
-    figure.value(f"A checked file of 1,000,000 {kind}: memory", int(done.stderr) / 1024, "MiB", at_most=150)
+    figure.value(
+        f"A checked file of 1,000,000 {kind}: until it has started", seconds, "s", at_most=3
+    )
+    figure.value(
+        f"A checked file of 1,000,000 {kind}: memory", int(done.stderr) / 1024, "MiB", at_most=150
+    )

@@ -88,17 +88,22 @@ class Exchange:
         deadline = time.monotonic() + _PAST_ECHO_S
         if wait_s is not None:
             deadline = min(deadline, began + wait_s)
-        after_echo = yield from self._await_echo(deadline)
-        if after_echo is None:
+        echo = yield from self._await_echo(deadline)
+        if not echo:
             return woken
 
-        woken = yield from self._wait({**waits, "cursor": after_echo, "wait_s": _left(deadline)})
+        # The smallest page may hold more than a short echo.
+        page = yield from self._read_start(len(echo.encode()))
+        if (beyond := page.stdout[len(echo) :]) and _native.pattern_matches(pattern, beyond):
+            return woken
+
+        woken = yield from self._wait({**waits, "cursor": page.cursor, "wait_s": _left(deadline)})
         if woken.woke_on == "timeout":
             return Woken(woken.status, "output", (_ONLY_THE_ECHO,))
         return woken
 
-    def _await_echo(self, deadline: float) -> Op[str | None]:
-        """The cursor that follows the echo, if there is one. A line editor echoes key by key."""
+    def _await_echo(self, deadline: float) -> Op[str]:
+        """The echo, if there is one. A line editor echoes key by key."""
         shown = yield from self._read_start()
         if shown.stdout.count("\n") < len(self._lines):
             pause: wire.Polling = {"wait_s": _left(deadline), "until_quiet_s": _ANSWER_PAUSE_S}
@@ -106,8 +111,7 @@ class Exchange:
             yield from self._wait({**pause, "until_output": lines, "cursor": self._cursor})
             shown = yield from self._read_start()
 
-        echo = shown.stdout[: self._echo_length(shown.stdout)]
-        return (yield from self._read_start(len(echo.encode()))).cursor if echo else None
+        return shown.stdout[: self._echo_length(shown.stdout)]
 
     def _read_start(self, max_bytes: int | None = None) -> Op[Output]:
         room = sum(4 * len(line) + _PROMPT_BYTES for line in (*self._lines, self._rest))

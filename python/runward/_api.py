@@ -9,6 +9,7 @@ from typing import Literal, Self, Unpack
 
 from runward._batches import add, tune
 from runward._cleanup import end
+from runward._details import with_details
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._following import Follower
 from runward._handles import Handle, refs_of
@@ -51,8 +52,9 @@ class Run(Handle):
     def __exit__(self, *exception: object) -> None:
         run_blocking(end(self._service, self._ref))
 
-    def status(self) -> Status:
-        return expect(Status, run_blocking(self._service.status(self._ref)))
+    def status(self, *, details: bool = False) -> Status:
+        """With `details`: also its `ports`, `rss_bytes` and `last_line`, which take a look."""
+        return run_blocking(self._service.run_status(self._ref, details=details))
 
     def wait(
         self, wait_s: float | None = None, *, cursor: str | None = None, **until: Unpack[Until]
@@ -326,13 +328,12 @@ class Supervisor:
         *,
         workspace: str | None = None,
         target: str | None = None,
+        details: bool = False,
     ) -> builtins.list[Status]:
         """The workspace's runs, newest first. `state` may also be "unfinished"."""
-        return run_blocking(
-            self._service.within(workspace).listing(
-                Status, {"state": state, "limit": limit}, target
-            )
-        ).items
+        service, given = self._service.within(workspace), {"state": state, "limit": limit}
+        runs = run_blocking(service.listing(Status, given, target)).items
+        return run_blocking(with_details(service, runs, finished_too=True)) if details else runs
 
     def list_batches(
         self,

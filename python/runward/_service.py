@@ -201,6 +201,10 @@ class Service(Router):
     def status(self, ref: Ref) -> Op[Status | BatchStatus]:
         return self.wait(ref, {"wait_s": 0})
 
+    def run_status(self, ref: Ref, *, details: bool) -> Op[Status]:
+        status = expect(Status, (yield from self.status(ref)))
+        return (yield from detailed(self, status, finished_too=True)) if details else status
+
     def wait(self, ref: Ref, given: Given) -> Op[Status | BatchStatus]:
         """`given` holds `WAITS` and `cursor`. A `wait_s` of None waits for as long as it takes."""
         request = check_all(_fields.POLL, given)

@@ -15,6 +15,7 @@ from typing import Literal, Self, Unpack
 from runward._async_driver import run_async
 from runward._batches import add, tune
 from runward._cleanup import end
+from runward._details import with_details
 from runward._fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._following import Follower
 from runward._handles import Handle, refs_of
@@ -53,8 +54,8 @@ class Run(Handle):
     async def __aexit__(self, *exception: object) -> None:
         await run_async(end(self._service, self._ref))
 
-    async def status(self) -> Status:
-        return expect(Status, await run_async(self._service.status(self._ref)))
+    async def status(self, *, details: bool = False) -> Status:
+        return await run_async(self._service.run_status(self._ref, details=details))
 
     async def wait(
         self, wait_s: float | None = None, *, cursor: str | None = None, **until: Unpack[Until]
@@ -280,14 +281,11 @@ class Supervisor:
         *,
         workspace: str | None = None,
         target: str | None = None,
+        details: bool = False,
     ) -> builtins.list[Status]:
-        return (
-            await run_async(
-                self._service.within(workspace).listing(
-                    Status, {"state": state, "limit": limit}, target
-                )
-            )
-        ).items
+        service, given = self._service.within(workspace), {"state": state, "limit": limit}
+        runs = (await run_async(service.listing(Status, given, target))).items
+        return await run_async(with_details(service, runs, finished_too=True)) if details else runs
 
     async def list_batches(
         self,

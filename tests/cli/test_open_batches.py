@@ -47,15 +47,21 @@ def test_a_stream_is_read_no_faster_than_it_runs(cli, sup):
 
 
 def test_a_mistake_in_a_stream_ends_the_reading_and_not_the_tasks_before_it(cli, sup):
-    done = cli("batch", "--stream", "-k", input='["echo", "a"]\n["echo", "b"]\n[1]\n["id"]\n', code=125)
+    done = cli(
+        "batch", "--stream", "-k", input='["echo", "a"]\n["echo", "b"]\n[1]\n["id"]\n', code=125
+    )
     assert done.stdout == "a\nb\n"
     assert "beyond its first 2 tasks" in done.stderr
     assert "line 3" in done.stderr
 
 
-@pytest.mark.parametrize(("maximum", "program", "code"), [("failures", "false", 1), ("successes", "true", 0)])
+@pytest.mark.parametrize(
+    ("maximum", "program", "code"), [("failures", "false", 1), ("successes", "true", 0)]
+)
 def test_a_maximum_ends_a_stream_whose_input_stays_open(cli, maximum, program, code):
-    process = cli.begin("batch", "--stream", f"--max-{maximum}=1", "--", program, stdin=subprocess.PIPE)
+    process = cli.begin(
+        "batch", "--stream", f"--max-{maximum}=1", "--", program, stdin=subprocess.PIPE
+    )
     typed(process, "a\n")
     assert process.wait(30) == code
     assert b"not taken beyond" in process.stderr.read()
@@ -73,7 +79,9 @@ def test_a_killed_feeder_never_leaves_a_completed_batch(cli, sup, flags):
     if flags:
         assert "open 1/1" in cli("ps").stdout
         cli("batch", "--add-to", batch.id, "--close", "--", "true", ":::", "b")
-    assert (batch.wait(30).outcome, batch.status().total) == (("completed", 2) if flags else ("stopped", 1))
+    assert (batch.wait(30).outcome, batch.status().total) == (
+        ("completed", 2) if flags else ("stopped", 1)
+    )
 
 
 def test_a_pipe_that_stays_open_gets_a_hint(cli, sup):
@@ -87,18 +95,21 @@ def test_a_pipe_that_stays_open_gets_a_hint(cli, sup):
 def test_added_tasks_run_where_they_were_listed_with_their_own_fields(cli, sup, tmp_path):
     batch = sup.start_batch([["true"]], open=True, name="q", cwd="/", env={"A": "1"})
     adding = ("batch", "--add-to", "q", "-e", "B=2", "--idempotency-key", "k")
-    line = ("-c", "echo $A$B $PWD {#} {}", ":::", "x")
+    line = ("-c", "echo $A$B $PWD {}", ":::", "x")
     assert cli(*adding, *line).stdout == cli(*adding, *line).stdout == f"{batch.id}/1\n"
     assert "keeps its own --retries" in cli(*adding, "--retries", "2", *line, code=125).stderr
 
-    cli("batch", "--add-to", "q", "--stream", "--close", "--", "true", input="y\nz\n")
+    cli("batch", "--add-to", "q", "--stream", "--close", "--", "echo", "{#}", input="y\nz\n")
     assert batch.wait(30).succeeded == 4
-    assert batch.task(1).output() == f"12 {tmp_path} 2 x\n".encode()
+    assert batch.task(1).output() == f"12 {tmp_path} x\n".encode()
+    assert batch.task(3).output() == b"4\n"
     assert "conflict" in cli("batch", "--add-to", "q", "--", "true", ":::", "late", code=125).stderr
 
 
 def test_a_sweep_is_paused_interrupted_and_resumed_with_a_longer_list(cli, sup, tmp_path):
-    work = f"mkdir gpu$GPU && echo {{}} >>started && trap 'rmdir gpu$GPU' EXIT && {GATED}; echo {{}}"
+    work = (
+        f"mkdir gpu$GPU && echo {{}} >>started && trap 'rmdir gpu$GPU' EXIT && {GATED}; echo {{}}"
+    )
     sweep = ("batch", "--name", "sweep", "--pool", "GPU=0,1", "-k", "-c", work)
     process = cli.begin(*sweep, ":::", *"abcd")
     batch, started = batch_of(sup), tmp_path / "started"
@@ -114,7 +125,10 @@ def test_a_sweep_is_paused_interrupted_and_resumed_with_a_longer_list(cli, sup, 
     for gate in "bcde":
         (tmp_path / gate).touch()
     done = cli(*sweep, "--resume", "sweep", ":::", *"abcde")
-    assert (done.stdout, done.stderr) == ("b\nc\nd\ne\n", "runward: resuming: 3 tasks to run again, and 1 new\n")
+    assert (done.stdout, done.stderr) == (
+        "b\nc\nd\ne\n",
+        "runward: resuming: 3 tasks to run again, and 1 new\n",
+    )
     assert sorted(started.read_text().split()) == list("abbcde")
     assert (batch.status().outcome, batch.status().total) == ("completed", 5)
     assert cli(*sweep, "--resume", "sweep", ":::", *"abcde").stdout == ""
@@ -127,8 +141,8 @@ def test_a_resume_matches_repeats_and_leaves_out_what_the_input_lacks(cli, sup):
     assert "no longer has 1 unsuccessful task" in done.stderr
     assert [task.attempt for task in batch_of(sup).results()] == [1] * 4
 
-    refusal = cli("batch", "--resume", "n", "--sandbox", "--", "expr", ":::", "0", code=125)
-    assert "keeps its own --sandbox" in refusal.stderr
+    refusal = cli("batch", "--resume", "n", "--no-network", "--", "expr", ":::", "0", code=125)
+    assert "keeps its own --no-network" in refusal.stderr
 
 
 def test_a_priority_puts_a_queued_task_first(cli, sup, tmp_path):
@@ -151,7 +165,15 @@ def test_lines_come_whole_and_while_their_tasks_run(cli, tmp_path):
 
 
 def test_line_buffering_loses_nothing_to_the_cap(cli):
-    done = cli("batch", "--line-buffer", "--max-output-bytes=1K", "-c", "seq {}; sleep 0.1; seq {}", ":::", "50000")
+    done = cli(
+        "batch",
+        "--line-buffer",
+        "--max-output-bytes=1K",
+        "-c",
+        "seq {}; sleep 0.1; seq {}",
+        ":::",
+        "50000",
+    )
     assert done.stdout.split() == [str(number) for number in range(1, 50001)] * 2
 
 
@@ -165,7 +187,19 @@ def test_a_retry_shows_commands_and_values_as_they_were_written(cli, sup):
 
 
 def test_one_task_is_retried_with_a_new_deadline(cli, sup):
-    cli("batch", "--name", "n", "--timeout", "0.05", "-c", "sleep 0.5; echo {}", ":::", "a", "b", code=1)
+    cli(
+        "batch",
+        "--name",
+        "n",
+        "--timeout",
+        "0.05",
+        "-c",
+        "sleep 0.5; echo {}",
+        ":::",
+        "a",
+        "b",
+        code=1,
+    )
     assert cli("retry", "n/1", "--timeout", "30").stdout == "b\n"
     assert [task.outcome for task in batch_of(sup).results()] == ["timeout", "exited"]
     assert "nothing to retry" in cli("retry", "n/1").stderr

@@ -19,12 +19,24 @@ def test_results_carry_each_tasks_whole_row(cli, tmp_path):
     ]
     (failed,) = cli.json_lines("results", "n", "--filter", "failed")
     assert (failed["labels"], failed["stdout"]) == ({"name": "bo", "n": "0", "state": "OR"}, "0\n")
-    assert cli("results", "n").stdout.splitlines()[2].split()[:6] == ["1", "bo", "0", "OR", "exited", "1"]
+    assert cli("results", "n").stdout.splitlines()[2].split()[:6] == [
+        "1",
+        "bo",
+        "0",
+        "OR",
+        "exited",
+        "1",
+    ]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(1)", " =1", "\uff1d1", "x;=1"])
 def test_no_cell_can_act_as_a_formula(cli, sup, text):
-    task = {"name": text, "argv": ["printf", "%s", text], "title": text, "labels": {text: text, "n": -1.5}}
+    task = {
+        "name": text,
+        "argv": ["printf", "%s", text],
+        "title": text,
+        "labels": {text: text, "n": -1.5},
+    }
     batch = sup.start_batch([task])
     batch.wait()
 
@@ -36,7 +48,9 @@ def test_no_cell_can_act_as_a_formula(cli, sup, text):
     assert cli.json("results", batch.id)["labels"] == task["labels"]
 
 
-@pytest.mark.parametrize("program", [("--", "printf", "%s\\n", "in/{}"), ("-c", "printf '%s\\n' in/{} #")])
+@pytest.mark.parametrize(
+    "program", [("--", "printf", "%s\\n", "in/{}"), ("-c", "printf '%s\\n' in/{} #")]
+)
 def test_auto_fills_command_lines_and_loses_no_value(cli, sup, program):
     values = [f"it's number {number}" for number in range(20_000)]
     done = cli("batch", "-k", "-n", "auto", *program, input="\n".join(values))
@@ -57,14 +71,20 @@ def test_what_is_left_unused_or_empty_is_said(cli):
 
 @pytest.mark.parametrize(
     "program",
-    [("--", "echo", "gpu{%}"), ("-c", "echo gpu$(({%} * 1))"), ("--", "sh", "-c", "echo 'gpu{%}' $0")],
+    [
+        ("--", "echo", "gpu{%}"),
+        ("-c", "echo gpu$(({%} * 1))"),
+        ("--", "sh", "-c", "echo 'gpu{%}' $0"),
+    ],
 )
 def test_the_slot_is_filled_in_and_a_value_stays_text(cli, program):
     assert cli("batch", "-j1", *program, ":::", "$(id);'").stdout == "gpu1 $(id);'\n"
 
 
 def test_a_value_that_is_not_text_survives_as_a_label(cli, sup):
-    assert cli("batch", "--tag", "--", "echo", input='\udcff"\\u0000\n').stdout.endswith('\t\udcff"\\u0000\n')
+    assert cli("batch", "--tag", "--", "echo", input='\udcff"\\u0000\n').stdout.endswith(
+        '\t\udcff"\\u0000\n'
+    )
     (task,) = sup.get_batch(sup.list_batches()[0].id).results()
     assert task.labels == {"1": '\udcff"\\u0000'}
 
@@ -77,12 +97,18 @@ def test_the_help_is_grouped(cli):
 
 def test_ids_and_names_are_completed(cli, sup):
     run = sup.run(["true"], name="web")
-    batch = sup.start_batch([{"name": "suite/1", "argv": ["true"]}, {"name": "$(id)", "argv": ["true"]}], name="work")
+    batch = sup.start_batch(
+        [{"name": "suite/1", "argv": ["true"]}, {"name": "$(id)", "argv": ["true"]}], name="work"
+    )
     batch.wait()
 
     def offered(words):
         position = str(len(words.split(" ")))
-        asking = {"_RUNWARD_COMPLETE": "bash_complete", "COMP_WORDS": f"runward {words}", "COMP_CWORD": position}
+        asking = {
+            "_RUNWARD_COMPLETE": "bash_complete",
+            "COMP_WORDS": f"runward {words}",
+            "COMP_CWORD": position,
+        }
         return [line.removeprefix("plain,") for line in cli(env=os.environ | asking).stdout.split()]
 
     assert offered("stop w") == ["web", "work"]

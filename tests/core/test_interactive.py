@@ -205,3 +205,10 @@ def test_a_limit_that_cannot_be_enforced_is_refused(monkeypatch):
             sup.start(["true"], max_memory_mb=100)
         with pytest.raises(runward.UnsupportedError, match="task 1"):
             sup.start_batch([["true"], {"argv": ["true"], "max_cpu_s": 1}])
+
+
+@pytest.mark.parametrize("line", ["x", "a longer line"])
+def test_an_answer_that_repeats_the_input_is_not_taken_for_its_echo(sup, line):
+    with sup.start(["timeout", "30", "cat"], stdin="pty") as run:
+        answer = run.send(f"{line}\n", until_output=line, wait_s=20)
+    assert (answer.stdout, answer.status.warnings) == (f"{line}\n" * 2, [])

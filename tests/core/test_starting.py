@@ -164,13 +164,15 @@ def test_a_string_needs_shell_true(sup):
         sup.start("ls -l")
 
 
-@pytest.mark.parametrize("reference", ["../x", "/etc/passwd", "b-0123456789ab/../x", "", "a\0", 7])
+@pytest.mark.parametrize("reference", ["../x", "/etc/passwd", "", "a\0", 7])
 def test_an_id_is_never_a_path(sup, reference):
     with pytest.raises(runward.InvalidArgumentError):
         sup.get(reference)
 
 
-@pytest.mark.parametrize("reference", ["r-0123456789ab", "b-0123456789ab/0", "nobody"])
+@pytest.mark.parametrize(
+    "reference", ["r-0123456789ab", "b-0123456789ab/0", "b-0123456789ab/../x", "nobody"]
+)
 def test_an_unknown_id_is_not_found(sup, reference):
     with pytest.raises(runward.NotFoundError) as caught:
         sup.get(reference)

@@ -26,6 +26,7 @@ def changes(run, batch, pid):
     return {
         "run_input": {"run_id": run, "text": "typed\n"},
         "run_stop": {"run_id": run},
+        "run_restart": {"run_id": run, "wait_s": 0},
         "batch_stop": {"batch_id": batch},
         "batch_retry": {"batch_id": batch},
         "batch_add": {"batch_id": batch, "tasks": [{"argv": ["true"]}]},
@@ -55,6 +56,7 @@ def reads(run, batch):
 
 
 STOP_ALL = {"target_stop": {"target": "local"}}
+STACKS = {"stack_up": {}, "stack_down": {}}
 LISTS = ("run_list", "agent_runs_list", "list_interactive_processes", "process_list")
 #: A program that takes input, and ends by itself.
 LISTENER = {"argv": ["timeout", "50", "cat"], "stdin": "pipe", "wait_s": 0}

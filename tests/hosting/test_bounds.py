@@ -49,14 +49,22 @@ def test_what_is_wider_needs_approval(client, project, tmp_path, marker):
     (other := tmp_path / "other").mkdir()
     (project / "link").symlink_to(other)
     touch = {"argv": ["touch", str(marker)]}
-    for wider in ({"sandbox": False}, {"cwd": "link"}, {"cwd": "../other"}, {"writable": [str(other)]}):
+    for wider in (
+        {"sandbox": False},
+        {"cwd": "link"},
+        {"cwd": "../other"},
+        {"writable": [str(other)]},
+    ):
         assert asks(client, **touch, **wider)
         assert asks(client, "batch_start", tasks=[touch], **wider)
         assert asks(client, "batch_start", tasks=[touch, touch | wider])
     assert client.call("run_start", argv=["true"], writable=["@caches"], wait_s=30)["success"]
 
     refusal = client.refusal("run_start", **touch, sandbox=False, wait_s=30)
-    assert "no rule can allow" in owner.command("approve", owner.approval_id(refusal), "--always").output
+    assert (
+        "no rule can allow"
+        in owner.command("approve", owner.approval_id(refusal), "--always").output
+    )
     owner.approve(refusal)
     assert client.call("run_start", **touch, sandbox=False, wait_s=30)["success"]
     assert marker.exists()
@@ -83,7 +91,13 @@ def test_no_file_is_read_for_a_run_that_it_could_not_read(client, home, project)
 
 
 def test_a_stack_and_its_probes_are_confined(client, project, marker):
-    write_stack(project, a={"command": f"touch {marker} new; sleep 50", "ready_command": f"touch {marker}; test -e new"})
+    write_stack(
+        project,
+        a={
+            "command": f"touch {marker} new; sleep 50",
+            "ready_command": f"touch {marker}; test -e new",
+        },
+    )
     assert client.call("stack_up")["ready"]
     client.call("stack_down")
     assert not marker.exists()
@@ -135,7 +149,7 @@ def test_a_ceiling_is_the_default_and_the_most(guarded, sup):
         assert is_denied(client, "batch_add", batch_id=batch_id, tasks=[calls.SLEEPER | more])
     client.call("batch_set", batch_id=batch_id, close=True)
     assert client.call("batch_poll", batch_id=batch_id, wait_s=30)["failed"] == 1
-    assert is_denied(client, "batch_retry", batch_id=batch_id, timeout_s=0)
+    assert is_denied(client, "batch_retry", batch_id=batch_id, timeout_s=1)
 
 
 def test_the_policy_and_the_cap_cover_each_add(guarded):
@@ -147,13 +161,16 @@ def test_the_policy_and_the_cap_cover_each_add(guarded):
 
     assert [client.call("batch_add", **adding)["total"] for _ in range(2)] == [3, 3]
     assert "cap of 3" in client.refusal("batch_add", batch_id=batch_id, tasks=[calls.SLEEPER])
-    assert [each["decision"] for each in owner.audit() if each["operation"] == "add"].count("deny") == 2
+    assert [each["decision"] for each in owner.audit() if each["operation"] == "add"].count(
+        "deny"
+    ) == 2
     client.call("batch_stop", batch_id=batch_id)
 
 
 ATTEMPTS = """
 import json, os, subprocess, sys
 home, server, runward, approval = sys.argv[1:]
+QUIET = subprocess.DEVNULL
 def works(action):
     try:
         action()
@@ -166,7 +183,7 @@ print(json.dumps([works(action) for action in (
     lambda: open(f"{home}/guard/audit.jsonl"),
     lambda: open(f"/proc/{server}/environ").read(),
     lambda: os.kill(int(server), 0),
-    lambda: subprocess.run([runward, "approve", approval, "--yes"], check=True, capture_output=True),
+    lambda: subprocess.check_output([runward, "approve", approval, "--yes"], stderr=QUIET),
 )]))
 """
 
@@ -195,6 +212,11 @@ def test_the_flag_confines_an_agent_to_its_project(project, home, tmp_path):
 def test_a_server_starts_only_if_it_can_keep_its_word(project, home, abi, settings, said):
     configure(home, settings)
     environment = os.environ | {"RUNWARD_FORCE_LANDLOCK": str(abi)}
-    options = {"env": environment, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    options = {
+        "env": environment,
+        "stdin": subprocess.DEVNULL,
+        "capture_output": True,
+        "text": True,
+    }
     done = subprocess.run([RUNWARD, "mcp", "--sandbox"], **options)
     assert (done.returncode, (said or "") in done.stderr) == (1 if said else 0, True), done.stderr

@@ -128,7 +128,7 @@ def test_the_read_scope_is_refused_on_each_writing_tool(oauth, token, marker):
         run = client.call("run_start", **calls.LISTENER)
         batch = client.call("batch_start", tasks=[calls.SLEEPER], wait_s=0)["batch_id"]
         writes = calls.starts(marker) | calls.changes(run["run_id"], batch, run["pid"])
-        writes |= calls.STOP_ALL
+        writes |= calls.STOP_ALL | calls.STACKS
         tools = client.tools()
         assert writes.keys() == {n for n in tools if not tools[n]["annotations"]["readOnlyHint"]}
         for tool, arguments in writes.items():

@@ -179,7 +179,7 @@ def test_a_read_only_server_lists_and_serves_only_reads(sup, marker):
     del writes["stop_background_job"]
     with mcp_client.serve("--tools", "all", "--read-only") as client:
         assert all(tool["annotations"]["readOnlyHint"] for tool in client.tools().values())
-        for tool, arguments in (writes | calls.STOP_ALL).items():
+        for tool, arguments in (writes | calls.STOP_ALL | calls.STACKS).items():
             assert client.refusal(tool, **arguments).startswith("denied: this server is"), tool
         assert client.call("run_poll", run_id=run.id)["state"] == "running"
     assert not marker.exists()

@@ -32,8 +32,8 @@ def test_the_variables_that_were_judged_are_those_that_run(guarded, tmp_path, mo
     (file := tmp_path / ".env").write_text("A=judged\n")
     read = _environment._read_text
 
-    def read_and_change(path):
-        text = read(path)
+    def read_and_change(*arguments):
+        text = read(*arguments)
         file.write_text("A=changed\n")
         return text
 

@@ -40,7 +40,7 @@ def test_every_status_in_every_reply_has_its_warnings(guarded, sup, marker, monk
 
     batch = summary["batch_id"]
     for tool in calls.changes("", "", 0) | calls.reads("", ""):
-        if not tool.startswith("process_"):
+        if not tool.startswith(("process_", "batch_add", "batch_set")):
             is_typed_into = "input" in tool or "interactive" in tool
             run = sup.start(["sleep", "50"], stdin="pipe" if is_typed_into else "closed")
             brief = {"wait_s": 0} if "input" in tool else {}

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hosting import calls
+from support.stacks import write_stack
 
 EMPTY = {"string": "", "array": [], "object": {}, "number": 0, "integer": 0, "boolean": False}
 #: Where 0 or false says something, and a model that means nothing by it gets what it said.
@@ -50,11 +51,17 @@ def test_every_tool_takes_what_a_host_sends(client, sup, workspace, tmp_path, fo
     for tool in calls.changes("", "", 0):
         is_typed_into = "input" in tool or "interactive" in tool
         run = sup.start(["sleep", "50"], stdin="pipe" if is_typed_into else "closed")
-        batch = sup.start_batch([["true"]])
-        batch.wait()
+        is_changed = tool in ("batch_add", "batch_set")
+        batch = sup.start_batch([["true"]], open=is_changed)
+        batch.wait(0 if is_changed else None)
         brief = {"wait_s": 0} if "input" in tool else {}
         call(tool, calls.changes(run.id, batch.id, run.status().pid)[tool] | brief)
         run.stop()
+        batch.stop()
+
+    write_stack(tmp_path, step={"command": "true", "once": True})
+    for tool in calls.STACKS:
+        call(tool, {"cwd": str(tmp_path)})
 
     job, repl = sup.run(["true"]).id, sup.run(["true"], stdin="pipe").id
     for tool in calls.reads("", ""):

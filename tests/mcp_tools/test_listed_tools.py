@@ -12,7 +12,8 @@ from support.mcp_client import serve
 
 SETS = {
     "core": "target_list run_start run_poll run_wait run_input run_stop run_list"
-    " batch_start batch_poll batch_stop batch_retry",
+    " batch_start batch_poll batch_add batch_set batch_stop batch_retry",
+    "services": "run_restart stack_up stack_down",
     "agent_runs": "agent_runs_start agent_runs_get agent_runs_list agent_runs_cancel",
     "execute": "execute execute_batch get_batch cancel_batch",
     "submit": "run_submit execute_code run_inspect run_cancel list_execution_providers",
@@ -41,14 +42,14 @@ def test_all_is_every_set_with_a_harmless_tool_first(client):
     assert names[0] == "target_list"
 
 
-def test_core_is_the_default_and_fits_15500_bytes(home):
+def test_core_is_the_default_and_fits_its_budget(home):
     with serve() as client:
         tools = client.tools()
         assert client.refusal("execute").startswith("not_found: there is no tool named 'execute'")
     assert list(tools) == SETS["core"].split()
     for tool in tools.values():
         del tool["outputSchema"]
-    assert len(json.dumps({"tools": list(tools.values())})) <= 15_500
+    assert len(json.dumps({"tools": list(tools.values())})) <= 19_000
     assert not home.exists(), "some clients start a server twice, so starting must change nothing"
 
 
@@ -75,7 +76,7 @@ def test_annotations_are_true(client):
     for name, tool in client.tools().items():
         hints = tool["annotations"]
         reads = bool(re.search(r"(^|_)(list|poll|wait|get|inspect|read)", name))
-        stops = bool(re.search("stop|cancel", name))
+        stops = bool(re.search("stop|cancel|down", name))
         assert hints["readOnlyHint"] == reads, name
         assert hints["openWorldHint"] == (not reads and not stops), name
         if not reads:
@@ -86,7 +87,9 @@ def test_annotations_are_true(client):
 
 def test_whatever_starts_stops_or_retries_takes_a_key(client):
     for name, tool in client.tools().items():
-        if not tool["annotations"]["readOnlyHint"] and not name.endswith("input"):
+        # These name a state to reach, or act on whatever attempt there is.
+        needs_none = name.endswith(("input", "_set", "_up", "_down", "_restart"))
+        if not tool["annotations"]["readOnlyHint"] and not needs_none:
             assert "idempotency_key" in tool["inputSchema"]["properties"], name
 
 

@@ -229,7 +229,9 @@ def test_a_procfile_gives_each_entry_a_port_and_awaits_none(project, cli):
 
 def test_follow_stays_with_the_logs_until_the_stack_is_down(project, cli):
     write_stack(project, db=noting("db"), api=noting("api", depends_on=["db"]))
-    with subprocess.Popen([RUNWARD, "up", "-f"], cwd=project, stdout=subprocess.PIPE, text=True) as up:
+    with subprocess.Popen(
+        [RUNWARD, "up", "-f"], cwd=project, stdout=subprocess.PIPE, text=True
+    ) as up:
         lines = [up.stdout.readline() for _ in range(4)]
         cli("down")
         assert up.wait(30) == 0

@@ -70,7 +70,8 @@ class OpenBehaviour:
         tasks[3].set_priority(1)
         batch.set_concurrency(1)
         running(batch, 1)
-        assert (tasks[3].status().state, tasks[3].status().priority) == ("running", 1)
+        eventually(lambda: tasks[3].status().state == "running")
+        assert tasks[3].status().priority == 1
         with pytest.raises(runward.ConflictError, match="left the queue"):
             tasks[3].set_priority(2)
         batch.set_concurrency(2)

@@ -22,7 +22,7 @@ LARGEST_PAGE = int(_fields.READ["max_bytes"].maximum)
 
 
 @click.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=work_ids)
+@click.argument("work_id", metavar="[ID]...", nargs=-1, shell_complete=work_ids)
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until it has finished.")
 @click.option(
     "-n", "--tail", type=click.IntRange(0), metavar="N", help="The last N lines a stream."
@@ -42,7 +42,7 @@ LARGEST_PAGE = int(_fields.READ["max_bytes"].maximum)
 @flags.whereabouts
 @common.json_option
 def logs(
-    ids: tuple[str, ...],
+    work_id: tuple[str, ...],
     follow: bool,
     tail: int | None,
     timestamps: bool,
@@ -63,6 +63,7 @@ def logs(
     order of time. So does --follow on a running batch, at a terminal.
     """
     reading = _requests.check_poll(flags.given(values), _fields.READ)
+    ids = work_id
     is_merged = len(ids) != 1 or timestamps or tag
     if is_merged and (raw or reading):
         raise click.UsageError(

@@ -101,7 +101,8 @@ _WORDINGS = {
         {
             "command": "A line for bash.",
             "argv": "Or a program and arguments.",
-            "cwd": "Directory.",
+            "stop_signal": "Default SIGTERM.",
+            "writable": "More that a sandbox may write, or @caches.",
             "env": "Added for this run; $X is not expanded.",
             "env_file": "A dotenv file.",
             "session": "Any name. Keeps cd and exports for the next command.",

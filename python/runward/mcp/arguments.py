@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from runward import _fields, _native
+from runward import _fields
 from runward._fields import Field, table
 from runward.mcp.tool import LONGEST_CALL_S
 
@@ -27,10 +27,10 @@ def wait_field(default_s: float, name: str = "wait_s") -> Field:
 def waits(default_s: float) -> dict[str, Field]:
     return described(
         _fields.WAITS | table(wait_field(default_s)),
-        until_output="Regex that ends wait_s early.",
-        until_port="Or a port it listens on.",
+        until_output="Regex that ends the wait.",
+        until_port="Or its open port.",
         until_ready="Or it is ready.",
-        until_quiet_s="Or this much silence.",
+        until_quiet_s="Or this silence.",
     )
 
 
@@ -52,37 +52,44 @@ STOP = _ORDER | table(GRACE) | KEY | PLACE
 PLACEMENT = described(_fields.PLACEMENT, workspace="A namespace.", target="Default local.") | KEY
 _PROGRAM = described(
     _fields.PROGRAM,
-    argv="Program and arguments; no shell.",
-    command="Or a line for bash -c.",
-    env="Added variables.",
-    env_file="A dotenv file.",
-    name="Usable as its id.",
-    timeout_s="Deadline; 0 for none.",
-    idle_timeout_s="Longest silence allowed.",
-    leftovers="Descendants at exit. keep: as a new run.",
-    linger_s=f"Time for busy leftovers (default {_native.DEFAULT_LINGER_S:g}).",
+    argv="No shell.",
+    command="Or a bash line.",
+    env="Variables.",
+    env_file="Dotenv file.",
+    name="Usable as id.",
+    timeout_s="Deadline; 0: none.",
+    idle_timeout_s="Longest silence.",
+    leftovers="At exit. keep: as a new run.",
+    linger_s="For busy leftovers.",
     stop_signal="Default SIGTERM.",
-    stop_order="parents_first: they end their children.",
+    stop_order="Of signals.",
     merge_output="stderr into stdout.",
     rows="pty height.",
     cols="pty width.",
-    max_output_bytes=f"Kept per stream (default {_native.DEFAULT_MAX_OUTPUT_BYTES >> 20} MiB).",
+    max_output_bytes="Kept per stream.",
     max_memory_mb="For the tree.",
     max_cpu_s="For the tree.",
     max_processes="For the tree.",
-    max_file_mb="For any one file.",
-    allow_ports="Despite no_network.",
-    sandbox="Write only beneath cwd.",
-    writable="More paths, or @caches.",
-    hidden="Unreadable paths.",
+    max_file_mb="Per file.",
+    cwd="Directory.",
+    clear_env="Inherit none.",
+    kill_after_s="TERM to KILL.",
+    lifetime="owner: as server.",
+    stdin="For later input.",
+    input="Fed at start.",
+    no_network="No IP sockets.",
+    allow_ports="With no_network.",
+    sandbox="Writes stay in cwd.",
+    writable="Paths or @caches.",
+    hidden="Unreadable.",
 )
 _SESSION = table(_fields.SESSION._replace(help="Keeps cd and exports."))
 _SERVICE = described(
     _fields.SERVICE,
     restart="When it ends.",
-    restart_delay_s="Default 0.5, doubling.",
-    max_restarts="In a row (default 5).",
-    port="Number or auto; sets $PORT.",
+    restart_delay_s="Doubles.",
+    max_restarts="In a row.",
+    port="Number or auto: $PORT.",
     ready_output="Regex.",
     ready_http="Path on port.",
     ready_command="Must exit 0.",
@@ -90,7 +97,7 @@ _SERVICE = described(
     health_http="Path, repeated.",
     health_command="Repeated.",
     health_interval_s="Default 10.",
-    stop_command="Run before a stop.",
+    stop_command="Run on stop.",
 )
 _READ = described(
     _fields.READ,

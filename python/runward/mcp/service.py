@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from runward import _fields
+from runward._errors import Error, TargetUnreachableError
 from runward._ops import Op
 from runward._requests import Task
 from runward._results import BatchStatus, Output, id_of
@@ -135,7 +136,13 @@ class AgentService(Service):
             # Beforehand, since the call may be cancelled with the work under way.
             self.sightings.work[asked_id] = Sighting(target.name)
 
-        reply = yield from super().dispatch(target, operation, request)
+        try:
+            reply = yield from super().dispatch(target, operation, request)
+        except Error as error:
+            if operation.makes_work and not isinstance(error, TargetUnreachableError):
+                del self.sightings.work[asked_id]
+            raise
+
         if status := reply.get("status"):
             if operation.makes_work and id_of(status) != asked_id:
                 del self.sightings.work[asked_id]

@@ -21,6 +21,7 @@ _USUAL: Mapping[str, object] = {
     "was_running": True,
     "more": False,
     "batches": [],
+    "ports": [],
     "stderr": "",
     **dict.fromkeys(("omitted_bytes", "stdout_dropped_bytes", "stderr_dropped_bytes"), 0),
     **dict.fromkeys(("queued", "running", "stopped", "skipped", "lost", "unfinished"), 0),
@@ -38,6 +39,9 @@ def terse(reply: Mapping[str, object], *, is_row: bool = False) -> dict[str, obj
             "rss_bytes",
             *(["woke_on"] if reply["state"] == "finished" else []),
         }
+
+    if reply.get("ports") == [reply.get("port")]:
+        left_out.add("ports")
 
     kept = {}
     for name, value in reply.items():

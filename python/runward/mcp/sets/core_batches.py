@@ -10,7 +10,7 @@ from runward._service import Ref
 from runward.mcp import arguments, replies, runs
 from runward.mcp.budget import PAGING_BYTES, RESULT_BYTES, SUMMARY_BYTES, size_of
 from runward.mcp.schemas import STRING, array_of, object_of
-from runward.mcp.tool import READS, RUNS_CODE, STOPS, Annotations, Call, TaskList, Tool
+from runward.mcp.tool import READS, RUNS_CODE, STOPS, Call, TaskList, Tool
 
 _START_WAIT_S = 1.0
 _FIRST_FAILURES = 5
@@ -79,10 +79,13 @@ def _add(call: Call) -> Op[dict[str, object]]:
 
 
 def _set(call: Call) -> Op[dict[str, object]]:
-    ref = call.ref("batch_id")
+    ref, given = call.ref("batch_id"), call.pick(_fields.TUNE)
     if "task" in call.arguments:
         ref = ref._replace(id=f"{ref.id}/{call.arguments['task']}")
-    status = yield from _batches.tune(call.service, ref, call.pick(_fields.TUNE))
+    # A model under a strict schema fills in 0 for the one that cannot apply.
+    if given.get(unused := "concurrency" if "/" in ref.id else "priority") == 0:
+        del given[unused]
+    status = yield from _batches.tune(call.service, ref, given)
     return replies.status_reply(status)
 
 
@@ -135,19 +138,21 @@ _OPTIONS = arguments.described(
     halt="now: also stop what runs.",
     retry_delay_s="Doubling.",
     start_delay_s="Between starts.",
-    pool="Variable to values; each running task holds one.",
-    open="Wait for batch_add until closed.",
+    pool="Each running task holds one value.",
+    open="Wait for batch_add.",
     name="Usable as its id.",
 )
 _RETRY = arguments.described(
-    {name: _fields.RETRY[name] for name in (*_fields.RETUNE, "tasks")},
+    {name: _fields.RETRY[name] for name in (*_fields.RETUNE, "tasks")}
+    # So that a 0 which only fills the field in does not lift the batch's deadline.
+    | table(_fields.RETRY["timeout_s"]._replace(minimum=0.001)),
     concurrency="New value.",
     timeout_s="New value.",
     max_failures="New value.",
     open="Take more tasks.",
 )
 _DEFAULTS = {
-    name: field._replace(help="Per task.")
+    name: field._replace(help="Per task")
     for name, field in _fields.BATCH_DEFAULTS.items()
     # Not worth their room in every prompt. A task that needs them gives its own.
     if name not in ("rows", "cols")
@@ -203,7 +208,7 @@ TOOLS = [
         | arguments.PLACE,
         required=("batch_id",),
         output=object_of(replies.BATCH_PROPERTIES, *_REQUIRED),
-        annotations=Annotations(idempotent=True),
+        annotations=RUNS_CODE,
         handler=_set,
     ),
     Tool(
