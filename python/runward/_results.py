@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from runward._errors import Error
-from runward._ops import Json
+from runward._record import Record, record
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -22,11 +22,11 @@ class _Time:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name, self._source = name, name.replace("_at", "_us")
 
-    def __get__(self, record: object, owner: type) -> Any:
-        microseconds = None if record is None else vars(record).get(self._source)
+    def __get__(self, owned: object, owner: type) -> Any:
+        microseconds = None if owned is None else vars(owned).get(self._source)
         if microseconds is None:
             return None
-        return vars(record).setdefault(self._name, datetime.fromtimestamp(microseconds / 1e6, UTC))
+        return vars(owned).setdefault(self._name, datetime.fromtimestamp(microseconds / 1e6, UTC))
 
 
 def _time() -> Any:
@@ -36,8 +36,8 @@ def _time() -> Any:
 class _Warnings:
     """A list that the wire leaves out when it is empty."""
 
-    def __get__(self, record: object, owner: type) -> Any:
-        return () if record is None else []
+    def __get__(self, owned: object, owner: type) -> Any:
+        return () if owned is None else []
 
 
 def _warnings() -> Any:
@@ -76,46 +76,24 @@ _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _BATCH_OUTCOMES = {outcome.value: outcome for outcome in BatchOutcome}
 
 
-class _Record:
-    __dataclass_fields__: dict[str, Any]
-
+class _Reply(Record):
     @classmethod
     def _from_wire(
         cls, reply: Mapping[str, Any], outcomes: Mapping[str, StrEnum] = _OUTCOMES, **more: object
     ) -> Self:
-        # A frozen dataclass's own __init__ would cost more than all the rest of a status call.
-        record = object.__new__(cls)
+        # __init__ would cost more than all the rest of a status call.
+        made = object.__new__(cls)
         values = {**reply, **more}
         if "state" in reply:
             values["state"] = _STATES[reply["state"]]
             if outcome := reply.get("outcome"):
                 values["outcome"] = outcomes[outcome]
-        object.__setattr__(record, "__dict__", values)
-        return record
-
-    def _with(self, values: Mapping[str, object]) -> Self:
-        record = object.__new__(type(self))
-        object.__setattr__(record, "__dict__", {**vars(self), **values})
-        return record
-
-    def to_json(self) -> Json:
-        """One flat object. Times are ISO 8601, and a field with no value is left out."""
-        flat: Json = {}
-        for name in self.__dataclass_fields__:
-            value = getattr(self, name)
-            if value is None or name.startswith("_") or (name == "warnings" and not value):
-                continue
-            if isinstance(value, _Record):
-                flat |= value.to_json()
-            elif isinstance(value, datetime):
-                flat[name] = value.isoformat(timespec="microseconds").replace("+00:00", "Z")
-            else:
-                flat[name] = value.value if isinstance(value, StrEnum) else value
-        return flat
+        object.__setattr__(made, "__dict__", values)
+        return made
 
 
-@dataclass(frozen=True, kw_only=True)
-class Status(_Record):
+@record
+class Status(_Reply):
     """A run or a task at one moment. Once `state` is finished, an attempt never changes."""
 
     run_id: str
@@ -136,7 +114,7 @@ class Status(_Record):
     account: str | None = None
     index: int | None = None
     priority: int | None = None
-    labels: dict[str, Any] | None = field(default=None, hash=False)
+    labels: dict[str, Any] | None = None
     title: str | None = None
     attempt: int = 1
     #: How the attempt before this one ended, for a run that was restarted.
@@ -168,7 +146,7 @@ class Status(_Record):
     leftovers_run_id: str | None = None
     leftovers_of: str | None = None
     tree_clean: bool | None = None
-    sandbox_enforced: list[str] | None = field(default=None, hash=False)
+    sandbox_enforced: list[str] | None = None
     warnings: list[str] = _warnings()
     #: True from a start that returned existing work.
     reused: bool | None = field(default=None, compare=False)
@@ -198,7 +176,7 @@ class Status(_Record):
         return f"{self.outcome}: {self.error}" if self.error else str(self.outcome or self.state)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Completed(Status):
     """A finished run with its output.
 
@@ -223,8 +201,8 @@ def _unless_error(stream: bytes | Error) -> bytes:
     return stream
 
 
-@dataclass(frozen=True, kw_only=True)
-class BatchStatus(_Record):
+@record
+class BatchStatus(_Reply):
     """A batch at one moment. The seven counts always add up to `total`."""
 
     batch_id: str
@@ -285,8 +263,8 @@ class RunFailedError(Error):
 StatusT = TypeVar("StatusT", bound=Status | BatchStatus, covariant=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class StopResult(_Record, Generic[StatusT]):
+@record
+class StopResult(_Reply, Generic[StatusT]):
     """What a stop achieved."""
 
     status: StatusT
@@ -296,8 +274,8 @@ class StopResult(_Record, Generic[StatusT]):
     was_running: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Output(_Record):
+@record
+class Output(_Reply):
     """Readable text since a cursor, with the status as it was just before the text was read."""
 
     status: Status
@@ -321,8 +299,8 @@ class Output(_Record):
     _unread_bytes: int = field(default=0, repr=False, compare=False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Process(_Record):
+@record
+class Process(_Reply):
     """One live process of a run's tree."""
 
     run_id: str
@@ -333,8 +311,8 @@ class Process(_Record):
     rss_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class TargetInfo(_Record):
+@record
+class TargetInfo(_Reply):
     """A target and what it can do, or why it did not answer."""
 
     name: str
@@ -345,8 +323,8 @@ class TargetInfo(_Record):
     error: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pruned(_Record):
+@record
+class Pruned(_Reply):
     """What a prune removed, or with `dry_run` would remove."""
 
     removed: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -122,4 +123,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         with contextlib.suppress(ValueError):
             sys.stdout.reconfigure(errors="backslashreplace")
-    runward.main(prog_name="runward")
+    try:
+        runward.main(prog_name="runward")
+    finally:
+        # Or the interpreter would go through all that was imported, twice, on its way out.
+        gc.freeze()

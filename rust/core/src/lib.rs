@@ -35,3 +35,5 @@ fn seeded_cases() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
+#[cfg(target_env = "musl")]
+pub use sys::allocator::Allocator;

@@ -5,6 +5,10 @@ use std::process::ExitCode;
 use runward_core::store::troubles;
 use runward_core::{keeper, runner};
 
+#[cfg(target_env = "musl")]
+#[global_allocator]
+static ALLOCATOR: runward_core::Allocator = runward_core::Allocator;
+
 fn main() -> ExitCode {
     let arguments: Vec<String> =
         std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();

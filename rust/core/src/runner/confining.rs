@@ -20,11 +20,14 @@ const REFUSALS: [&str; 5] =
 /// Leaves in the runner what this work is to be started under, or says why it cannot be started.
 pub fn prepare(runner: &mut RunnerContext, work: &Work) -> Result<(), String> {
     let spec = work.spec;
-    if !runner.confinement.as_ref().is_some_and(|kept| kept.fits(spec)) {
-        runner.confinement = None;
+    if runner.confinement.as_ref().is_some_and(|kept| kept.fits(spec)) {
+        return Ok(());
     }
-    if runner.confinement.is_none() && spec.is_confined() {
-        let made = Confinement::new(spec, work.environment, &runner.home);
+
+    // A new one may need a link in `/tmp`, and that change could outdate the rules for every task.
+    let scratch = runner.confinement.take().and_then(Confinement::into_scratch);
+    if spec.is_confined() {
+        let made = Confinement::new(spec, work.environment, &runner.home, scratch);
         runner.confinement = Some(made.map_err(|why| format!("cannot set up the sandbox: {why}"))?);
     }
     Ok(())

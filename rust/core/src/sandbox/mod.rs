@@ -76,8 +76,13 @@ struct Files {
 }
 
 impl Confinement {
-    /// The error is a sentence for the run's status.
-    pub fn new(spec: &RunSpec, environment: &[u8], home: &Home) -> Result<Self, String> {
+    /// The error is a sentence for the run's status. A `scratch` that is given must be unused.
+    pub fn new(
+        spec: &RunSpec,
+        environment: &[u8],
+        home: &Home,
+        scratch: Option<Scratch>,
+    ) -> Result<Self, String> {
         let terms = Terms::of(spec);
         let (is_sandboxed, ports) = (terms.paths.is_some(), terms.ports.as_deref());
         let uses_landlock = is_sandboxed || ports.is_some();
@@ -93,7 +98,7 @@ impl Confinement {
         if uses_landlock {
             let mut rules = Rules::new(abi, is_sandboxed, ports).map_err(|it| it.to_string())?;
             if is_sandboxed {
-                files = Some(Files::new(&mut rules, spec, environment, home)?);
+                files = Some(Files::new(&mut rules, spec, environment, home, scratch)?);
             }
             ruleset = Some(rules.finish().map_err(|cause| cause.to_string())?);
         }
@@ -139,6 +144,10 @@ impl Confinement {
         self.files.as_ref().is_none_or(|files| files.scratch.is_unused())
     }
 
+    pub fn into_scratch(self) -> Option<Scratch> {
+        self.files.map(|files| files.scratch)
+    }
+
     pub fn temporary_directory(&self) -> Option<&Path> {
         self.files.as_ref().map(|files| files.scratch.path())
     }
@@ -166,10 +175,12 @@ impl Files {
         spec: &RunSpec,
         environment: &[u8],
         home: &Home,
+        scratch: Option<Scratch>,
     ) -> Result<Self, String> {
         let layout = Layout::of(spec, environment, home.root()).map_err(|error| error.message)?;
         let premises = rules::add(rules, &layout)?;
-        let scratch = Scratch::create(home).map_err(|error| error.message)?;
+        let scratch =
+            scratch.map_or_else(|| Scratch::create(home), Ok).map_err(|error| error.message)?;
         rules.allow(scratch.as_fd(), true, Grant::Write).map_err(|cause| cause.to_string())?;
         Ok(Self { layout, premises, scratch })
     }

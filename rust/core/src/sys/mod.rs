@@ -1,5 +1,7 @@
 //! The operating system, behind safe functions. No other module may use `unsafe`.
 
+#[cfg(target_env = "musl")]
+pub mod allocator;
 pub mod channel;
 pub mod daemon;
 pub mod executable;
