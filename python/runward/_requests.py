@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from runward import _fields, _native
+from runward._checks import PATH_MAX
 from runward._errors import Error, InvalidArgumentError, LimitExceededError
 from runward._ops import T
 
@@ -234,8 +235,8 @@ def check_poll(
 def resolve_directory(cwd: str | None, base: str | None = None) -> str:
     """The absolute directory, links followed, that a run on this machine would be started in."""
     # Resolving takes time in the square of the length, and no such directory could be entered.
-    if cwd is not None and len(cwd) > _fields.PATH_MAX:
-        message = f"cwd is longer than {_fields.PATH_MAX} characters"
+    if cwd is not None and len(cwd) > PATH_MAX:
+        message = f"cwd is longer than {PATH_MAX} characters"
         raise InvalidArgumentError(message, "Check the path.")
     try:
         if cwd is None:

@@ -413,11 +413,13 @@ class Service(Router):
         tallies: Sequence[str] = (),
         as_finished: bool = False,
         attempted: bool = False,
+        printed: bool = False,
     ) -> Op[TaskPage]:
         """A page of a batch's tasks in input order, or of its finished ones `as_finished`.
 
         In that order, tasks that succeeded before a retry come first; a `start` of None skips them.
-        With `attempted`, a target may leave out those that ended in the queue.
+        With `attempted`, a target may leave out those that ended in the queue, and with `printed`,
+        those that ended with no output.
         """
         request: wire.Tasks = {
             "id": ref.id,
@@ -426,6 +428,7 @@ class Service(Router):
             "tallies": [_fields.TASK_FILTER.check(tally) for tally in tallies],
             "as_finished": as_finished,
             "attempted": attempted,
+            "printed": printed,
         }
         reply, target = yield from self._on(ref, operations.TASKS, request)
         status = expect(BatchStatus, status_from_wire(reply["status"], target))

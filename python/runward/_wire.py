@@ -316,6 +316,7 @@ class Tasks(About):
     tallies: Sequence[str]
     as_finished: bool
     attempted: NotRequired[bool]
+    printed: NotRequired[bool]
     start: int | None
     limit: int
 

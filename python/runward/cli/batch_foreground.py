@@ -142,7 +142,7 @@ def _show_tasks(
         batch,
         in_order=showing.keep_order,
         start=None if round.before and not showing.keep_order else 0,
-        unstarted_too=showing.as_json,
+        silent_too=showing.as_json,
         tick_s=_TICK_S if bar.is_shown else None,
     )
     for page in pages:

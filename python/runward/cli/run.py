@@ -14,7 +14,6 @@ from runward._results import Outcome, State, Status
 from runward._service import Given, Ref, Service
 from runward.cli import common, endings, flags, streams, terminal
 from runward.cli.foreground import ForegroundSignals
-from runward.cli.logs import LARGEST_PAGE
 from runward.cli.wait import await_condition
 
 #: Everything from the program's name on is the program's, so `runward run ls -l` needs no `--`.
@@ -83,7 +82,7 @@ def run(argv: tuple[str, ...], as_json: bool, **values: Any) -> NoReturn:
             fields["lifetime"] = signals.lifetime
             status = run_blocking(_see_through(service, fields, signals, resources, as_json))
         if as_json:
-            everything = {"view": "page", "max_bytes": LARGEST_PAGE}
+            everything = {"view": "page", "max_bytes": _fields.READ["max_bytes"].maximum}
             common.print_json(run_blocking(service.read(Ref.of(status), everything)).to_json())
     endings.explain(status)
     raise SystemExit(endings.exit_code(status))

@@ -25,13 +25,13 @@ def finished_tasks(
     in_order: bool,
     follow: bool = True,
     start: int | None = 0,
-    unstarted_too: bool = False,
+    silent_too: bool = False,
     tick_s: float | None = None,
 ) -> Iterator[TaskPage]:
     """Each finished task once, in input order or as they finish.
 
     A `start` of None leaves out those that succeeded before a retry. With `tick_s` a page comes
-    at least that often, if only an empty one. Tasks that never started may be left out.
+    at least that often, if only an empty one. Tasks with no output may be left out.
     """
     ref, limit = Ref.of(batch), _PAGE
     while True:
@@ -43,7 +43,8 @@ def finished_tasks(
                 limit=limit if must_wait_turn else _PAGE,
                 tallies=() if follow else _ENDED,
                 as_finished=not in_order,
-                attempted=not (unstarted_too or must_wait_turn),
+                attempted=not (silent_too or must_wait_turn),
+                printed=not silent_too,
             )
         )
         if must_wait_turn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from runward._fields import Field, Kind
+from runward._checks import Field, Kind
 from runward.mcp.tool import TaskList, Tool
 
 STRING: dict[str, object] = {"type": "string"}

@@ -78,6 +78,7 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
     }
     for id in ids.clone() {
         let query = TaskQuery {
+            printed: false,
             tallies: Vec::new(),
             as_finished: false,
             attempted: false,

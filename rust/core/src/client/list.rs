@@ -41,6 +41,9 @@ pub struct TaskQuery {
     /// Leave out tasks that a stop or the failure limit ended before a runner had them.
     #[serde(default)]
     pub attempted: bool,
+    /// Leave out tasks that are known to have ended with no output.
+    #[serde(default)]
+    pub printed: bool,
     /// None begins with the first task, or for `as_finished` with the first of this round.
     pub start: Option<usize>,
     pub limit: usize,
@@ -172,6 +175,7 @@ impl Client {
                 let entry = &ledger.entries[task_at(*at) as usize];
                 (query.tallies.is_empty() || query.tallies.contains(&entry.tally))
                     && (!query.attempted || entry.has_own_line())
+                    && !(query.printed && entry.is_silent)
             };
             let mut wanted = (query.start.unwrap_or(first)..end).filter(is_wanted);
             let attempts =

@@ -209,6 +209,8 @@ impl Mailbox {
     /// Reads a bounded amount, so that a flood of messages cannot starve the caller's loop.
     pub fn collect(&mut self) -> Vec<Message> {
         let mut bytes = std::mem::take(&mut self.partial_line);
+        // Or one message would take three reads.
+        bytes.reserve(libc::PIPE_BUF);
         // It ends in `WouldBlock`, having kept what was read.
         let _ = (&self.fifo).take(1 << 16).read_to_end(&mut bytes);
         let whole = memchr::memrchr(b'\n', &bytes).map_or(0, |at| at + 1);

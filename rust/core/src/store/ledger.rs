@@ -61,6 +61,8 @@ pub struct Entry {
     /// `ended` is the line that halted its round.
     is_halted: bool,
     pub stopping: bool,
+    /// It has ended, and printed nothing.
+    pub is_silent: bool,
     input_closed: bool,
 }
 
@@ -221,6 +223,7 @@ impl Ledger {
             }
             Event::Ended(ended) => {
                 (next.tally, next.ended) = (ended.tally(), at);
+                next.is_silent = ended.usage.as_ref().is_some_and(|it| it.produced == [0, 0]);
                 self.summary.warnings.note_end(task, &ended);
             }
             _ => {}

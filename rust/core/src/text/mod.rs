@@ -14,10 +14,14 @@ mod traced;
 mod views;
 
 pub use cursor::Cursor;
+#[cfg(feature = "client")]
 pub(crate) use grep::grep;
+#[cfg(feature = "client")]
 pub(crate) use lines::{last_line, lines};
 pub use scan::Scanner;
-pub(crate) use views::{Excerpt, Source, page, summary, tail};
+#[cfg(feature = "client")]
+pub(crate) use views::{Excerpt, page, tail};
+pub(crate) use views::{Source, summary};
 
 use crate::error::Code;
 use crate::{Error, Result};
