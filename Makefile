@@ -5,11 +5,12 @@ PIP := $(BIN)/python -m pip install --quiet
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 WHEELS ?= $(foreach cpu,x86_64 aarch64,$(cpu)-unknown-linux-gnu $(cpu)-unknown-linux-musl)
 NATIVE_WHEEL := dist/*-manylinux*_$(shell uname -m).whl
+WHEEL_BIN := target/wheel-venv/bin
 SEED ?= 1
 JOBS ?= 2
 SWEEP := PYTHONPATH=tests $(BIN)/python -m sweep
 
-.PHONY: demo build test lint format wheel test-wheel test-upgrade conformance sweep sweep-sample \
+.PHONY: demo build test lint format wheel install-wheel test-wheel test-upgrade conformance sweep sweep-sample \
 	sweep-planted replay fuzz bench surface check-macos
 
 demo: build
@@ -61,12 +62,13 @@ wheel: $(VENV)/.group-release
 	rm LICENSE-THIRD-PARTY
 
 # The suite against this machine's manylinux wheel in dist/, installed for $(PYTHON).
-test-wheel:
-	rm -rf target/wheel-venv
-	$(PYTHON) -m venv target/wheel-venv
-	target/wheel-venv/bin/python -m pip install --quiet 'pip>=25.1'
-	target/wheel-venv/bin/python -m pip install --quiet --group test $(NATIVE_WHEEL)
-	target/wheel-venv/bin/pytest
+test-wheel: install-wheel
+	$(WHEEL_BIN)/pytest
+
+install-wheel:
+	$(PYTHON) -m venv --clear target/wheel-venv
+	$(WHEEL_BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(WHEEL_BIN)/python -m pip install --quiet --group test $(NATIVE_WHEEL)
 
 target/release-1:
 	rm -rf $@-source && mkdir -p $@-source
@@ -98,9 +100,11 @@ fuzz: build $(VENV)/.group-test
 	PROPTEST_CASES=5000 cargo test --locked --quiet --package runward-core fuzz
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest --timeout 900 tests/targets/ssh/test_protocol.py
 
-bench: build $(VENV)/.group-test $(VENV)/.group-bench
-	$(BIN)/pytest benches --benchmark-quiet --figures docs/performance.json
-	$(BIN)/python benches/report.py
+bench: install-wheel
+	$(WHEEL_BIN)/python -m pip install --quiet --group bench
+	rm -f docs/performance.json
+	$(WHEEL_BIN)/pytest benches --benchmark-quiet --figures docs/performance.json
+	$(WHEEL_BIN)/python benches/report.py
 
 surface: build $(VENV)/.group-test
 	PYTHONPATH=tests $(BIN)/python -m compatibility.surface

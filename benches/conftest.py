@@ -25,8 +25,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def figure():
-    return FIGURES
+def figure(request):
+    earlier = len(FIGURES.all)
+    yield FIGURES
+    for each in FIGURES.all[earlier:]:
+        each.source = request.path.stem.removeprefix("test_")
 
 
 @pytest.fixture

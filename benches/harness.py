@@ -68,6 +68,8 @@ class Figure:
     #: What each contender measured, in `sample_unit`.
     contenders: dict = field(default_factory=dict)
     sample_unit: str = "s"
+    #: The module of the benchmark that recorded it.
+    source: str = ""
 
     @property
     def verdict(self):

@@ -1,4 +1,4 @@
-"""Draws the chart and rewrites the table of docs/performance.md, from docs/performance.json."""
+"""Draws the chart and rewrites the tables of docs/performance.md, from docs/performance.json."""
 
 import json
 import re
@@ -14,6 +14,23 @@ PANELS = {
     "Start to final status, against subprocess.run": "One run: start to final status",
     "Stop until acknowledged, against killpg and wait": "One stop, until acknowledged",
 }
+#: How the titles of the first table's figures begin.
+HEADLINES = (
+    "Batch of ",
+    "`runward batch` of 10,000 /bin/true",
+    "Start to final status, against",
+    "Stop until acknowledged",
+    "PSS for each of 5,000",
+)
+#: The benchmarks whose other figures go under each heading.
+GROUPS = {
+    "Batches": ("batch", "streaming"),
+    "Runs and stops": ("spawn", "stop", "endings", "input", "subprocess", "sandbox"),
+    "The command line and services": ("cli", "services", "watching"),
+    "Output and scale": ("output", "scale"),
+    "MCP": ("agent", "mcp_stdio", "mcp_http"),
+    "SSH and Ray": ("ssh", "ray"),
+}
 
 
 def number(value):
@@ -26,15 +43,22 @@ def contenders_of(figure):
         yield f"{name} {number(found['median'] * scale)} ({number(found['p99'] * scale)}) {unit}"
 
 
-def table(report):
+def heading_of(figure):
+    if figure["title"].startswith(HEADLINES):
+        return "What matters most"
+    return next(heading for heading, sources in GROUPS.items() if figure["source"] in sources)
+
+
+def tables(report):
     machine = "{cpus} {architecture} CPUs, {kernel}, Python {python}".format(**report["machine"])
-    yield f"Measured on {machine}.\n"
-    yield "| Figure | Result | Goal | Medians (p99) |\n|---|---|---|---|"
-    for figure in report["figures"]:
-        unit = "\N{MULTIPLICATION SIGN}" if figure["unit"] == "x" else figure["unit"]
-        goal = figure["verdict"].replace("no goal", "").replace("MISSED", "**missed**")
-        cells = [figure["title"], f"{number(figure['value'])} {unit}", goal]
-        yield f"| {' | '.join([*cells, '; '.join(contenders_of(figure))])} |"
+    yield f"Measured on {machine}, with the manylinux wheel."
+    for heading in ("What matters most", *GROUPS):
+        yield f"\n## {heading}\n\n| Figure | Result | Goal | Medians (p99) |\n|---|---|---|---|"
+        for figure in (each for each in report["figures"] if heading_of(each) == heading):
+            unit = "\N{MULTIPLICATION SIGN}" if figure["unit"] == "x" else figure["unit"]
+            goal = figure["verdict"].replace("no goal", "").replace("MISSED", "**missed**")
+            cells = [figure["title"], f"{number(figure['value'])} {unit}", goal]
+            yield f"| {' | '.join([*cells, '; '.join(contenders_of(figure))])} |"
 
 
 def chart(report):
@@ -61,7 +85,7 @@ def chart(report):
 def main():
     report = json.loads((DOCS / "performance.json").read_text())
     page = DOCS / "performance.md"
-    rows = "\n".join(table(report))
+    rows = "\n".join(tables(report))
     marked = r"(?s)(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)"
     page.write_text(re.sub(marked, lambda _: f"{rows}\n", page.read_text()))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "runward"}):

@@ -32,7 +32,8 @@ def test_start_up(sup, command, figure, rounds, words):
         f"runward {words}": command(RUNWARD, *words.split()),
         "python -c pass": command(sys.executable, "-c", "pass"),
     }
-    samples = interleave(contenders, rounds(50))
+    floor = {"importing click": command(sys.executable, "-c", "import click, json")}
+    samples = interleave(contenders | floor, rounds(50))
     figure.ratio(f"`runward {words}`, against `python -c pass`", samples, *contenders, at_most=4)
 
 

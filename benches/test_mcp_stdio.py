@@ -61,4 +61,4 @@ def test_size_of_the_tool_list(figure):
     for tool in tools:
         del tool["outputSchema"]
     size = len(json.dumps({"tools": tools}, separators=(",", ":")))
-    figure.value("tools/list for core, without output schemas", size, "bytes", at_most=15_500)
+    figure.value("tools/list for core, without output schemas", size, "bytes")

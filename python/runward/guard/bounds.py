@@ -140,7 +140,7 @@ def read_bounds(section: Section, values: dict[str, Any], project: str | None) -
 
     roots = values.pop("roots", None)
     if roots is not None:
-        roots = [os.path.expanduser(root) for root in roots]
+        roots = [os.path.expanduser(os.fsdecode(root.encode())) for root in roots]
         if odd := [root for root in roots if not os.path.isabs(root) or {"*", "$"} & set(root)]:
             hint = "Give absolute directories, or ~/... Wildcards and variables are not understood."
             raise section.mistake("roots", f"roots cannot hold {odd[0]!r:.80}", hint)

@@ -200,3 +200,14 @@ def test_the_address_auto_finds_the_cluster_of_this_machine(sup, cluster, home):
     assert sup.start_batch([["true"]], target=target).wait().success
     copies = (home / "ray").rglob("*")
     assert {os.stat(path).st_mode & 0o777 for path in copies} == {0o600, 0o700}
+
+
+def test_a_sandbox_is_unsupported_at_a_start_and_in_an_add(sup, target):
+    with pytest.raises(runward.UnsupportedError, match="sandbox"):
+        sup.start_batch([["true"]], sandbox=True, target=target)
+
+    batch = sup.start_batch([], open=True, target=target)
+    with pytest.raises(runward.UnsupportedError, match="sandbox"):
+        batch.add([{"argv": ["true"], "sandbox": True}])
+    batch.close()
+    assert batch.wait().total == 0

@@ -99,3 +99,20 @@ def test_targets_and_doctor_show_each_host_and_how_to_mend_it(sshd, home):
 def test_an_unlisted_target_is_denied(sshd, target):
     assert b"denied" in cli("run", "--target", sshd.HOST, "true", code=125).stderr
     assert sshd.connections() == 0
+
+
+def test_a_batch_is_streamed_resumed_and_reported(target):
+    batch = ("batch", "--target", target, "--line-buffer", "--tag")
+    done = cli(*batch, "--stream", "--name", "n", "-j1", "--", "expr", input=b"1\n0\n", code=1)
+    assert done.stdout == b"1\t1\n0\t0\n"
+
+    assert cli(*batch, "--resume", "n", "--", "expr", input=b"1\n2\n").stdout == b"2\t2\n"
+    rows = map(json.loads, cli("results", "n", "--target", target, "--json").stdout.splitlines())
+    assert [(row["labels"]["1"], row["stdout"]) for row in rows] == [(n, f"{n}\n") for n in "102"]
+
+
+def test_a_sandbox_is_laid_out_on_the_host(target, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    line = "touch inside && ! touch ../outside"
+    cli("run", "--target", target, "--sandbox", "--cwd", project, "-c", line)
+    assert ((project / "inside").exists(), (tmp_path / "outside").exists()) == (True, False)

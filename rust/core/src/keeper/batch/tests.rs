@@ -52,6 +52,7 @@ enum Move {
     SetPriority,
 }
 
+/// Acyclic by construction: an edge leads from a lower rank to a higher one.
 fn graphs() -> impl Strategy<Value = (u32, Vec<(u32, u32)>)> {
     (1..12_u32).prop_flat_map(|total| {
         let ranking = Just((0..total).collect::<Vec<_>>()).prop_shuffle();

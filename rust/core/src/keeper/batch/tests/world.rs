@@ -26,8 +26,9 @@ impl World {
         file::make_directory(&directory.0).unwrap();
         let task = to_raw_value(&serde_json::json!({"argv": ["true"]})).unwrap();
         let tasks = vec![&*task; total as usize];
-        let header = Header::describe(Default::default(), options, &tasks);
-        plan::write(&directory.plan(), &header, &tasks).unwrap();
+        let tasks = plan::Tasks::Listed(&tasks);
+        let header = Header::describe(Default::default(), options, tasks.survey().unwrap());
+        plan::write(&directory.plan(), &header, tasks).unwrap();
         std::fs::write(directory.journal(), Self::opened(1, header.options.open, None)).unwrap();
 
         let round = Self::load(&home, &edges, &BTreeMap::new()).0;
@@ -369,5 +370,3 @@ impl World {
         }
     }
 }
-
-/// Acyclic by construction: an edge leads from a lower rank to a higher one.
