@@ -37,7 +37,7 @@ def test_its_runs_are_read_fed_awaited_stopped_and_retried(sup, home, tmp_path):
     assert (version, (home / "format").read_text().strip()) == ("0.1.0", "1")
 
     assert sup.run(["true"]).success
-    assert "newer" in as_released("import runward; runward.Supervisor().list()").stderr
+    assert "format 2" in as_released("import runward; runward.Supervisor().list()").stderr
     assert {status.name for status in sup.list("unfinished")} == {"server", "suite", "listener"}
 
     suite, line = sup.get("suite"), f"echo before; {gate}; echo after; exit 7"

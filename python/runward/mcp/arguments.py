@@ -94,7 +94,7 @@ _SERVICE = described(
     ready_http="Path on port.",
     ready_command="Must exit 0.",
     ready_timeout_s="Default 60.",
-    health_http="Path, repeated.",
+    health_http="Repeated.",
     health_command="Repeated.",
     health_interval_s="Default 10.",
     stop_command="Run on stop.",
@@ -108,8 +108,8 @@ _READ = described(
 #: For calls that read as a second job, and leave the explaining to those that poll.
 _VIEWING = described(
     {name: _READ[name] for name in ("view", "max_bytes")},
-    view="Default summary.",
-    max_bytes="Output budget.",
+    view="As in a poll.",
+    max_bytes="For output.",
 )
 POLL = waits(0) | _READ | PLACE
 PAGE_CURSOR = _fields.CURSOR._replace(help="Next page.")

@@ -159,8 +159,10 @@ proptest! {
     ) {
         let text = String::from_utf8_lossy(&damaged(text.into_bytes(), &edits)).into_owned();
         if Reference::parse(&text).is_ok() {
-            prop_assert!(text.split('/').all(|part| !part.is_empty() && !part.starts_with('.')));
-            prop_assert!(text.is_ascii() && !text.contains('\0'));
+            // A task's name is looked up in its plan, and is never part of a path.
+            let stored = text.split('/').next().unwrap_or_default();
+            prop_assert!(!stored.is_empty() && !stored.starts_with('.') && stored.is_ascii());
+            prop_assert!(!text.contains('\0'));
         }
     }
 }

@@ -144,7 +144,7 @@ def test_the_core_agrees_after_any_decision_and_a_crash_at_any_byte(tasks, optio
             assert status["state"] == "finished"
             if status["succeeded"] == len(tasks):
                 break
-            world.store.retry(BATCH, None, "{}")
+            world.store.retry(json.dumps({"id": BATCH}), "{}")
             world.round += 1
             world.recover()
 
