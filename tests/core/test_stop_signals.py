@@ -151,7 +151,7 @@ def test_a_run_inside_a_run_takes_its_parent_s_slot(sup, tmp_path):
     assert behind.wait().started_at >= outer.status().ended_at
 
 
-@pytest.mark.parametrize("name", ["STOP", "TSTP", "USR1", "USR2", "QUIT", "ALRM", "RTMIN"])
+@pytest.mark.parametrize("name", ["STOP", "TSTP", "USR1", "USR2", "QUIT", "ALRM", "RTMIN", "32"])
 def test_a_program_s_signal_to_its_parent_changes_nothing(sup, name):
     done = sup.run(f"kill -{name} $PPID; sleep 30", shell=True, timeout_s=0.3)
     assert (done.outcome, done.tree_clean) == ("timeout", True)

@@ -175,10 +175,11 @@ impl Inbox {
             use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
             const FAULTS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
             for signal in 1..=64 {
-                let is_caught = !FAULTS.contains(&signal)
-                    && libc::sigaction(signal, &raw const action, std::ptr::null_mut()) == 0;
-                if !is_caught {
-                    restore_default(signal);
+                if FAULTS.contains(&signal) {
+                    libc::signal(signal, libc::SIG_DFL);
+                } else if libc::sigaction(signal, &raw const action, std::ptr::null_mut()) != 0 {
+                    #[cfg(target_os = "linux")]
+                    catch_like(signal, libc::SIGHUP);
                 }
             }
             let nothing = &raw const action.sa_mask;
@@ -197,17 +198,15 @@ impl Inbox {
     }
 }
 
-fn restore_default(signal: i32) {
-    // The raw call, since glibc will not touch the two signals that its `posix_spawn` ignores.
-    #[cfg(target_os = "linux")]
-    // SAFETY: zeroes are the kernel's `sigaction` for the default action, and 32 bytes cover it.
+/// For the signals that the C library keeps for threads, of which we have none. musl counts among
+/// them the one that other programs know as `SIGRTMIN`.
+#[cfg(target_os = "linux")]
+fn catch_like(signal: i32, caught: i32) {
+    let mut action = [0_u64; 4];
+    // SAFETY: 32 bytes cover the kernel's `sigaction`, and it gets back what it gave.
     unsafe {
-        libc::syscall(libc::SYS_rt_sigaction, signal, [0_u64; 4].as_ptr(), 0, 8);
-    }
-    #[cfg(not(target_os = "linux"))]
-    // SAFETY: a number that is not a signal is refused.
-    unsafe {
-        libc::signal(signal, libc::SIG_DFL);
+        libc::syscall(libc::SYS_rt_sigaction, caught, 0_usize, action.as_mut_ptr(), 8_usize);
+        libc::syscall(libc::SYS_rt_sigaction, signal, action.as_ptr(), 0_usize, 8_usize);
     }
 }
 
