@@ -14,7 +14,7 @@ from runward._errors import InvalidArgumentError, LimitExceededError, StorageErr
 from runward._requests import base_directory, resolve_directory
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from runward import _wire as wire
 
@@ -76,13 +76,14 @@ def _read_text(path: str, sandbox: _native.Sandbox | None) -> str:
 
 def resolve_run(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
     """With real paths, its session and its file's variables. A second call adds nothing."""
-    spec = _in_session(spec, home, scope)
+    spec, exported = _in_session(spec, home, scope)
     if _sandbox.FIELDS.isdisjoint(spec):
-        return _with_env_file({**spec, "cwd": resolve_directory(spec.get("cwd"))}, None)
+        spec = {**spec, "cwd": resolve_directory(spec.get("cwd"))}
+        return _with_env_file(spec, None, exported=exported)
 
     if not spec.get("exact_paths"):
         spec = _sandbox.resolve_paths(spec, resolve_directory(spec.get("cwd")))
-    return _with_env_file(spec, _sandbox.lay_out(spec, home))
+    return _with_env_file(spec, _sandbox.lay_out(spec, home), exported=exported)
 
 
 def resolve_batch(
@@ -126,8 +127,8 @@ class _Tasks:
         if _sandbox.FIELDS.isdisjoint(own) and _sandbox.FIELDS.isdisjoint(defaults):
             return _with_env_file({**own, "cwd": cwd}, None)
 
-        is_unread = "env_file" in defaults and "env_from_file" not in defaults
-        if is_unread and own.get("sandbox") and "env_file" not in own:
+        is_narrower = own.get("sandbox") or own.get("hidden")
+        if is_narrower and "env_file" in defaults and "env_file" not in own:
             # The batch may be able to read what this task cannot.
             own = {**own, "env_file": _path_of_env_file(defaults)}
         own = _sandbox.resolve_paths(own, cwd)
@@ -140,21 +141,27 @@ def _path_of_env_file(spec: wire.Spec) -> str:
 
 
 def _with_env_file(
-    spec: wire.Spec, sandbox: _native.Sandbox | None, is_cleared: bool | None = None
+    spec: wire.Spec,
+    sandbox: _native.Sandbox | None,
+    is_cleared: bool | None = None,
+    exported: Sequence[str] = (),
 ) -> wire.Spec:
     """Adds the file's variables, unless it has been read: what a guard judged is what runs."""
     if "env_file" not in spec or "env_from_file" in spec:
         return spec
     hides_ours = sandbox is not None and spec.get("clear_env", is_cleared)
-    inherited: Mapping[str, str] = {} if hides_ours else os.environ
+    inherited = {} if hides_ours else dict(os.environ)
+    for name, is_set, value in (entry.partition("=") for entry in exported if not hides_ours):
+        inherited.pop(name, None)
+        inherited |= {name: value} if is_set else {}
     variables = read_env_file(_path_of_env_file(spec), None, sandbox, inherited)
     return {**spec, "env_from_file": [f"{name}={value}" for name, value in variables.items()]}
 
 
-def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
-    """Finds the session and its directory. Its variables are the runner's to read and to store."""
+def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> tuple[wire.Spec, Sequence[str]]:
+    """Finds the session and its directory, and gives its variables for an `env_file` to name."""
     if "session" not in spec or "session_id" in spec:
-        return spec
+        return spec, ()
 
     import hashlib
 
@@ -162,10 +169,11 @@ def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
     whose = [scope["account"], scope["workspace"], spec["session"]]
     whose += ["sandboxed"] if spec.get("sandbox") else []
     spec = {**spec, "session_id": hashlib.sha256(json.dumps(whose).encode()).hexdigest()[:32]}
-    directory, root = _session_place(os.path.join(home, "sessions", f"{spec['session_id']}.json"))
+    path = os.path.join(home, "sessions", f"{spec['session_id']}.json")
+    directory, root, exported = _read_session(path)
     given = os.path.expanduser(spec.get("cwd", ""))
     if os.path.isabs(given):
-        return spec
+        return spec, exported
     if directory is not None and not os.path.isdir(directory):
         message = f"the directory of the session {spec['session']!r} is gone: {directory}"
         raise InvalidArgumentError(message, "Give an absolute cwd, which moves the session there.")
@@ -175,17 +183,17 @@ def _in_session(spec: wire.Spec, home: str, scope: wire.Scope) -> wire.Spec:
         spec["cwd"], spec["start_in"] = root, resolve_directory(given, directory)
     elif directory is not None:
         spec["cwd"] = os.path.join(directory, given)
-    return spec
+    return spec, exported
 
 
-def _session_place(path: str) -> tuple[str | None, str | None]:
-    """Its directory, and for a sandboxed one, that beneath which it may write."""
+def _read_session(path: str) -> tuple[str | None, str | None, Sequence[str]]:
+    """Its directory, that beneath which a sandboxed one may write, and its changed variables."""
     try:
         with open(path, "rb") as file:
             state = json.load(file)
-        return state["cwd"], state.get("root")
+        return state["cwd"], state.get("root"), state.get("env", ())
     except FileNotFoundError:
-        return None, None
+        return None, None, ()
     except (OSError, ValueError, LookupError, TypeError) as error:
         hint = "Remove that file to begin the session anew."
         raise StorageError(f"cannot read the session in {path}: {error}", hint) from None

@@ -84,6 +84,10 @@ class Router:
         """The run fields that a subclass will fill in where a request lacks them."""
         return {}
 
+    def run_defaults(self) -> Mapping[str, Any]:
+        """Further checked fields that it fills in, before those. Their `env` is as if inherited."""
+        return {}
+
     def _target(self, name: str | None) -> Target:
         return self.registry.get("local" if name in (None, "local") else _fields.TARGET.check(name))
 

@@ -42,7 +42,11 @@ def resolve_paths(spec: wire.Spec, cwd: str) -> wire.Spec:
         given = [_absolute(path, cwd) for path in spec["writable"] if path != CACHES]
         real = [os.path.realpath(path) for path in given]
         for path, target in zip(given, real, strict=True):
-            _refuse_planted_link(path, target, [cwd, *real])
+            if link := planted_link(path, target, [cwd, *real]):
+                raise InvalidArgumentError(
+                    f"writable goes through {link}, a link that the run itself could change",
+                    f"If {target} is what you mean, name that.",
+                )
         resolved["writable"] = real + [CACHES] * (CACHES in spec["writable"])
     return resolved
 
@@ -72,15 +76,13 @@ def _is_within(path: str, directory: str) -> bool:
     return os.path.commonpath([path, directory]) == directory
 
 
-def _refuse_planted_link(path: str, target: str, writable: list[str]) -> None:
-    """An earlier run in the same sandbox could have pointed such a link anywhere."""
+def planted_link(path: str, target: str, writable: list[str]) -> str | None:
+    """A link on the way that leads out of `writable`. A run could have pointed it anywhere."""
     while path != (parent := os.path.dirname(path)):
         if os.path.islink(path):
             place = os.path.realpath(parent)
             holders = [each for each in writable if _is_within(place, each)]
             if holders and not any(_is_within(target, each) for each in holders):
-                raise InvalidArgumentError(
-                    f"writable goes through {path}, a link that the run itself could change",
-                    f"If {target} is what you mean, name that.",
-                )
+                return path
         path = parent
+    return None

@@ -185,9 +185,11 @@ class Service(Router):
             request["tasks"] = list(tasks)
         return service, target, request
 
-    def retry(self, ref: Ref, given: Given, *, spool: bool = False) -> Op[BatchStatus]:
+    def retry(
+        self, ref: Ref, given: Given, *, spool: bool = False, paused: bool = False
+    ) -> Op[BatchStatus]:
         """`ref` is a batch, or the one task of it that is to run again."""
-        checked = check_all(_fields.RETRY, given)
+        checked = check_all(_fields.RETRY, given) | ({"concurrency": 0} if paused else {})
         key = checked.pop("idempotency_key", None)
         request: wire.Retry = {"id": ref.id, "key": key, "spool": spool}
         if "tasks" in checked:
@@ -292,9 +294,11 @@ class Service(Router):
         status = Status._from_wire(reply["status"], target=target)
         return Output._from_wire(reply, status=status, woke_on=woke_on, _since=given.get("cursor"))
 
-    def poll(self, ref: Ref, given: Given) -> Op[Output]:
+    def poll(self, ref: Ref, given: Given, from_attempt: int | None = None) -> Op[Output]:
         """Waits, by default not at all, and then reads."""
         checked: wire.Polling = {"wait_s": 0, **_requests.check_poll(given)}
+        if from_attempt:
+            checked["from_attempt"] = from_attempt
         if "cursor" in checked:
             # A bad one is refused before the wait.
             _native.Cursor.parse(checked["cursor"])

@@ -210,6 +210,8 @@ class Polling(Reading, total=False):
     #: None for as long as it takes.
     wait_s: float | None
     until_output: str
+    #: It is looked for only in what this attempt of a run, or a later one, has printed.
+    from_attempt: int
     until_port: int
     until_ready: bool
     until_quiet_s: float

@@ -32,6 +32,20 @@ def test_a_stream_starts_each_task_as_its_line_arrives(cli, sup):
     assert (process.returncode, batch_of(sup).status().succeeded) == (0, 4)
 
 
+@pytest.mark.parametrize(
+    ("program", "text"),
+    [
+        (["awk", "BEGIN { print ARGV[1]; exit } {print $1}", "{}"], "a\n"),
+        (["echo", "{url}"], "url\na\n"),
+    ],
+)
+def test_a_stream_does_not_wait_for_a_header_that_may_never_come(cli, program, text):
+    process = cli.begin("batch", "--stream", "--", *program, stdin=subprocess.PIPE)
+    typed(process, text)
+    assert process.stdout.readline() == b"a\n"
+    assert process.communicate() == (b"", b"")
+
+
 def test_a_stream_is_read_no_faster_than_it_runs(cli, sup):
     with subprocess.Popen(["seq", "900000"], stdout=subprocess.PIPE) as producer:
         fcntl.fcntl(producer.stdout, fcntl.F_SETPIPE_SZ, 4096)

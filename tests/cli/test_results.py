@@ -58,6 +58,14 @@ def test_auto_fills_command_lines_and_loses_no_value(cli, sup, program):
     assert 3 <= sup.list_batches()[0].total <= 10
 
 
+def test_a_blank_line_never_shifts_linked_files(cli, tmp_path):
+    for name, text in {"full": "1\n2\n3\n", "gap": "x\n\nz\n"}.items():
+        (tmp_path / name).write_text(text)
+    echo = ("batch", "-k", "--", "echo", "::::")
+    assert "gap, line 2: this is blank" in cli(*echo, "full", "::::+", "gap", code=125).stderr
+    assert cli(*echo, "gap", "::::+", "gap").stdout == "x x\nz z\n"
+
+
 def test_what_is_left_unused_or_empty_is_said(cli):
     done = cli("batch", "-k", "-n2", "--", "echo", "{2}-{1}", ":::", *"abc")
     assert (done.stdout, "{2} is empty" in done.stderr) == ("b-a\n-c\n", True)

@@ -45,6 +45,8 @@ def sh(sup, tmp_path, monkeypatch):
         "cd a; source /dev/stdin <<END\nexport X=1\nEND",
         "export X=0; cd a; X=1",
         "trap 'echo bye' EXIT; for n in {1..300}; do :; done; cd a; export X=1",
+        "export X=1; /bin/true& cd a",
+        "echo 'cd a; export X=1; false' >script; . ./script && /bin/true",
         "cd a; export X=1; (cd b; export X=2); cd b | cat",
     ],
 )
@@ -179,3 +181,33 @@ def test_a_probe_has_the_sessions_variables(sup, sh):
     run = sup.start(["sleep", "30"], session="s", ready_command='[ "$X" = 1 ]')
     assert run.wait(wait_s=30, until_ready=True).ready
     assert run.stop(signal=signal.SIGINT).acknowledged
+
+
+def test_a_long_command_does_not_undo_a_later_move(sup, sh, tmp_path):
+    slow = sup.start("cd a; export X=1; echo in; read -t 30", shell=True, session="s", stdin="pipe")
+    slow.wait(until_output="in")
+    sh("cd a/b; export X=2")
+    slow.send("\n", wait_s=0)
+    slow.wait()
+    assert sh("echo $X $PWD").stdout.decode() == f"2 {tmp_path}/a/b\n"
+
+
+def test_a_restart_runs_where_it_first_ran_and_moves_nothing(sup, sh, tmp_path):
+    sh("cd a")
+    first = sh("pwd")
+    sh("cd b")
+    again = sup.get(first.id).restart()
+    sup.get(again.id).wait()
+    assert sup.get(again.id).output() == first.stdout
+    assert sh("pwd").stdout.decode() == f"{tmp_path}/a/b\n"
+
+
+def test_a_cwd_moves_the_session_with_an_argv_too(sup, sh, tmp_path):
+    sup.run(["true"], session="s", cwd="a")
+    assert sh("pwd").stdout.decode() == f"{tmp_path}/a\n"
+
+
+def test_an_env_file_can_name_the_session_s_variables(sh, tmp_path):
+    (tmp_path / "file").write_text("X=file:${X}\n")
+    sh("export X=session")
+    assert sh("echo $X", env_file="file").stdout == b"file:session\n"

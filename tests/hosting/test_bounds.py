@@ -220,3 +220,49 @@ def test_a_server_starts_only_if_it_can_keep_its_word(project, home, abi, settin
     }
     done = subprocess.run([RUNWARD, "mcp", "--sandbox"], **options)
     assert (done.returncode, (said or "") in done.stderr) == (1 if said else 0, True), done.stderr
+
+
+def test_a_task_that_the_owner_added_is_not_retried_unasked(client, sup):
+    batch_id = client.call("batch_start", tasks=[["true"]], open=True, wait_s=0)["batch_id"]
+    batch = sup.get_batch(batch_id)
+    batch.add([{"argv": ["false"], "sandbox": False}], close=True)
+    batch.wait()
+    assert asks(client, "batch_retry", batch_id=batch_id)
+
+
+def test_the_owners_service_is_not_restarted_by_a_signal(client, sup):
+    with sup.start(["sleep", "30"], restart="on_failure", timeout_s=30) as service:
+        assert asks(client, "run_input", run_id=service.id, signal="SIGKILL")
+
+
+def test_no_grace_outlasts_a_ceiling_for_long(guarded):
+    client = guarded("[policy.ceilings]\ntimeout_s = 30\n")
+    assert "ceiling is 60" in client.refusal("run_start", argv=["true"], kill_after_s=61)
+    run_id = client.call("run_start", argv=["true"], kill_after_s=60, wait_s=30)["run_id"]
+    assert "ceiling is 60" in client.refusal("run_stop", run_id=run_id, kill_after_s=61)
+
+
+def test_a_stack_s_file_is_not_read_past_the_default_hidden(guarded, project, tmp_path):
+    (secret := tmp_path / "secret").write_text("KEY=made-up\n")
+    (project / ".env").symlink_to(secret)
+    (project / "runward.toml").write_text('[services.a]\ncommand = "env"\nonce = true\n')
+    client = guarded(f'[policy]\nrequire_sandbox = true\n[mcp.defaults]\nhidden = ["{secret}"]\n')
+    assert "Permission denied" in client.refusal("stack_up", cwd=str(project))
+
+
+def serving(*flags):
+    done = subprocess.run([RUNWARD, "mcp", *flags], input="", capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+def test_the_home_directory_is_never_the_project(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    code, said = serving("--sandbox")
+    assert (code != 0, "holds your home directory" in said) == (True, True)
+
+
+def test_a_root_that_a_run_could_redirect_is_refused(project, home):
+    (project / "inner").symlink_to("/usr")
+    configure(home, f'[policy]\nroots = ["{project}", "{project}/inner"]\n')
+    code, said = serving()
+    assert (code != 0, "a link that a run could change" in said) == (True, True)

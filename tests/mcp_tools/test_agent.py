@@ -9,7 +9,8 @@ import pytest
 import runward
 from runward._project import find_project
 from runward.mcp.agent import TOOL_NAMES
-from support import processes
+from support import processes, trees
+from support.http_server import configure
 from support.mcp_client import serve
 
 
@@ -165,3 +166,32 @@ def test_two_checkouts_share_no_name_and_a_session_outlives_its_server(agent, pr
         batch = client.call("batch_start", tasks=[{"command": "echo a >&2; false"}], wait_s=30)
         assert batch["failures"][0]["stdout"] == "a\n"
     assert agent.call("run_poll", run_id="tests")["run_id"] == ours
+
+
+def test_a_restart_waits_for_what_the_new_attempt_prints(agent):
+    line = "trap 'echo started to stop; exit' TERM; sleep 0.3; echo started $$; sleep 30 & wait"
+    run_id = agent.call("run_start", command=line, until_output="started")["run_id"]
+    reply = agent.call("run_restart", run_id=run_id, until_output="started")
+    assert "started" in reply["stdout"].partition("by hand]")[2]
+
+
+def test_a_refused_restart_leaves_the_output_unread(agent, sup, tmp_path):
+    line = f"({trees.gated(tmp_path / 'go')}; echo news; sleep 30) &"
+    kept = agent.call("run_start", command=line)["leftovers_run_id"]
+    agent.call("run_poll", run_id=kept)
+    (tmp_path / "go").touch()
+    sup.get(kept).wait(until_output="news")
+    assert "no program of its own" in agent.refusal("run_restart", run_id=kept)
+    assert agent.call("run_poll", run_id=kept)["stdout"] == "news\n"
+
+
+def test_a_default_path_is_judged_and_does_not_bar_a_restart(home, tmp_path):
+    (tmp_path / "tool").symlink_to("/usr/bin/uname")
+    configure(
+        home,
+        f'[mcp.defaults]\nenv = {{ PATH = "{tmp_path}" }}\n[policy]\ndefault = "deny"\n'
+        f'[[policy.rules]]\ndecision = "allow"\nprogram = "{tmp_path}/tool"\n',
+    )
+    with serve("--agent") as client:
+        run_id = client.call("run_start", argv=["tool"])["run_id"]
+        assert client.call("run_restart", run_id=run_id, wait_s=30)["stdout"] == "Linux\n"

@@ -150,3 +150,17 @@ def test_a_bad_default_is_refused(home, line, words):
     (home / "config.toml").write_text(f"[mcp.defaults]\n{line}\n")
     with pytest.raises(runward.InvalidArgumentError, match=words):
         load_mcp_settings(str(home))
+
+
+@pytest.mark.parametrize("tool", ["run_list", "run_poll"])
+def test_the_end_of_kept_leftovers_is_told_once_however_their_origin_was_seen(call, sup, tool):
+    fields = {"stdin": "pipe", "leftovers": "keep", "linger_s": 0, "wait_s": 0}
+    run_id = call("run_start", command="read -t 30; sleep 30 &", **fields)["run_id"]
+    finish(sup, run_id)
+    about = {"run_id": run_id} if tool == "run_poll" else {}
+    call(tool, **about)
+
+    kept = sup.get(sup.get(run_id).status().leftovers_run_id)
+    kept.stop()
+    assert [row["run_id"] for row in call("run_poll", run_id=run_id)["also_ended"]] == [kept.id]
+    assert "also_ended" not in call("run_poll", run_id=run_id)

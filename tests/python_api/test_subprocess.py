@@ -160,3 +160,14 @@ def test_a_time_out_counts_the_time_in_the_queue(sup, tmp_path):
     with sup.start(["sleep", "30"]), pytest.raises(subprocess.TimeoutExpired):
         subprocess.run(["touch", tmp_path / "ran"], capture_output=True, timeout=0.1)
     assert sup.list("unfinished") == [] and not (tmp_path / "ran").exists()
+
+
+def test_terminate_from_another_thread_ends_a_wait_that_had_begun():
+    line = "(trap '' TERM; echo deaf; exec sleep 100) & wait"
+    with subprocess.Popen(line, shell=True, stdout=PIPE) as shell:
+        shell.stdout.readline()
+        threading.Thread(target=shell.terminate).start()
+        try:
+            assert shell.communicate(timeout=30) == (b"", None)
+        finally:
+            shell.kill()

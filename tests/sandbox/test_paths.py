@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 import runward
 from support import RUNWARD, eventually
+from support.installation import Installation
 
 
 def git(directory, *words):
@@ -264,3 +266,35 @@ def test_tasks_of_one_runner_share_nothing_and_see_later_files(sup, home, user, 
     assert batch.wait().succeeded == len(tasks)
     assert len({task.runner_pid for task in batch.results()}) == 1
     eventually(lambda: not list((home / "tmp").iterdir()))
+
+
+def test_a_git_file_cannot_name_just_any_part_of_an_outer_repository(confined, repository):
+    (inner := repository / "inner").mkdir()
+    (inner / ".git").write_text("gitdir: ../.git/hooks\n")
+    assert not confined("touch ../.git/hooks/planted", cwd=inner).success
+
+
+def test_a_cache_that_runward_is_installed_in_is_not_writable(monkeypatch):
+    with Installation() as copy, tempfile.TemporaryDirectory() as state:
+        monkeypatch.setenv("UV_CACHE_DIR", str(copy.root))
+        copy.home = state
+        code = "done = sup.run(['touch', '../planted'], sandbox=True, writable=['@caches'])"
+        with copy.python(f"{code}; print(done.success, done.warnings)") as caller:
+            said = caller.stdout.read()
+    assert said.startswith("False")
+    assert "runward is installed in it" in said
+
+
+def test_a_directory_that_cannot_be_searched_for_secrets_stops_the_start(monkeypatch):
+    code = """
+os.makedirs("user/.config", 0o600)
+os.mkdir("project")
+try:
+    sup.run(["true"], sandbox=True, cwd="project")
+except runward.InvalidArgumentError as error:
+    print(error)
+"""
+    with Installation() as copy:
+        monkeypatch.setenv("HOME", str(copy.scratch / "user"))
+        with copy.python(code, ordinary_user=True) as caller:
+            assert "cannot tell what to hide in" in caller.stdout.read()

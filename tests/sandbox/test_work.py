@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import runward
 from support import RUNWARD, eventually
 from support.mcp_client import serve
 
@@ -160,3 +161,24 @@ def test_through_mcp(project, outside):
         )
     assert (reply["exit_code"], reply["sandbox_enforced"][0]) == (1, "files")
     assert any("writable" in each for each in reply["warnings"])
+
+
+def test_a_session_s_command_is_restarted_where_it_ran(sup, confined, project):
+    confined("mkdir sub && cd sub", session="s")
+    first = sup.run("pwd; touch ../top", shell=True, sandbox=True, session="s")
+    assert first.cwd == str(project / "sub")
+
+    again = sup.get(sup.get(first.id).restart().id)
+    assert (again.wait().success, again.output()) == (True, first.stdout)
+
+
+def test_a_batch_s_env_file_is_not_read_for_a_task_that_hides_it(sup, project, outside):
+    (file := outside / "secret").write_text("KEY=made-up\n")
+    task, fields = {"argv": ["env"], "hidden": [file]}, {"cwd": project, "env_file": file}
+    with pytest.raises(runward.InvalidArgumentError, match="Permission denied"):
+        sup.start_batch([task], sandbox=True, **fields)
+
+    batch = sup.start_batch([], open=True, **fields)
+    with pytest.raises(runward.InvalidArgumentError, match="Permission denied"):
+        batch.add([task | {"sandbox": True}])
+    batch.stop()

@@ -80,6 +80,8 @@ class StackFile:
         spec = _fields.check_all(_FIELDS, given)
         if self._imposed.get("sandbox"):
             spec["sandbox"] = True
+        if "hidden" in self._imposed and spec.get("sandbox"):
+            spec.setdefault("hidden", self._imposed["hidden"])
         return _sandbox.lay_out(_sandbox.resolve_paths(spec, fields["cwd"]), self._home)
 
     def _find_env_file(self, given: object) -> str | None:

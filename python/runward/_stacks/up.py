@@ -55,7 +55,8 @@ def submit(
     service = service.within(project.workspace)
     # A caller who may change nothing is refused before any file is read.
     yield from service.admit_together(service._target("local"), [], [])
-    file = yield from blocking(lambda: StackFile(project, service.home, service.imposed()))
+    imposed = {**service.run_defaults(), **service.imposed()}
+    file = yield from blocking(lambda: StackFile(project, service.home, imposed))
     submission = _Submission(service, file, named, deadline)
 
     lock = yield from submission.manifest.lock(deadline)

@@ -170,7 +170,8 @@ def batch(
         def plan_for(feeder: Feeder | None = None) -> Plan:
             is_typed = recipe.file in (None, "-") and os.isatty(0)
             waiting = feeder.waiting if stream and feeder else None if is_typed else OpenPipeHint()
-            plan = make_plan(recipe, {"workspace": "default", "target": "local"} | fields, waiting)
+            placement = {"workspace": "default", "target": "local"} | fields
+            plan = make_plan(recipe, placement, waiting, is_live=stream)
             if plan.uses_slot and service._target(fields.get("target")).kind == "ray":
                 raise UnsupportedError("{%} is not known on Ray", "Use {#}, or another target.")
             return plan
@@ -253,7 +254,12 @@ def _stream(
             common.note(taken if isinstance(error, ConflictError) else taken + closing)
             raise
 
-    code = conduct(service, Round(begin, feed=feed), fields, showing._replace(columns=plan.columns))
+    showing = showing._replace(columns=plan.columns)
+    try:
+        code = conduct(service, Round(begin, feed=feed), fields, showing)
+    except common.Signalled:
+        feeder.note_any_cut()
+        raise
     feeder.conclude()
     return code
 

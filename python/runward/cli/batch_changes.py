@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import sys
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,13 +15,12 @@ from runward import _batches, _fields, _requests
 from runward._environment import resolve_batch
 from runward._errors import ConflictError, Error
 from runward._ops import Op, run_blocking
-from runward._results import BatchStatus, State, Status
+from runward._results import BatchStatus, State
 from runward._service import Ref, Service, expect
-from runward.cli import common, wording
+from runward.cli import common, matching, wording
 from runward.cli.batch_foreground import Round
 from runward.cli.feeding import Feeder
 from runward.cli.plans.tasks import Plan
-from runward.cli.task_output import all_tasks
 
 if TYPE_CHECKING:
     from runward import _wire as wire
@@ -95,12 +93,7 @@ def _over(shared: wire.Spec, own: wire.Spec) -> wire.Spec:
     return spec
 
 
-def _command_of(spec: wire.Spec) -> object:
-    return spec.get("command") or tuple(spec["argv"])
-
-
 def resume(service: Service, batch: BatchStatus, plan: Plan, fields: dict[str, Any]) -> Round:
-    """A command that stands several times is matched as often, those that succeeded first."""
     if batch.state is not State.FINISHED:
         hint = "Stop it first, or give it more tasks with --add-to."
         raise ConflictError(f"{batch.id} is not finished, so it cannot be resumed", hint)
@@ -111,50 +104,39 @@ def resume(service: Service, batch: BatchStatus, plan: Plan, fields: dict[str, A
     if batch.target == "local" and "cwd" not in fields and batch.cwd != os.getcwd():
         common.note(f"the tasks run in the batch's own directory, {batch.cwd}")
 
-    earlier: defaultdict[object, deque[tuple[int, str] | None]] = defaultdict(deque)
-    names = set()
-    for task in all_tasks(service, batch):
-        same = earlier[task.command or tuple(task.argv or ())]
-        names.add(_name_of(task))
-        if task.success:
-            same.appendleft(None)
+    specs = _requests.within_task_limit(plan.specs())
+    if "timeout_s" in given and any("timeout_s" in spec for spec in specs):
+        # At the start it was a default, and a repeat of that command line must mean the same.
+        if given["timeout_s"] == matching.defaults_of(service, batch).get("timeout_s"):
+            del given["timeout_s"]
         else:
-            same.append((task.index or 0, _name_of(task)))
+            common.note("this --timeout replaces the timeout_s that tasks have of their own")
 
-    again, new = dict[int, str](), []
-    for spec in _requests.within_task_limit(plan.specs()):
-        if not (same := earlier.get(_command_of(spec), deque())):
-            new.append(_unless_taken(spec, names, batch))
-        elif unsuccessful := same.popleft():
-            again.update([unsuccessful])
-
+    again, new = matching.match(service, batch, specs)
     left_out = batch.total - batch.succeeded - len(again)
     _tell(len(again), len(new), left_out)
 
     def begin(lifetime: str, spool: bool) -> Op[BatchStatus]:
-        if not again and not new:
-            return batch
-        order = {**given, "lifetime": lifetime, "tasks": list(again.values()), "open": True}
-        yield from service.retry(Ref.of(batch), order, spool=spool)
+        ref, stays_open = Ref.of(batch), bool(given.get("open"))
+        order = {**given, "lifetime": lifetime, "tasks": list(again.values())}
+        order["open"] = stays_open or bool(new)
+        # Paused, or an old task could reach a maximum before the new ones are in.
+        status = yield from service.retry(ref, order, spool=spool, paused=bool(new))
+        if not new:
+            return status
+
         with _stopping_on_failure(service, batch):
-            key, close = given.get("idempotency_key"), not given.get("open")
+            key = given.get("idempotency_key")
             added = yield from _batches.add_checked(
-                service, Ref.of(batch), new, key=key, close=close
+                service, ref, new, key=key, close=not stays_open
             )
+            # It has finished already if all were skipped for a failed dependency.
+            with contextlib.suppress(ConflictError):
+                wanted = given.get("concurrency", batch.concurrency)
+                return (yield from _batches.tune(service, ref, {"concurrency": wanted}))
         return added.status
 
     return Round(begin, batch, again, left_out)
-
-
-def _name_of(task: Status) -> str:
-    return task.id.partition("/")[2]
-
-
-def _unless_taken(spec: wire.Spec, names: set[str], batch: BatchStatus) -> wire.Spec:
-    if spec.get("name") in names:
-        message = f"{batch.id} has a task named {spec['name']!r}, with another command"
-        raise ConflictError(message, "Rename the changed task, or start a new batch.")
-    return spec
 
 
 def _tell(again: int, new: int, left_out: int) -> None:

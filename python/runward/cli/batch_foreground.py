@@ -175,4 +175,5 @@ def _summarise(service: Service, status: BatchStatus) -> None:
     if (unshown := status.failed + status.lost - len(failures)) > 0:
         common.note(f"and {unshown:,} more, which `runward ps {status.id}` lists")
     common.note(wording.sentence(status))
-    common.note(f"`runward retry {status.id}` runs again what did not succeed")
+    if status.succeeded < status.total:
+        common.note(f"`runward retry {status.id}` runs again what did not succeed")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from runward import _batches, _native, _requests
-from runward._errors import ConflictError, Error
+from runward._errors import ConflictError, Error, InvalidArgumentError
 from runward._ops import run_blocking
 from runward._results import BatchStatus, State
 from runward._service import Ref, Service, expect
@@ -77,7 +77,7 @@ class Feeder:
             self._add(close=close, is_last=True)
 
     def feed_beside(self, batch: BatchStatus, specs: Iterator[wire.Spec], *, close: bool) -> None:
-        """In a thread, which may be left waiting for input. A failure closes the batch."""
+        """In a thread, which may be left waiting for input. A failure ends the batch."""
 
         def feed() -> None:
             try:
@@ -85,17 +85,31 @@ class Feeder:
             except BaseException as error:
                 self.failure = error
                 with contextlib.suppress(Error):
-                    run_blocking(_batches.tune(self._service, Ref.of(batch), {"close": True}))
+                    self._stop_once_empty(Ref.of(batch))
 
         threading.Thread(target=feed, daemon=True).start()
 
+    def _stop_once_empty(self, ref: Ref) -> None:
+        """Closed, a batch that lacks part of its input would read as completed."""
+        status = expect(BatchStatus, run_blocking(self._service.status(ref)))
+        while status.state is not State.FINISHED and status.queued + status.running:
+            status = self._look_again(ref)
+        if status.open:
+            run_blocking(self._service.stop(ref, {}))
+
+    def _look_again(self, ref: Ref) -> BatchStatus:
+        # A wait on progress would wake with each task, and take the CPU from short ones.
+        return expect(BatchStatus, run_blocking(self._service.wait(ref, {"wait_s": _LOOK_AGAIN_S})))
+
+    def note_any_cut(self) -> None:
+        if self._batch and (self.failure is not None or not self._is_done):
+            taken = wording.counted(self.added, "task")
+            resuming = f"`runward batch --resume {self._batch.id}`, given all of it, runs the rest"
+            common.note(f"the input was not taken beyond its first {taken}; {resuming}")
+
     def conclude(self) -> None:
         """Once the batch has finished. It raises what was wrong with the input, if anything was."""
-        if self.failure is None and self._is_done:
-            return
-        common.note(
-            f"the input was not taken beyond its first {wording.counted(self.added, 'task')}"
-        )
+        self.note_any_cut()
         # A batch that was stopped or has reached a maximum takes no more, as was asked.
         if self.failure is not None and not isinstance(self.failure, ConflictError):
             raise self.failure
@@ -105,15 +119,24 @@ class Feeder:
         ref, specs = Ref.of(self._batch), self._pending
         self._pending = []
         self._is_done |= is_last
-        added = run_blocking(_batches.add_checked(self._service, ref, specs, close=close))
+        self._send(ref, specs, close=close)
+
+        while not is_last and self._batch.state is not State.FINISHED:
+            if self._batch.queued <= max(_LEAST_QUEUE, 4 * self._batch.concurrency):
+                break
+            self._batch = self._look_again(ref)
+
+    def _send(self, ref: Ref, specs: list[wire.Spec], *, close: bool) -> None:
+        try:
+            added = run_blocking(_batches.add_checked(self._service, ref, specs, close=close))
+        except InvalidArgumentError:
+            if len(specs) < 2:
+                raise
+            # An add is all or nothing, and the tasks before the bad one are to run.
+            self._send(ref, specs[: len(specs) // 2], close=False)
+            self._send(ref, specs[len(specs) // 2 :], close=close)
+            return
+
         self._batch, self.added = added.status, self.added + len(specs)
         if self._on_added:
             self._on_added(added)
-
-        while not is_last and self._batch.state is not State.FINISHED:
-            most = max(_LEAST_QUEUE, 4 * self._batch.concurrency)
-            if self._batch.queued <= most:
-                break
-            # A wait on progress would wake with each task, and take the CPU from short ones.
-            waited = self._service.wait(ref, {"wait_s": _LOOK_AGAIN_S})
-            self._batch = expect(BatchStatus, run_blocking(waited))

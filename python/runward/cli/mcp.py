@@ -71,7 +71,7 @@ def mcp(
     with contextlib.closing(service):
         # All of the settings are read now, so that any mistake stops the server.
         http = read_http_settings(load_settings(service.home))
-        project = find_project().root if sandbox else None
+        project = _sandbox_root() if sandbox else None
 
         def read(settings: Section) -> Policy:
             policy = read_policy(settings, project)
@@ -100,6 +100,18 @@ def mcp(
         serve_http(
             server, tools, address, home=service.home, settings=http, token=token, say=common.note
         )
+
+
+def _sandbox_root() -> str:
+    """A repository of the whole home directory, as for dotfiles, is no project."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    for root in (find_project().root, os.getcwd()):
+        if os.path.commonpath([root, home]) != root:
+            return root
+    raise click.UsageError(
+        f"--sandbox would let runs write anywhere in {root}, which holds your home directory."
+        " Have the host start the server in a project."
+    )
 
 
 def _take_token() -> str | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -75,13 +76,17 @@ def _spelled_out(spec: wire.Spec, launch: Launch) -> wire.Spec:
     return cast("wire.Spec", _without({**spec, **found}))
 
 
-def _launch_of(target: Target, spec: wire.Spec) -> Launch:
-    return launches_of([spec], {}, is_local=isinstance(target, LocalTarget), with_arguments=True)[0]
-
-
 class Examiner:
-    def __init__(self, policy: Policy, marks: Marks) -> None:
+    def __init__(self, policy: Policy, marks: Marks, variables: Sequence[str]) -> None:
+        """`variables` are entries that all work inherits, over this process's own."""
         self._policy, self._bounds, self._marks = policy, policy.bounds, marks
+        paths = [entry.removeprefix("PATH=") for entry in variables if entry.startswith("PATH=")]
+        path = paths[-1] if paths else os.environ.get("PATH")
+        self._launches_of = partial(launches_of, inherited_path=path)
+
+    def _launch_of(self, target: Target, spec: wire.Spec) -> Launch:
+        is_local = isinstance(target, LocalTarget)
+        return self._launches_of([spec], {}, is_local=is_local, with_arguments=True)[0]
 
     def examine(
         self,
@@ -164,7 +169,7 @@ class Examiner:
 
         def judge() -> tuple[Verdict, int, list[wire.Spec]]:
             is_local = isinstance(target, LocalTarget)
-            launches = launches_of(
+            launches = self._launches_of(
                 specs,
                 defaults,
                 is_local=is_local,
@@ -254,13 +259,16 @@ class Examiner:
             return Verdict("ask", reason)
         return Verdict("allow", "it is within the bounds")
 
-    def _verdict_on_earlier(self, work_id: str, *, runs_again: bool = True) -> Verdict:
+    def _verdict_on_earlier(
+        self, work_id: str, *, runs_again: bool = True, stored: Reach | None = None
+    ) -> Verdict:
         """On work whose request is not at hand. Ceilings do not bear on input to it."""
         if not self._bounds:
             return _ALLOWED
 
         known = self._marks.reach_of(work_id)
         reach = known or Reach(False, None, {})
+        reach = reach.joined(stored) if stored else reach
         reason = self._bounds.too_wide(reach)
         if runs_again:
             reason = reason or self._bounds.too_high(reach.limits)
@@ -269,7 +277,7 @@ class Examiner:
         return Verdict("ask", reason if known else "it was not started under these bounds")
 
     def _choices(self, target: Target, spec: wire.Spec, reach: Reach | None) -> dict[str, object]:
-        launch = _launch_of(target, spec)
+        launch = self._launch_of(target, spec)
         by_rules, _ = dataclasses.replace(self._policy, default="allow").judge(
             [launch], target.name
         )
@@ -326,7 +334,13 @@ class Examiner:
         request["id"] = batch.id
         adds = min(batch.total - batch.succeeded, len(request.get("only", ())) or batch.total)
         summary = {"id": batch.id, "command": batch.command, "cwd": batch.cwd, "tasks": adds}
-        bounded = self._verdict_on_earlier(batch.id)
+        stored = None
+        if self._bounds and isinstance(target, LocalTarget):
+            # The owner may have added tasks, of which the guard has no mark.
+            defaults = target.options_of(scope, batch.id)["defaults"]
+            tasks = target.stored_tasks(scope, batch.id)
+            stored = yield from blocking(lambda: Reach.of(tasks, defaults, is_local=True))
+        bounded = self._verdict_on_earlier(batch.id, stored=stored)
         tuning = request.get("tuning", {})
         if "timeout_s" in tuning:
             asked = {**self._bounds.ceilings, "timeout_s": tuning["timeout_s"] or math.inf}
@@ -375,6 +389,9 @@ class Examiner:
             key in (text if status.get("stdin") == "pty" else pressed) for key in SIGNAL_KEYS
         )
         verdicts = [self._stopping(status)] if "signal" in sent or interrupts else []
+        if "signal" in sent and "ready" in status:
+            # A service that a signal ends may be restarted.
+            verdicts.append(self._verdict_on_earlier(run_id))
         if not sent.keys() <= {"signal", "pid"}:
             typed: wire.Spec = {**program, "input": text}
             verdict, _, _ = yield from self._judge(
@@ -406,8 +423,8 @@ class Examiner:
 
     def _beyond_approval(self, target: Target, program: wire.Spec, typed: wire.Spec) -> Verdict:
         """A rule that asks about what is typed, and not about the run, still does."""
-        rest = self._policy.apart_from(_launch_of(target, program), target.name)
-        verdict, _ = rest.judge([_launch_of(target, typed)], target.name)
+        rest = self._policy.apart_from(self._launch_of(target, program), target.name)
+        verdict, _ = rest.judge([self._launch_of(target, typed)], target.name)
         is_covered = verdict.decision == "allow"
         return Verdict("allow", "input to this run was approved") if is_covered else verdict
 
@@ -434,7 +451,9 @@ class Examiner:
         summary = {"id": work_id, **summary_of(program), "signal": request.get("signal")}
         if self._policy.stop != "allow":
             request["id"] = work_id
-        return Action(self._stopping(status), _without(exact), summary)
+        too_long = self._bounds.too_patient(request.get("kill_after_s") or 0)
+        verdict = Verdict("deny", too_long) if too_long else self._stopping(status)
+        return Action(verdict, _without(exact), summary)
 
     def _stopping(self, status: wire.Status) -> Verdict:
         if self._policy.stop == "allow":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from runward._errors import UnsupportedError
 from runward._fields import CACHES, PROGRAM, Field, table
+from runward._sandbox import planted_link
 from runward._settings import Section
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _CEILINGS = table(
     *(PROGRAM[name]._replace(minimum=0.001) for name in _TIMEOUTS),
     *(field for name, field in PROGRAM.items() if name.startswith("max_")),
 )
+#: With any ceiling. A tree is ended no sooner than this after it has passed one.
+_MOST_KILL_AFTER_S = 60
 _WAYS_OUT = {
     "signals": "signals (Linux 6.12), so a run could end this server or any other of your programs",
     "unix_sockets": "Unix sockets (Landlock 9), so a run could ask Docker, tmux or systemd to act"
@@ -44,9 +47,9 @@ class Reach(NamedTuple):
 
     @classmethod
     def of(cls, specs: Iterable[wire.Spec], defaults: wire.Spec, *, is_local: bool) -> Reach:
-        is_sandboxed, paths, limits = True, set(), dict.fromkeys(_CEILINGS, 0.0)
+        is_sandboxed, paths, limits = True, set(), dict.fromkeys([*_CEILINGS, "kill_after_s"], 0.0)
         for own in specs:
-            spec: dict[str, Any] = {**defaults, **own}
+            spec: dict[str, Any] = {"kill_after_s": 0, **defaults, **own}
             is_sandboxed &= bool(spec.get("sandbox"))
             paths.update([spec.get("cwd", ""), *spec.get("writable", ())])
             for name, most in limits.items():
@@ -69,7 +72,7 @@ class Reach(NamedTuple):
 @dataclass(frozen=True)
 class Bounds:
     require_sandbox: bool = False
-    #: Real paths. They are resolved once, since a run could replace a link inside one.
+    #: Real paths.
     roots: tuple[str, ...] | None = None
     ceilings: Mapping[str, float] = field(default_factory=dict)
     accept_unconfined: tuple[str, ...] = ()
@@ -112,7 +115,12 @@ class Bounds:
             if limits.get(name, math.inf) > most:
                 asked = f"{limits[name]:g}" if name in limits else "none"
                 return f"its {name} is {asked}, and the ceiling is {most:g}"
-        return None
+        return self.too_patient(limits.get("kill_after_s", 0))
+
+    def too_patient(self, kill_after_s: float) -> str | None:
+        if not self.ceilings or kill_after_s <= _MOST_KILL_AFTER_S:
+            return None
+        return f"its kill_after_s is {kill_after_s:g}, and the ceiling is {_MOST_KILL_AFTER_S}"
 
     def require_kernel(self, capabilities: Mapping[str, bool]) -> None:
         if not self.require_sandbox:
@@ -147,9 +155,15 @@ def read_bounds(section: Section, values: dict[str, Any], project: str | None) -
     if project is not None:
         roots = [project, *(roots or ())]
 
+    real = [os.path.realpath(root) for root in roots or ()]
+    for root, target in zip(roots or (), real, strict=True):
+        if link := planted_link(root, target, [each for each in real if each != target]):
+            problem = f"a root goes through {link}, a link that a run could change"
+            raise section.mistake("roots", problem, f"If {target} is what you mean, name that.")
+
     return Bounds(
         values.pop("require_sandbox", False) or project is not None,
-        None if roots is None else tuple(map(os.path.realpath, roots)),
+        None if roots is None else tuple(real),
         section.section("ceilings").read(_CEILINGS),
         tuple(accepted),
     )

@@ -118,11 +118,11 @@ def launches_of(
     is_local: bool,
     doubt: str | None = None,
     with_arguments: bool = False,
+    inherited_path: str | None,
 ) -> list[Launch]:
     """One launch for each run or task, with a batch's `defaults` beneath it."""
     base = base_directory(defaults, specs) if is_local else None
     resolve, find = cache(partial(resolve_directory, base=base)), cache(find_program)
-    inherited_path = os.environ.get("PATH")
     launches = []
     for spec in specs:
         env = variables_of(spec, defaults)

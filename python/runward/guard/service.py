@@ -127,7 +127,8 @@ class _GuardedRequest(Generic[Request, Reply]):
     ) -> None:
         self._service = service
         self._guard, self._caller, self._scope = service.guard, service.caller, service.scope
-        self._examiner = Examiner(service.policy, service.guard.marks)
+        variables = service.run_defaults().get("env", ())
+        self._examiner = Examiner(service.policy, service.guard.marks, variables)
         self._covers_input = False
         self._target, self._operation = target, operation
         self._request, self._dispatch = request, dispatch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -94,6 +94,9 @@ class AgentService(Service):
         other.sightings = Sightings()
         return other
 
+    def run_defaults(self) -> Mapping[str, Any]:
+        return self.mcp_settings.defaults
+
     def launch(self, fields: Given, run_id: str | None = None) -> Op[Ref]:
         return super().launch(self._with_agent_defaults(fields), run_id)
 
@@ -150,6 +153,9 @@ class AgentService(Service):
             if operation is operations.STOP:
                 self.sightings.stopped.add(id_of(status))
             self.sightings.saw(status, target.name)
+        elif operation is operations.LIST:
+            for row in cast("wire.ListReply", reply)["items"]:
+                self.sightings.listed(row, target.name)
         return reply
 
     def _add_defaults(self, operation: Operation[Request, Reply], request: Request) -> None:
@@ -169,10 +175,6 @@ class AgentService(Service):
         for name, value in self.mcp_settings.defaults.items():
             if name in names and name != "env":
                 cast("dict[str, object]", spec).setdefault(name, value)
-        search_path = [entry for entry in self._variables if entry.startswith("PATH=")]
-        if search_path and "session" not in spec and not spec.get("clear_env"):
-            # The guard would otherwise look for the program on the server's own.
-            spec["env"] = _overridden(search_path, spec.get("env", []))
         if timeout_s := self.mcp_settings.default_timeout_s:
             spec.setdefault("timeout_s", timeout_s)
             # Kept leftovers become a run, for which no caller can give a deadline.

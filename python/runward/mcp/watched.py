@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
@@ -44,6 +45,8 @@ class Sightings:
         self.reused: set[str] = set()
         self.stopped: set[str] = set()
         self.finished: set[str] = set()
+        #: The run that has taken over each finished one's leftovers.
+        self.kept: dict[str, tuple[str, Sighting]] = {}
 
     def saw(self, status: wire.Status, target: str) -> None:
         attempt = 1 if "batch_id" in status else status.get("attempt", 1)
@@ -51,8 +54,11 @@ class Sightings:
             self.work[id_of(status)] = Sighting(target, attempt)
             return
         self.finished.add(id_of(status))
+        self.listed(status, target)
+
+    def listed(self, status: wire.Status, target: str) -> None:
         if kept := status.get("leftovers_run_id"):
-            self.work[str(kept)] = Sighting(target)
+            self.kept[id_of(status)] = str(kept), Sighting(target)
 
 
 class _Ending(NamedTuple):
@@ -67,6 +73,8 @@ class Client:
     def __init__(self) -> None:
         self.last_reads = LastReads()
         self._watched: dict[str, Sighting] = {}
+        #: Leftovers that have been watched. Another look at their origin must not begin that again.
+        self._followed: deque[str] = deque(maxlen=_MOST_WATCHED)
         self._remote: dict[tuple[str, Sighting], Future[_Ending | None]] = {}
 
     def note(self, sightings: Sightings, reply: Mapping[str, object]) -> None:
@@ -75,6 +83,12 @@ class Client:
         for work_id, sighting in sightings.work.items():
             earlier = self._watched.pop(work_id, sighting)
             self._watched[work_id] = sighting if work_id in shown else earlier
+
+        for origin, (work_id, sighting) in sightings.kept.items():
+            is_ours = origin in sightings.finished or origin in self._watched
+            if is_ours and work_id not in self._followed:
+                self._followed.append(work_id)
+                self._watched.setdefault(work_id, sighting)
 
         # A reply may only count what the call stopped, and a batch's end is that of its tasks.
         over = {work_id for work_id, status in shown.items() if status["state"] == "finished"}
@@ -97,6 +111,7 @@ class Client:
             rows.append(ending.row)
             del self._watched[work_id]
             self._watched |= ending.successors
+            self._followed.extend(ending.successors.keys() - {work_id})
 
         fields = {"also_ended": rows, "also_ended_more": len(news) - len(rows)}
         return {name: value for name, value in fields.items() if value}

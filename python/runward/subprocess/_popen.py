@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 import subprocess as standard
+import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr
@@ -147,7 +148,7 @@ class Popen(standard.Popen[AnyStr]):
     def _hurry_if_exited(self) -> Op[None]:
         """What outlasts a terminated program gets the usual time, and is then killed."""
         tree = yield from self._service.processes(self._ref)
-        if all(process.pid != self.pid for process in tree):
+        if self._stop is _TERMINATE and all(process.pid != self.pid for process in tree):
             self._stop = {"grace_s": 0, "kill_after_s": _native.DEFAULT_KILL_AFTER_S}
             yield from self._service.stop(self._ref, self._stop)
 
@@ -163,6 +164,9 @@ class Popen(standard.Popen[AnyStr]):
             run_blocking(end(self._service, self._ref, _KILL))
         elif sig == signal.SIGTERM and self._stop is None:
             run_blocking(self._terminate())
+            # The caller may be in a read, or a wait that began earlier. At exit no thread starts.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._see_to_the_rest, daemon=True).start()
         elif sig:
             self._deliver(sig, self.pid)
 
@@ -171,6 +175,14 @@ class Popen(standard.Popen[AnyStr]):
         stop = yield from self._service.stop(self._ref, _TERMINATE)
         if leftovers := stop.status.leftovers_run_id:
             yield from self._service.stop(Ref(leftovers, "local"), {"grace_s": 0})
+
+    def _see_to_the_rest(self) -> None:
+        with contextlib.suppress(Error):
+            while self._stop is _TERMINATE:
+                status = run_blocking(self._service.wait(self._ref, {"wait_s": _LOOK_AGAIN_S}))
+                if status.state is State.FINISHED:
+                    return
+                run_blocking(self._hurry_if_exited())
 
     def _deliver(self, number: int, pid: int | None) -> None:
         # As in the standard module, a signal for a program that has gone is no error.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -176,6 +176,13 @@ class LocalTarget(Target):
         reply = self.client.carry_out("batch_options", _encode(scope), _encode({"id": batch}))
         options: wire.BatchOptions = json.loads(reply)
         return options
+
+    def stored_tasks(self, scope: wire.Scope, batch: str) -> Iterator[wire.Spec]:
+        """Each task's own fields, in input order, with its name filled in."""
+        asking, start = partial(self.client.carry_out, "stored_tasks", _encode(scope)), 0
+        while page := json.loads(asking(json.dumps([batch, start]))):
+            yield from page
+            start += len(page)
 
     def _tune(self, scope: str, request: wire.Tune) -> Op[wire.StatusReply]:
         return _decode(drive(self.client.amend(scope, _encode(request))))

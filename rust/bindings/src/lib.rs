@@ -201,6 +201,10 @@ impl Client {
             "processes" => Ok(json!({"processes": client.processes(scope, &id()?)?}).to_string()),
             "reserve_ports" => Ok(to_json(&client.reserve_ports(scope, &parse(request)?)?)),
             "batch_options" => Ok(to_json(&client.batch_options(scope, &id()?)?)),
+            "stored_tasks" => {
+                let (id, start): (String, u32) = parse(request)?;
+                Ok(to_json(&client.stored_tasks(scope, &id, start)?))
+            }
             "rehearse" => Ok(to_json(&client.rehearse(scope, &parse(request)?)?)),
             _ => Err(Error::invalid(format!("the core has no operation {operation}"), "")),
         })
@@ -322,7 +326,7 @@ fn find_program(
 
 #[pyfunction]
 fn check_pattern(py: Python, pattern: &str) -> PyResult<()> {
-    detached(py, || client::OutputWait::new(pattern, None).map(drop))
+    detached(py, || client::OutputWait::new(pattern, None, None).map(drop))
 }
 
 #[pyfunction]

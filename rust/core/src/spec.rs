@@ -143,6 +143,8 @@ run_spec! {
     session: String,
     session_id: String,
     cwd_in_session: OsText,
+    // A finished run's request, started anew. Its session has moved on, and is left as it is.
+    is_repeat: bool,
     name: String,
     timeout_s: f64,
     kill_after_s: f64,
@@ -283,6 +285,7 @@ impl RunSpec {
             cwd: self.cwd_in_session.clone().or_else(|| self.cwd.clone()),
             cwd_in_session: None,
             session_id: None,
+            is_repeat: None,
             clear_env: unless(self.clear_env, false),
             timeout_s: unless(self.timeout_s, 0.0),
             kill_after_s: unless(self.kill_after_s, DEFAULT_KILL_AFTER_S),

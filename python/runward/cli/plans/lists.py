@@ -10,6 +10,7 @@ import click
 
 from runward._requests import within_task_limit
 from runward.cli import common, wording
+from runward.cli.plans.source import Source
 
 MARKS = (":::", ":::+", "::::", "::::+")
 
@@ -39,22 +40,37 @@ def split(words: Sequence[str]) -> tuple[Sequence[str], list[Values]]:
     return words[: cuts[0]], lists
 
 
-def combine(
-    lists: Sequence[Values], read: Callable[[str], Iterator[tuple[str]]]
-) -> Iterator[Sequence[str]]:
-    groups: list[list[Sequence[str]]] = []
+def combine(lists: Sequence[Values], source_of: Callable[[str], Source]) -> Iterator[Sequence[str]]:
+    groups: list[list[Sequence[str] | str]] = []
     for given, is_linked in lists:
-        values = (
-            within_task_limit(each for (each,) in read(given)) if isinstance(given, str) else given
-        )
-        if is_linked:
-            groups[-1].append(values)
-        else:
-            groups.append([values])
+        if not is_linked:
+            groups.append([])
+        groups[-1].append(given)
 
-    for group in groups:
-        if extra := max(map(len, group)) - min(map(len, group)):
-            left = wording.counted(extra, "value")
-            common.note(f"linked lists differ in length, so the longest has {left} left unused")
-    linked = [list(zip(*group, strict=False)) for group in groups]
+    linked = [_link(group, source_of) for group in groups]
     return (tuple(itertools.chain(*parts)) for parts in itertools.product(*linked))
+
+
+def _link(
+    group: Sequence[Sequence[str] | str], source_of: Callable[[str], Source]
+) -> list[tuple[str, ...]]:
+    sources = {at: source_of(given) for at, given in enumerate(group) if isinstance(given, str)}
+    numbers = [
+        sources[at].numbers_of_values() if at in sources else range(1, len(given) + 1)
+        for at, given in enumerate(group)
+        if len(group) > 1
+    ]
+    values = [
+        within_task_limit(each for (each,) in sources[at].values()) if at in sources else given
+        for at, given in enumerate(group)
+    ]
+
+    for lines in zip(*numbers, strict=False):
+        if min(lines) < max(lines):
+            problem = "this is blank, and a linked list has a value here"
+            hint = "Fill it in, or remove it. Linked lists are paired line by line."
+            raise sources[lines.index(max(lines))].mistake(min(lines), problem, hint)
+    if extra := max(map(len, values)) - min(map(len, values)):
+        left = wording.counted(extra, "value")
+        common.note(f"linked lists differ in length, so the longest has {left} left unused")
+    return list(zip(*values, strict=False))

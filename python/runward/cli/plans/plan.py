@@ -39,12 +39,16 @@ class Recipe(NamedTuple):
 
 
 def make_plan(
-    recipe: Recipe, placement: Mapping[str, object], waiting: Waiting | None = None
+    recipe: Recipe,
+    placement: Mapping[str, object],
+    waiting: Waiting | None = None,
+    *,
+    is_live: bool = False,
 ) -> Plan:
     """It reads only as far as it must to know the kind of input."""
 
     def source_of(path: str) -> Source:
-        return Source(path, recipe.encoding, recipe.separator, waiting)
+        return Source(path, recipe.encoding, recipe.separator, waiting, is_live=is_live)
 
     words, listed = lists.split(recipe.words)
     if recipe.command is not None and words:
@@ -68,7 +72,7 @@ def make_plan(
     positions = _positions_in_group(recipe, names)
     if listed:
         columns = [str(number + 1) for number in range(len(listed))]
-        rows = lists.combine(listed, lambda path: source_of(path).values())
+        rows = lists.combine(listed, source_of)
     elif positions:
         columns, rows = [], source.values()
     else:

@@ -27,9 +27,16 @@ class Source:
     """A file, or standard input for `-`. With a `separator`, its items are taken byte for byte."""
 
     def __init__(
-        self, path: str, encoding: str | None, separator: str | None, waiting: Waiting | None = None
+        self,
+        path: str,
+        encoding: str | None,
+        separator: str | None,
+        waiting: Waiting | None = None,
+        *,
+        is_live: bool = False,
     ) -> None:
-        self._waiting, self._separator = waiting, separator
+        self._waiting, self._separator, self._is_live = waiting, separator, is_live
+        self._last_arrived = 0
         self.name = "standard input" if path == "-" else path
         self.suffix = os.path.splitext(path)[1].lower()
         self._doubts: Counter[str] = Counter()
@@ -39,6 +46,17 @@ class Source:
         """The coming lines, which stay to be taken."""
         self.lines, copy = itertools.tee(self.lines)
         return copy
+
+    def at_hand(self) -> Lines:
+        """The same, but of a live input only those for which nobody need wait."""
+        for number, line in self.ahead():
+            yield number, line
+            if self._is_live and number >= self._last_arrived:
+                return
+
+    def numbers_of_values(self) -> Iterator[int]:
+        """To be called before the values are taken."""
+        return (n for n, line in self.ahead() if (line if self._separator else line.strip()))
 
     def mistake(self, line: int, problem: str, hint: str = "") -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.name}, line {line}: {problem}", hint)
@@ -119,6 +137,7 @@ class Source:
                     pieces[0], begun = begun + pieces[0], ""
                     is_bare = separator or not _NOT_BARE.search(pieces[0] + text.replace(end, ""))
                     numbered = enumerate(pieces, number)
+                    self._last_arrived = number + len(pieces) - 1
                     yield from (
                         numbered if is_bare else ((n, self._bare(n, it)) for n, it in numbered)
                     )

@@ -43,14 +43,15 @@ class Table:
         self._source, self._delimiter, self._no_header = source, delimiter, no_header
         csv.field_size_limit(1 << 24)
 
-    def _top_rows(self, count: int) -> list[_Row]:
+    def _top_rows(self, count: int, *, waits: bool = True) -> list[_Row]:
         """The first rows, as each delimiter would have them."""
         # Excel's way of naming the delimiter.
         if declared := re.match(r'"?sep=(.)"?[ \t,;]*$', next(self._source.ahead())[1], re.I):
             self._delimiter = self._delimiter or declared[1]
         rows: list[_Row] = []
         for delimiter in self._delimiter or ",\t;|":
-            lines = itertools.islice(self._source.ahead(), bool(declared), None)
+            coming = self._source.ahead() if waits else self._source.at_hand()
+            lines = itertools.islice(coming, bool(declared), None)
             rows += itertools.islice(self._rows(lines, delimiter, strict=False), count)
         return rows
 
@@ -74,21 +75,26 @@ class Table:
             if any(map(str.strip, read)):
                 yield _Row(delimiter, number, read)
 
-    def _best_header(self, names: Sequence[str]) -> tuple[_Row | None, list[str]]:
+    def _best_header(
+        self, names: Sequence[str], *, is_needed: bool
+    ) -> tuple[_Row | None, list[str]]:
         """The row that has the most of the names, and those that it lacks."""
 
         def lacking(row: _Row) -> list[str]:
             return [name for name in names if _folded(name) not in map(_folded, row.cells)]
 
+        def best_of(rows: list[_Row]) -> _Row | None:
+            return min(rows, key=lambda row: (len(lacking(row)), -_width(row.cells)), default=None)
+
+        best = best_of(self._top_rows(1))
         # A title may be the very word that a column is called, but it has one cell.
-        for rows in map(self._top_rows, (1, _TITLE_ROWS)):
-            best = min(rows, key=lambda row: (len(lacking(row)), -_width(row.cells)), default=None)
-            if best and not lacking(best) and _width(best.cells) > 1:
-                break
+        if best and (lacking(best) or _width(best.cells) == 1):
+            waits = is_needed and bool(lacking(best))
+            best = best_of(self._top_rows(_TITLE_ROWS, waits=waits)) or best
         return best, lacking(best) if best else list(names)
 
     def has_any(self, names: Sequence[str]) -> bool:
-        header, lacking = self._best_header(names) if names else (None, [])
+        header, lacking = self._best_header(names, is_needed=False) if names else (None, [])
         return header is not None and _width(header.cells) > 1 and len(lacking) < len(names)
 
     def read(self, names: list[str]) -> Iterator[Sequence[str]]:
@@ -96,7 +102,8 @@ class Table:
         if not (firsts := self._top_rows(1)):
             return iter(())
         if names != numbers:
-            header = self._best_header([name for name in names if name not in numbers])[0]
+            titles = [name for name in names if name not in numbers]
+            header, _ = self._best_header(titles, is_needed=True)
             return self._select(header or firsts[0], names, has_header=True)
 
         split = [row for row in firsts if len(row.cells) > 1 and row.line == firsts[0].line]

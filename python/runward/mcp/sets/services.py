@@ -30,16 +30,18 @@ _SERVICES = array_of(
 def _restart_run(call: Call) -> Op[dict[str, object]]:
     _requests.check_poll(call.pick(_fields.POLL))
     before = yield from runs.find_run(call, "run_id")
-    # What is shown, and what `until_output` looks at, is the new attempt's alone.
-    seen = yield from call.service.read(Ref.of(before), {"max_bytes": 1})
+    # Not `read`: if the restart is refused, the client has been shown none of this.
+    seen = yield from call.service._read(Ref.of(before), {"max_bytes": 1})
     grace_s = call.seconds("grace_s", _fields.DEFAULT_RESTART_GRACE_S)
     status = yield from _restart.restart(call.service, Ref.of(before), {"grace_s": grace_s})
 
     ref = Ref.of(status)
     polling = call.pick(_fields.POLL) | {"wait_s": call.seconds("wait_s", _RESTART_WAIT_S)}
+    attempt = None
     if status.id == before.id:
         polling["cursor"] = seen.cursor
-    output = yield from call.service.poll(ref, polling)
+        attempt = before.attempt + (before.state is not State.QUEUED)
+    output = yield from call.service.poll(ref, polling, attempt)
     return (yield from replies.output_reply(call, output, polling))
 
 

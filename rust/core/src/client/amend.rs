@@ -1,5 +1,6 @@
 //! Changing a running batch: adding to it, closing it, and setting its concurrency or a priority.
 
+use std::fs::File;
 use std::time::Instant;
 
 use super::Client;
@@ -7,17 +8,19 @@ use super::draft::AmendRequest;
 use super::observe::BatchView;
 use super::step::{Operation, Step, parse, to_json};
 use super::watch::{LOOK_AGAIN, Watcher};
-use crate::error::Code;
+use crate::error::{Code, Context};
 use crate::ids::Scope;
-use crate::spec::BatchOptions;
+use crate::spec::{BatchOptions, RunSpec};
 use crate::store::address::{Address, Seat};
 use crate::store::change::{Answer, Change, ChangeFile};
 use crate::store::control::Action;
-use crate::store::plan::Header;
+use crate::store::ledger::Ledger;
+use crate::store::plan::{self, Header};
 use crate::{Error, Result};
 
 /// Parsing a longer request is a slow step.
 const QUICK_BYTES: usize = 64 << 10;
+const TASKS_A_PAGE: usize = 5000;
 
 struct Pending {
     change: Change,
@@ -74,6 +77,16 @@ impl Client {
         let mut options = header.ok_or_else(|| Error::not_found(reference))?.options;
         options.defaults.input = None;
         Ok(options)
+    }
+
+    /// The own fields of the next few tasks from `start` on. Their statuses lack most of them.
+    pub fn stored_tasks(&self, scope: &Scope, reference: &str, start: u32) -> Result<Vec<RunSpec>> {
+        let (batch, _) = self.observe_batch_of(scope, reference)?;
+        self.with_ledger(&batch.id, |Ledger { plan, .. }| {
+            let opened = File::open(&plan.path).at("open", &plan.path)?;
+            let tasks = (start..plan.header.total).take(TASKS_A_PAGE);
+            tasks.map(|task| plan::read_task(&opened, task, plan.line(task))).collect()
+        })
     }
 }
 

@@ -66,11 +66,13 @@ pub struct OutputWait {
     scanner: Scanner,
     cursor: Option<String>,
     attempt: Option<u32>,
+    /// Until that attempt has started.
+    awaited: Option<u32>,
 }
 
 impl OutputWait {
-    pub fn new(pattern: &str, cursor: Option<String>) -> Result<Self> {
-        Ok(Self { scanner: Scanner::new(pattern)?, cursor, attempt: None })
+    pub fn new(pattern: &str, cursor: Option<String>, awaited: Option<u32>) -> Result<Self> {
+        Ok(Self { scanner: Scanner::new(pattern)?, cursor, attempt: None, awaited })
     }
 }
 
@@ -184,6 +186,12 @@ impl Client {
         let attempt = self.observe_run(scope, reference)?;
         if wait.attempt.replace(attempt.address.attempt) != Some(attempt.address.attempt) {
             wait.scanner.rewind(positions_in(&attempt, wait.cursor.as_deref())?);
+        }
+        if let Some(awaited) = wait.awaited {
+            let started = attempt.started.as_ref().filter(|_| attempt.number() >= awaited);
+            let Some(started) = started else { return Ok(false) };
+            wait.scanner.rewind(started.printed_before.unwrap_or_default());
+            wait.awaited = None;
         }
         for (stream, stored) in self.streams(&attempt)?.iter().enumerate() {
             if wait.scanner.advance(stream, &Source { stored, live: attempt.ended.is_none() })? {

@@ -75,8 +75,10 @@ fn same_request(run: &Attempt) -> Result<RunSpec> {
             "Start it again with the same request, or bring its stack up.",
         ));
     }
-    let (name, argv, command, cwd) = (request.name, request.argv, request.command, request.cwd);
-    Ok(RunSpec { name, argv, command, cwd, ..fields })
+    let (name, argv, command) = (request.name, request.argv, request.command);
+    let (cwd, is_repeat) =
+        (fields.cwd.clone().or(request.cwd), fields.session.as_ref().map(|_| true));
+    Ok(RunSpec { name, argv, command, cwd, is_repeat, ..fields })
 }
 
 impl Operation for Restart {

@@ -24,6 +24,8 @@ pub struct WaitRequest {
     /// A pattern, looked for in what follows `cursor`.
     pub until_output: Option<String>,
     pub cursor: Option<String>,
+    /// And only in what this attempt of a single run, or a later one, has printed.
+    pub from_attempt: Option<u32>,
     pub until_port: Option<u16>,
     #[serde(default)]
     pub until_ready: bool,
@@ -49,7 +51,9 @@ pub struct Wait {
 
 impl Wait {
     pub fn new(scope: Scope, request: WaitRequest) -> Result<Self> {
-        let output = request.until_output.map(|pattern| OutputWait::new(&pattern, request.cursor));
+        let output = request
+            .until_output
+            .map(|pattern| OutputWait::new(&pattern, request.cursor, request.from_attempt));
         Ok(Self {
             watcher: Watcher::new(scope, request.id),
             deadline: request.wait_s.map(|wait_s| Instant::now() + seconds(wait_s)),

@@ -16,7 +16,7 @@ pub(super) fn run(
     work: &mut Work,
     reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
-    let mut session = match Session::open(&runner.home, work.spec, work.environment) {
+    let mut session = match Session::open(&runner.home, work.spec, work.attempt, work.environment) {
         Ok(session) => session,
         Err(cause) => {
             let message = format!("cannot open its session: {cause}");
@@ -73,6 +73,7 @@ fn start_and_follow(
     let _ = work.record(record::Event::Started(Started {
         pid: leader.pid(),
         output_at: [0, 1].map(|stream| work.outputs[stream].base),
+        printed_before: super::service::attempts::printed_before(runner, work),
         warnings: confining::warnings(runner, work),
         ..self::started(runner, at_us, work.deadline_us)
     }));
@@ -92,6 +93,7 @@ pub(super) fn started(runner: &RunnerContext, at_us: u64, deadline_us: Option<u6
         whole_tree: runner.args.keeper_args.whole_tree,
         deadline_us,
         output_at: [0, 0],
+        printed_before: None,
         enforced: runner.confinement.as_ref().map(|it| it.enforced.clone()).unwrap_or_default(),
         warnings: Vec::new(),
     }

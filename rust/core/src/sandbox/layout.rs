@@ -92,6 +92,12 @@ impl Layout {
             return Err(Error::invalid(message, "Give the whole path."));
         }
 
+        // An earlier run may have changed its mode, to hide a link in it from us.
+        if let Some(shut) = self.hidden.iter().find_map(|hidden| hidden.path.shut.as_ref()) {
+            let message = format!("a sandbox cannot tell what to hide in {}", show(shut));
+            return Err(Error::invalid(message, "Let its owner search it, with `chmod u+x`."));
+        }
+
         // A store that does not exist has nothing to give away.
         self.hidden.retain(|hidden| {
             hidden.kind != Secret::Credentials
@@ -157,10 +163,15 @@ impl Layout {
         let mut writable: Vec<_> = found.iter().map(|(path, _)| path.real.clone()).collect();
         writable.extend(self.named.iter().chain(&self.implied).cloned());
 
+        let executable = std::env::current_exe().ok();
         for (path, mut cache) in found {
             // An earlier run could have made such a link.
             let is_redirected = writable.iter().any(|it| path.has_link_in(it));
-            if !is_redirected && self.admits(&path.real) {
+            // As under `uvx`. The run could change the code that is to confine the next one.
+            if executable.as_ref().is_some_and(|it| it.starts_with(&path.real)) {
+                let cache = show(&path.real);
+                self.warnings.push(format!("{cache} is not writable: runward is installed in it."));
+            } else if !is_redirected && self.admits(&path.real) {
                 let is_wanted = !path.real.exists() && places.is_in_use(&cache);
                 cache.path = path.real;
                 self.caches.push((cache, is_wanted));

@@ -1,5 +1,7 @@
 //! Following the links in a path, and remembering them: whoever can replace one can redirect it.
 
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 /// As many as the kernel follows.
@@ -11,6 +13,8 @@ pub struct Resolved {
     pub real: PathBuf,
     /// The real place of each link on the way.
     pub links: Vec<PathBuf>,
+    /// A directory of our own on the way that cannot be searched, so what follows is unknown.
+    pub shut: Option<PathBuf>,
 }
 
 impl Resolved {
@@ -25,13 +29,20 @@ impl Resolved {
                 continue;
             }
             self.real.push(component);
-            if let Component::Normal(_) = component
-                && self.links.len() < MOST_LINKS
-                && let Ok(target) = self.real.read_link()
-            {
-                self.links.push(self.real.clone());
-                self.real.pop();
-                self = self.join(&target);
+            if !matches!(component, Component::Normal(_)) || self.links.len() >= MOST_LINKS {
+                continue;
+            }
+            match self.real.read_link() {
+                Ok(target) => {
+                    self.links.push(self.real.clone());
+                    self.real.pop();
+                    self = self.join(&target);
+                }
+                Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+                    let own = self.real.parent().filter(|parent| is_own(parent));
+                    self.shut = self.shut.take().or(own.map(Path::to_owned));
+                }
+                Err(_) => {}
             }
         }
         self.real = self.real.components().collect();
@@ -46,6 +57,10 @@ impl Resolved {
     pub fn has_link_in(&self, directory: &Path) -> bool {
         self.links.iter().any(|link| link.starts_with(directory))
     }
+}
+
+fn is_own(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
 }
 
 #[cfg(test)]

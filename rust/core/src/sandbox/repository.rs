@@ -58,9 +58,15 @@ fn confirm(top: &Path, marker: &Path, homes: &[PathBuf]) -> Option<PathBuf> {
 
     // A submodule's is inside that of the repository around it.
     match find(top.parent()?, homes) {
-        GitDirectory::At(outer) if own.starts_with(&outer) && own != outer => Some(own),
+        GitDirectory::At(outer) if is_module(&own, &outer) => Some(own),
         _ => None,
     }
+}
+
+fn is_module(directory: &Path, outer: &Path) -> bool {
+    let within = directory.strip_prefix(outer).ok().and_then(Path::parent);
+    within.is_some_and(|it| it.iter().any(|name| name == "modules"))
+        && directory.join("HEAD").is_file()
 }
 
 /// The real path that a file of one line names.

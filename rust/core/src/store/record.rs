@@ -170,7 +170,7 @@ impl From<&RunSpec> for Request {
             name: spec.name.clone(),
             argv: spec.argv.clone(),
             command: spec.command.clone(),
-            cwd: spec.cwd.clone(),
+            cwd: spec.directory().cloned(),
             stdin: spec.stdin.unwrap_or_default(),
             priority: spec.priority,
             labels: spec.labels.clone(),
@@ -193,7 +193,9 @@ impl Request {
             name: None,
             argv: None,
             command: None,
-            cwd: None,
+            cwd: spec.start_in.as_ref().and(spec.cwd.clone()),
+            start_in: spec.start_in.clone(),
+            cwd_in_session: spec.cwd_in_session.clone(),
             env: Vec::new(),
             env_from_file: None,
             input: None,
@@ -221,6 +223,9 @@ pub struct Started {
     pub deadline_us: Option<u64>,
     /// Where in their files standard output and standard error begin.
     pub output_at: [u64; 2],
+    /// For a single run's later attempts: how much had been printed before, our mark included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub printed_before: Option<[u64; 2]>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub enforced: Vec<Enforced>,
     /// For as long as it runs. Its ending has all of its own.

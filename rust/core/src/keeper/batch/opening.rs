@@ -20,10 +20,13 @@ use crate::store::home::Home;
 use crate::store::ledger::{Ledger, Summary};
 use crate::store::plan::{self, Header, Plan, Tasks};
 use crate::store::record::{self, Event, Line, Tuning};
-use crate::store::roster::{Activity, Row};
+use crate::store::roster::{Activity, Roster, Row};
 use crate::store::{index, news, run, troubles};
 use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
+
+const CUT_INPUT: &str = "its input was cut, since it ended while it was open, and this retry runs \
+    only the tasks that it had: give it the rest, as `runward batch --resume` does";
 
 /// Puts a round's row into a roster, and returns the id and the pid of the keeper that has it.
 pub type TakeSeat<'a> = &'a dyn Fn(&Row) -> Result<(String, i32)>;
@@ -176,7 +179,11 @@ fn reopen(
         Some(tasks) => tasks.iter().all(has_succeeded),
         None => counts.succeeded == ledger.plan.header.total,
     };
-    let nothing_to_do = is_done && tuning.open != Some(true) && !ledger.summary.controls.open;
+    let was_open = ledger.summary.controls.open;
+    let nothing_to_do = is_done && tuning.open != Some(true) && !was_open;
+    if !nothing_to_do && !ledger.plan.header.options.pool.is_empty() {
+        require_free_pool(home, &ledger)?;
+    }
     key.iter()
         .try_for_each(|claim| claim.grant(batch_id, round + u32::from(!nothing_to_do), &request))?;
     if nothing_to_do {
@@ -191,12 +198,28 @@ fn reopen(
     let warning = inherited::warning(&ledger, &directory.plan(), variables)?;
     let mut round = begin(home, ledger, &edges, &directory.journal(), line)?;
     news::announce_retry(home, &workspace, batch_id).unwrap_or_else(|it| troubles::note(&it));
-    if let Some(text) = warning {
+    let is_cut = was_open && tuning.open.is_none();
+    for text in warning.into_iter().chain(is_cut.then(|| CUT_INPUT.to_owned())) {
         round.warn(text);
         // The round's driver meets any failure again.
         let _ = round.flush().and_then(|()| round.publish());
     }
     Ok(Opened::Round(Box::new(round)))
+}
+
+/// A new round knows nothing of the slots that an earlier one's kept leftovers are in.
+fn require_free_pool(home: &Home, ledger: &Ledger) -> Result<()> {
+    let Some(roster) = Roster::find(home, &ledger.summary.keeper)? else { return Ok(()) };
+    let kept: Vec<_> = (roster.supervised()?.into_iter())
+        .filter_map(|(_, row)| row.leftovers_id)
+        .filter(|id| run::is_stored(home, id))
+        .collect();
+    if kept.is_empty() {
+        return Ok(());
+    }
+    let kept = record::clip(&kept.join(" "));
+    let message = format!("what tasks have left running still uses the pool: {kept}");
+    Err(Error::new(Code::Conflict, message, "Stop that, or wait for it."))
 }
 
 fn indices(ledger: &Ledger, names: &[String]) -> Result<BTreeSet<u32>> {

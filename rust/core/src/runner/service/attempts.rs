@@ -219,6 +219,11 @@ fn mark_output(runner: &RunnerContext, work: &mut Work) {
     }
 }
 
+pub fn printed_before(runner: &RunnerContext, work: &Work) -> Option<[u64; 2]> {
+    let is_restart = work.attempt > 1 && work.row.address.task.is_none();
+    is_restart.then(|| [0, 1].map(|stream| open_stream(runner, work, stream).extent.produced))
+}
+
 fn open_stream(runner: &RunnerContext, work: &Work, stream: usize) -> Stored {
     let path = output::stream_path(&runner.home, &work.row.address, &runner.seat, stream);
     Stored::open(&path, 0, &work.row.address).unwrap_or_default()

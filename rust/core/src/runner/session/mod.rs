@@ -31,6 +31,8 @@ const NOT_CARRIED: [&[u8]; 5] = [b"_", b"PWD", b"SHLVL", b"SHELLOPTS", b"BASHOPT
 
 pub struct Session {
     path: PathBuf,
+    /// As it was when the command began. None for a restart, which changes nothing.
+    found: Option<State>,
     /// The run's, with what makes its shell report.
     pub spec: RunSpec,
     pub environment: Vec<u8>,
@@ -53,12 +55,19 @@ pub fn environment<'a>(home: &Home, spec: &RunSpec, inherited: &'a [u8]) -> Cow<
 
 impl Session {
     /// None for a run that has no session.
-    pub fn open(home: &Home, spec: &RunSpec, inherited: &[u8]) -> io::Result<Option<Self>> {
+    pub fn open(
+        home: &Home,
+        spec: &RunSpec,
+        attempt: u32,
+        inherited: &[u8],
+    ) -> io::Result<Option<Self>> {
         let Some(path) = path_of(home, spec) else { return Ok(None) };
-        let environment = State::read(&path)?.laid_over(inherited);
+        let state = State::read(&path)?;
+        let environment = state.laid_over(inherited);
+        let found = (attempt == 1 && spec.is_repeat.is_none()).then_some(state);
         let mut session =
-            Self { path, spec: spec.clone(), environment, reports: None, inheritable: None };
-        if let Some(command) = &spec.command {
+            Self { path, found, spec: spec.clone(), environment, reports: None, inheritable: None };
+        if let Some(command) = spec.command.as_ref().filter(|_| session.found.is_some()) {
             session.ask_for_reports(home, &command.0)?;
         }
         Ok(Some(session))
@@ -96,8 +105,8 @@ impl Session {
         self.inheritable = None;
     }
 
-    /// Stores what the command changed, unless it was we who ended it. Only its changes are
-    /// stored, so a long command does not undo those that were made while it ran.
+    /// Stores what the command changed, unless it was we who ended it. What another command
+    /// has changed while it ran stays as that one left it.
     pub fn conclude(self, inherited: &[u8], ended: &mut Ended) {
         if !matches!(ended.outcome, Outcome::Exited | Outcome::Crashed | Outcome::Killed) {
             return;
@@ -110,7 +119,16 @@ impl Session {
     }
 
     fn store(&self, inherited: &[u8], warnings: &mut Vec<String>) -> io::Result<()> {
-        let Some((file, script_len)) = &self.reports else { return Ok(()) };
+        let Some(found) = &self.found else { return Ok(()) };
+        let was_given_cwd = self.spec.cwd_in_session.as_ref().is_none_or(|cwd| !cwd.0.is_empty());
+        let Some((file, script_len)) = &self.reports else {
+            let Some(directory) = self.spec.directory().filter(|_| was_given_cwd) else {
+                return Ok(());
+            };
+            return State::update(&self.path, |state| {
+                self.move_to(Some(&directory.0), found, state)
+            });
+        };
         let len = (file.metadata()?.len() as usize).saturating_sub(*script_len);
         if len > MOST_REPORTED_BYTES {
             return Err(io::Error::other("its variables are too large"));
@@ -125,7 +143,6 @@ impl Session {
             .filter(|name| before.get(*name) != after.get(*name))
             .filter(|name| !NOT_CARRIED.contains(&name.as_slice()))
             .filter(|name| !name.starts_with(b"__runward_"));
-        let was_given_cwd = self.spec.cwd_in_session.as_ref().is_none_or(|cwd| !cwd.0.is_empty());
         let has_moved = was_given_cwd || first.directory != last.directory;
         let (too_long, changed): (Vec<_>, Vec<_>) = changed
             .partition(|name| name.len() + after.get(*name).map_or(0, Vec::len) > LONGEST_ENTRY);
@@ -136,16 +153,26 @@ impl Session {
         }
 
         State::update(&self.path, |state| {
-            if (has_moved || state.cwd.is_none()) && !last.directory.is_empty() {
-                state.cwd = Some(OsText(last.directory.to_vec()));
-            }
-            if self.spec.is_sandboxed() && (self.spec.start_in.is_none() || state.root.is_none()) {
-                state.root = self.spec.cwd.clone();
-            }
+            let moves = (has_moved || state.cwd.is_none()) && !last.directory.is_empty();
+            self.move_to(moves.then_some(last.directory), found, state);
             for name in changed {
-                state.set(name, after.get(name).map(Vec::as_slice), inherited);
+                if state.entry(name) == found.entry(name) {
+                    state.set(name, after.get(name).map(Vec::as_slice), inherited);
+                }
             }
         })
+    }
+
+    fn move_to(&self, directory: Option<&[u8]>, found: &State, state: &mut State) {
+        // The first command to end sets the directory whether or not it has moved.
+        let began_in = self.spec.directory().filter(|_| found.cwd.is_none());
+        if state.cwd != found.cwd && state.cwd.as_ref() != began_in {
+            return;
+        }
+        state.cwd = directory.map(|it| OsText(it.to_vec())).or(state.cwd.take());
+        if self.spec.is_sandboxed() && (self.spec.start_in.is_none() || state.root.is_none()) {
+            state.root = self.spec.cwd.clone();
+        }
     }
 }
 

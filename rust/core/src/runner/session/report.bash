@@ -50,3 +50,5 @@ builtin unset __runward_bash_env
 
 # Its argument restores `$_`, and the redirection hides it from `set -x`.
 builtin trap '{ __runward_before_command "$_" || : "$_"; } 2>/dev/null' DEBUG
+# A sourced file may be the last thing to run, as in `. ./env.sh && ls` when it fails.
+builtin trap '{ ((BASH_SUBSHELL || __runward_trapped)) || __runward_report || :; } 2>/dev/null' RETURN

@@ -52,6 +52,10 @@ impl State {
         std::fs::rename(draft, path)
     }
 
+    pub fn entry(&self, name: &[u8]) -> Option<&OsText> {
+        self.env.iter().find(|entry| name_of(&entry.0) == name)
+    }
+
     pub fn set(&mut self, name: &[u8], value: Option<&[u8]>, inherited: &[u8]) {
         let entry = value.map(|value| [name, b"=", value].concat());
         self.env.retain(|other| name_of(&other.0) != name);

@@ -8,7 +8,7 @@ pub type Variables = BTreeMap<Vec<u8>, Vec<u8>>;
 /// None is always a safe answer.
 pub fn last_command(line: &[u8]) -> Option<&str> {
     let (mut words, mut word_start) = (Vec::<&[u8]>::new(), None);
-    let (mut at, mut depth, mut is_over) = (0, 0_u32, false);
+    let (mut at, mut depth, mut is_over, mut is_background) = (0, 0_u32, false, false);
     while at <= line.len() {
         let rest = &line[at..];
         let (len, ends_command) = match rest {
@@ -18,12 +18,17 @@ pub fn last_command(line: &[u8]) -> Option<&str> {
             }
             [] => (1, false),
             [b'&', b'&', ..] if depth == 0 => (2, true),
+            [b'&', after @ ..] if depth == 0 && !is_redirection(&line[..at], after) => {
+                is_background = true;
+                (1, true)
+            }
             [b';' | b'\n', ..] if depth == 0 => (1, true),
             [b' ' | b'\t', ..] if depth == 0 => (1, false),
             [b'\\', b'\n', ..] if depth == 0 => (2, false),
             [first, ..] => {
                 if std::mem::take(&mut is_over) {
                     words.clear();
+                    is_background = false;
                 }
                 word_start.get_or_insert(at);
                 depth = (depth + u32::from(*first == b'(')).checked_sub((*first == b')').into())?;
@@ -37,7 +42,7 @@ pub fn last_command(line: &[u8]) -> Option<&str> {
     }
 
     let has_alternative = |word: &&[u8]| word.windows(2).any(|pair| pair == b"||");
-    if words.iter().any(|word| has_alternative(word) || *word == b"&") {
+    if is_background || words.iter().any(has_alternative) {
         return None;
     }
     let name = words.into_iter().find(|word| !word.contains(&b'='))?;
@@ -46,6 +51,11 @@ pub fn last_command(line: &[u8]) -> Option<&str> {
     }
     let is_plain = name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_.+-".contains(byte));
     str::from_utf8(name).ok().filter(|_| is_plain)
+}
+
+/// Whether an `&` between these is part of `>&`, `<&`, `|&` or `&>`.
+fn is_redirection(before: &[u8], after: &[u8]) -> bool {
+    matches!(before.last(), Some(b'>' | b'<' | b'|')) || after.starts_with(b">")
 }
 
 /// The length of the byte, escape or quotation at the start. None if it is not closed.

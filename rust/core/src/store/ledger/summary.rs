@@ -129,7 +129,10 @@ impl Summary {
             open: (self.controls.open && !self.finished && !self.stop_requested).then_some(true),
             total: self.total.unwrap_or(header.total),
             counts: self.counts,
-            concurrency: self.controls.concurrency(header),
+            concurrency: match self.finished {
+                true => self.controls.for_next_round().concurrency(header),
+                false => self.controls.concurrency(header),
+            },
             round: self.round.max(1),
             command: self.command.as_ref().unwrap_or(&header.command).clone(),
             cwd: header.options.defaults.cwd.clone(),
