@@ -130,13 +130,13 @@ class _Tasks:
         is_narrower = own.get("sandbox") or own.get("hidden")
         if is_narrower and "env_file" in defaults and "env_file" not in own:
             # The batch may be able to read what this task cannot.
-            own = {**own, "env_file": _path_of_env_file(defaults)}
+            own = {**own, "env_file": path_of_env_file(defaults)}
         own = _sandbox.resolve_paths(own, cwd)
         whole: wire.Spec = {**defaults, **own}
         return _with_env_file(own, _sandbox.lay_out(whole, self._home), whole.get("clear_env"))
 
 
-def _path_of_env_file(spec: wire.Spec) -> str:
+def path_of_env_file(spec: wire.Spec) -> str:
     return os.path.join(spec.get("start_in", spec["cwd"]), os.path.expanduser(spec["env_file"]))
 
 
@@ -154,7 +154,7 @@ def _with_env_file(
     for name, is_set, value in (entry.partition("=") for entry in exported if not hides_ours):
         inherited.pop(name, None)
         inherited |= {name: value} if is_set else {}
-    variables = read_env_file(_path_of_env_file(spec), None, sandbox, inherited)
+    variables = read_env_file(path_of_env_file(spec), None, sandbox, inherited)
     return {**spec, "env_from_file": [f"{name}={value}" for name, value in variables.items()]}
 
 

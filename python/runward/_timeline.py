@@ -33,7 +33,7 @@ class Line(NamedTuple):
     stream: str
     #: It was printed at that time or later.
     is_rough: bool = False
-    #: Our own words, about output that is missing.
+    #: Our own words, about output that is missing or a failure.
     is_note: bool = False
 
 
@@ -50,6 +50,12 @@ class RunLines:
             self._positions = dict.fromkeys(self._positions, 0)
             text = f"[runward: attempt {status.attempt}; earlier output is not shown beyond here]"
             at_us = _microseconds(status)
+            self._notes.append(Line(at_us, text, status, "stdout", is_note=True))
+        was_running = self.status.state is not State.FINISHED
+        has_failed = not status.success and status.outcome != "stopped"
+        if status.index is None and was_running and status.ended_at and has_failed:
+            at_us = round(status.ended_at.timestamp() * 1e6)
+            text = f"[runward: {status.describe_ending()}]"
             self._notes.append(Line(at_us, text, status, "stdout", is_note=True))
         self.status = status
 

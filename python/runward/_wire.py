@@ -30,6 +30,8 @@ class Spec(TypedDict, total=False):
     env_from_file: list[str]
     session_id: str
     cwd_in_session: str
+    #: From the core, in a finished run's request.
+    is_repeat: bool
     sandbox: bool
     writable: list[str]
     hidden: list[str]
@@ -156,6 +158,7 @@ class RehearsalReply(TypedDict):
 
 class ReservePorts(TypedDict):
     names: list[str]
+    must_be_free: NotRequired[list[int]]
 
 
 class PortsReply(TypedDict):

@@ -91,3 +91,19 @@ def test_the_tasks_before_a_repeated_name_in_a_stream_all_run(cli, sup):
     done = cli("batch", "--stream", "-k", "--name", "n", input=lines(*tasks), code=125)
     assert (done.stdout.split(), "both named" in done.stderr) == (list("abcdef"), True)
     assert sup.get_batch("n").status().outcome == "stopped"
+
+
+def test_what_was_added_from_elsewhere_is_not_run_again(cli, sup):
+    batch = sup.start_batch([["echo", "a"]], name="n", open=True)
+    cli("batch", "--add-to", "n", "--close", "--cwd", "/usr", "-e", "A=1", "--", "echo", input="b")
+    batch.wait()
+    assert cli("batch", "--resume", "n", "--", "echo", input="a\nb\nc\n").stdout == "c\n"
+
+
+def test_the_files_of_a_task_that_has_succeeded_may_be_gone(cli, tmp_path):
+    (tmp_path / "vars").touch()
+    tasks = lines({"command": "rm vars", "env_file": "vars"}, {"command": "test -e mended"})
+    cli("batch", "--name", "n", input=tasks, code=1)
+    (tmp_path / "mended").touch()
+    for _ in range(2):
+        cli("batch", "--resume", "n", "--idempotency-key", "k", input=tasks)

@@ -211,3 +211,15 @@ def test_an_env_file_can_name_the_session_s_variables(sh, tmp_path):
     (tmp_path / "file").write_text("X=file:${X}\n")
     sh("export X=session")
     assert sh("echo $X", env_file="file").stdout == b"file:session\n"
+
+
+def test_of_two_that_overlap_the_later_one_wins_in_either_order(sup, sh, tmp_path):
+    def begin(line):
+        run = sup.start(f"{line}; echo in; read -t 30", shell=True, session="s", stdin="pipe")
+        run.wait(until_output="in")
+        return run
+
+    for run in [begin("export X=1"), begin("cd a; export X=2")]:
+        run.send("\n", wait_s=0)
+        run.wait()
+    assert sh("echo $X $PWD").stdout.decode() == f"2 {tmp_path}/a\n"

@@ -222,7 +222,7 @@ def test_a_procfile_gives_each_entry_a_port_and_awaits_none(project, cli):
     expected = f"{web['port']} {web['port']} {job['port']} one two\n"
     eventually(lambda: cli("logs", "web").stdout == expected)
 
-    assert f"web is ready on port {web['port']} (unchanged)" in cli("up").stdout
+    assert f"web is running, with PORT={web['port']} (unchanged)" in cli("up").stdout
     assert sorted(cli("down").stdout.splitlines()) == ["my-job stopped", "web stopped"]
     assert f"web is ready on port {web['port']}\n" in cli("up").stdout
 

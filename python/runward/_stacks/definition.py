@@ -51,12 +51,15 @@ def port_variable(name: str) -> str:
 class StackFile:
     """Making one checks all that does not depend on the ports."""
 
-    def __init__(self, project: Project, home: str, imposed: Mapping[str, Any]) -> None:
+    def __init__(
+        self, project: Project, home: str, defaults: Mapping[str, Any], imposed: Mapping[str, Any]
+    ) -> None:
         if project.stack_file is None:
             message = f"there is no {' or '.join(STACK_FILES)} in {project.root}"
             raise NotFoundError(message, "Write one there, or name the directory that has it.")
 
-        self._root, self._home, self._imposed = project.root, home, imposed
+        self._root, self._home = project.root, home
+        self._defaults, self._imposed = defaults, imposed
         self.is_procfile = not project.stack_file.endswith(".toml")
         self._source = (Procfile if self.is_procfile else Toml)(
             project.stack_file, self._sandbox_of({"cwd": project.root})
@@ -78,10 +81,9 @@ class StackFile:
         """No file is read for a service that it could not read itself."""
         given = {name: fields[name] for name in _sandbox.FIELDS | {"no_network"} if name in fields}
         spec = _fields.check_all(_FIELDS, given)
-        if self._imposed.get("sandbox"):
+        if self._imposed.get("sandbox") or spec.get("sandbox", self._defaults.get("sandbox")):
             spec["sandbox"] = True
-        if "hidden" in self._imposed and spec.get("sandbox"):
-            spec.setdefault("hidden", self._imposed["hidden"])
+            spec.setdefault("hidden", self._defaults.get("hidden", []))
         return _sandbox.lay_out(_sandbox.resolve_paths(spec, fields["cwd"]), self._home)
 
     def _find_env_file(self, given: object) -> str | None:
@@ -181,12 +183,14 @@ class StackFile:
             hides_ours = sandbox is not None and service.fields.get("clear_env")
             inherited: Mapping[str, str] = {} if hides_ours else os.environ
 
-            env = (
-                read_env_file(self._env_file, shared, sandbox, inherited) if self._env_file else {}
-            )
+            preset = {} if self.is_procfile else shared
+            known = {**shared, **inherited} if self.is_procfile else inherited
+            env = read_env_file(self._env_file, preset, sandbox, known) if self._env_file else {}
             if service.env_file:
                 env |= read_env_file(service.env_file, env | shared | own_port, sandbox, inherited)
-            env |= shared | own_port
+            # Nobody has asked for a Procfile's ports, so a `REDIS_PORT` of the user's own stands.
+            own = {*env, *inherited} if self.is_procfile else ()
+            env |= {key: port for key, port in shared.items() if key not in own} | own_port
             for variable, text in service.fields.get("env", {}).items():
                 with self._source.at("services", name, "env", variable):
                     env[variable] = _expand(text, {**inherited, **env})

@@ -55,11 +55,18 @@ def look_up(service: Service, reference: str) -> Op[Status | None]:
         return None
 
 
+def still_running(service: Service, reference: str) -> Op[Status | None]:
+    """The run if it is unfinished, or else the run that has its kept leftovers, if that is."""
+    run = yield from look_up(service, reference)
+    if run is not None and run.leftovers_run_id:
+        run = yield from look_up(service, run.leftovers_run_id)
+    return run if run is not None and run.state is not State.FINISHED else None
+
+
 def unfinished(service: Service, names: Iterable[str]) -> Op[dict[str, Status]]:
     runs = {}
     for name in names:
-        run = yield from look_up(service, name)
-        if run is not None and run.state is not State.FINISHED:
+        if run := (yield from still_running(service, name)):
             runs[name] = run
     return runs
 

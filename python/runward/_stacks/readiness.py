@@ -15,6 +15,8 @@ from runward._stacks.up import Submitted
 
 #: With no check to pass, a service must have run this long, or a mistyped command would be up.
 _STEADY_S = 0.25
+#: No wait wakes at a restart, and the reason for one should not have to wait for the last.
+_LOOK_FOR_RESTARTS_S = 5.0
 _LAST_LINES = 10
 _LAST_BYTES = 2000
 
@@ -26,6 +28,8 @@ class Standing(NamedTuple):
     is_up: bool
     #: Of one that is not up.
     last_lines: str = ""
+    #: False where nobody has looked whether it listens on its port.
+    has_own_port: bool = True
 
     @property
     def has_failed(self) -> bool:
@@ -36,6 +40,8 @@ class Standing(NamedTuple):
         status = self.status
         if self.is_up and status.state is State.FINISHED:
             return "has succeeded"
+        if self.is_up and not self.has_own_port:
+            return f"is running, with PORT={status.port}"
         if self.is_up:
             return f"is ready on port {status.port}" if status.port else "is ready"
         if status.success:
@@ -69,7 +75,7 @@ def await_all(
 ) -> Op[list[Standing]]:
     """Returns when all are up or have failed at one and the same look, or when time is up.
 
-    `settled` is told of each as that comes about.
+    `settled` is told of each as that comes about, and of one that is restarted meanwhile.
     """
     deadline, pending = deadline_after(wait_s), list(stack.runs)
     while True:
@@ -89,8 +95,10 @@ def _await_one(
 ) -> Op[None]:
     ref = stack.runs[name]
     until = {} if stack.file.services[name].once else {"until_ready": True}
+    attempt = 1
     while not has_passed(deadline):
-        found = yield from stack.service.wait(ref, {**until, "wait_s": time_until(deadline)})
+        wait_s = time_until(earliest(deadline, deadline_after(_LOOK_FOR_RESTARTS_S)))
+        found = yield from stack.service.wait(ref, {**until, "wait_s": wait_s})
         status = expect(Status, found)
         if rest_s := _time_to_steady(stack, name, status):
             pause_s = time_until(earliest(deadline, deadline_after(rest_s)))
@@ -99,6 +107,9 @@ def _await_one(
         if status.state is State.FINISHED or _is_up(stack, name, status):
             settled((yield from _standing(stack, name, status)))
             return
+        if status.attempt > attempt:
+            attempt = status.attempt
+            settled(Standing(name, status, False))
 
 
 def _time_to_steady(stack: Submitted, name: str, status: Status) -> float:
@@ -119,7 +130,7 @@ def _is_up(stack: Submitted, name: str, status: Status) -> bool:
 
 def _standing(stack: Submitted, name: str, status: Status) -> Op[Standing]:
     if _is_up(stack, name, status):
-        return Standing(name, status, True)
+        return Standing(name, status, True, has_own_port=not stack.file.is_procfile)
 
     try:
         reading = {"view": "tail", "max_bytes": _LAST_BYTES}

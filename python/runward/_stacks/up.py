@@ -15,7 +15,7 @@ from runward._project import Project
 from runward._results import State, Status
 from runward._service import Ref, Service
 from runward._stacks.definition import StackFile
-from runward._stacks.down import look_up, stop_in_order, unfinished
+from runward._stacks.down import look_up, still_running, stop_in_order, unfinished
 from runward._stacks.manifest import Manifest, Member
 from runward.targets import operations
 
@@ -55,8 +55,8 @@ def submit(
     service = service.within(project.workspace)
     # A caller who may change nothing is refused before any file is read.
     yield from service.admit_together(service._target("local"), [], [])
-    imposed = {**service.run_defaults(), **service.imposed()}
-    file = yield from blocking(lambda: StackFile(project, service.home, imposed))
+    filled = service.run_defaults(), service.imposed()
+    file = yield from blocking(lambda: StackFile(project, service.home, *filled))
     submission = _Submission(service, file, named, deadline)
 
     lock = yield from submission.manifest.lock(deadline)
@@ -71,7 +71,7 @@ def withdraw(stack: Submitted) -> Op[None]:
     """Stops the runs that this `up` started."""
     runs = {}
     for name in stack.started:
-        if run := (yield from look_up(stack.service, stack.runs[name].id)):
+        if run := (yield from still_running(stack.service, stack.runs[name].id)):
             runs[name] = run
     members = {name: Member(each.depends_on) for name, each in stack.file.services.items()}
     yield from stop_in_order(stack.service, runs, members, None)
@@ -84,13 +84,14 @@ class _Submission:
         self._service, self._file, self._named, self._deadline = service, file, named, deadline
         self._target = service._target("local")
         self._wanted = file.select(named)
-        self._ids = {name: _requests.new_id("r") for name in self._wanted}
+        self._ids = {name: _requests.new_id("r") for name in file.services}
         self.manifest = Manifest(service)
 
     def carry_out(self) -> Op[tuple[dict[str, Ref], list[str], list[str]]]:
         ports = yield from self._reserve_ports()
         specs = yield from blocking(lambda: self._file.specs(ports))
-        members = self.manifest.read()
+        members, asked = self.manifest.read(), set(self._wanted)
+        yield from self._take_in_waiting_dependants()
         present = yield from self._look_at(specs)
         to_start = yield from self._choose(present, members)
 
@@ -99,13 +100,36 @@ class _Submission:
         yield from self._service.admit_together(
             self._target, [self._ids[name] for name in to_start], [r.id for r in to_stop.values()]
         )
+        yield from self._require_free_ports(to_start, to_stop.values())
         yield from self._stop(to_stop, members)
 
         self._ids |= {name: present[name].status.id for name in present if name not in to_start}
         self._record(members, to_start, removed)
         yield from self._start(to_start, specs, ports)
-        runs = {name: Ref(self._ids[name], self._target.name) for name in self._wanted}
+        awaited = [name for name in self._wanted if name in asked or name in to_start]
+        runs = {name: Ref(self._ids[name], self._target.name) for name in awaited}
         return runs, to_start, list(to_stop)
+
+    def _take_in_waiting_dependants(self) -> Op[None]:
+        """They wait for a run by its id, so they would be skipped if that were replaced."""
+        for name, definition in self._file.services.items():
+            if name not in self._wanted and set(definition.depends_on) & set(self._wanted):
+                run = yield from look_up(self._service, name)
+                if run is not None and _awaits_first_start(run):
+                    self._wanted = self._file.select([*self._wanted, name])
+
+    def _require_free_ports(self, to_start: list[str], to_stop: Collection[Status]) -> Op[None]:
+        """A start would find that out only after the stops."""
+        asked = (self._file.services[name].fields.get("port") for name in to_start)
+        fixed = {port for port in asked if isinstance(port, int)}
+        if not (fixed and to_stop):
+            return
+
+        for run in to_stop:
+            seen = yield from self._service.run_status(Ref.of(run), details=True)
+            fixed -= {seen.port, *(seen.ports or ())}
+        request: wire.ReservePorts = {"names": [], "must_be_free": sorted(fixed)}
+        yield from self._service.dispatch(self._target, operations.RESERVE_PORTS, request)
 
     def _reserve_ports(self) -> Op[dict[str, int]]:
         """Those of the whole file, so that a service's request is the same whichever are named."""

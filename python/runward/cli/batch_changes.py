@@ -118,6 +118,10 @@ def resume(service: Service, batch: BatchStatus, plan: Plan, fields: dict[str, A
 
     def begin(lifetime: str, spool: bool) -> Op[BatchStatus]:
         ref, stays_open = Ref.of(batch), bool(given.get("open"))
+        # One that ended so may have been open, and a round is what closes it.
+        if not (again or new or stays_open or batch.outcome in ("stopped", "lost")):
+            return batch
+
         order = {**given, "lifetime": lifetime, "tasks": list(again.values())}
         order["open"] = stays_open or bool(new)
         # Paused, or an old task could reach a maximum before the new ones are in.
@@ -148,10 +152,12 @@ def _tell(again: int, new: int, left_out: int) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_failure(service: Service, batch: BatchStatus) -> Iterator[None]:
-    """Or it would stay open for ever."""
+    """Or it would stay open and paused for ever."""
     try:
         yield
-    except Error:
-        with contextlib.suppress(Error):
+    except BaseException:
+        try:
             run_blocking(service.stop(Ref.of(batch), {}))
+        except Error:
+            common.note(f"{batch.id} may be left paused: stop it, and resume it again")
         raise

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from runward._environment import resolve_batch
+from runward import _sandbox
+from runward._environment import path_of_env_file
 from runward._errors import ConflictError
+from runward._requests import resolve_directory
 from runward._results import BatchStatus
 from runward._service import Service
 from runward.cli import common, wording
@@ -21,13 +24,23 @@ if TYPE_CHECKING:
 #: With another of these, the same command does other work.
 _SETTING = ("cwd", "env", "env_file", "input")
 #: These say nothing of how a task is run, or are read anew each time.
-_INCIDENTAL = {"argv", "command", "name", "labels", "title", "env_from_file", *_SETTING}
+_INCIDENTAL = {
+    "argv",
+    "command",
+    "name",
+    "labels",
+    "title",
+    "env_from_file",
+    "exact_paths",
+    *_SETTING,
+}
 
 
 class _Earlier(NamedTuple):
     position: int
     name: str
     has_succeeded: bool
+    command: object
     work: object
     #: Its other fields, where they can be seen.
     manner: Mapping[str, object] | None
@@ -47,41 +60,37 @@ def match(
 
     Work that stands several times is matched as often: by name, and then the successes first.
     """
-    is_local = batch.target == "local"
-    resolved = specs
-    if is_local:
-        resolved = resolve_batch(defaults_of(service, batch), specs, service.home)[1]
+    defaults, earlier = defaults_of(service, batch), list(_earlier_tasks(service, batch))
+    if batch.target == "local":
+        resolved = [_with_real_paths(spec, defaults) for spec in specs]
+        works = [_work_of(spec, defaults) for spec in resolved]
     else:
-        _require_told_apart(specs)
+        resolved, works = specs, list(map(_command_of, specs))
+        _require_told_apart(specs, earlier)
 
-    given_names = {spec["name"] for spec in specs if "name" in spec}
-    named: dict[str, _Earlier] = {}
-    others: defaultdict[object, deque[_Earlier]] = defaultdict(deque)
-    for task in _earlier_tasks(service, batch):
-        if task.name in given_names:
-            named[task.name] = task
-        elif task.has_succeeded:
-            others[task.work].appendleft(task)
-        else:
-            others[task.work].append(task)
+    named = {task.name: task for task in earlier}
+    found = [named.pop(spec.get("name", ""), None) for spec in specs]
+    # Then by the command alone: `--add-to` gives tasks a cwd and env that their lines do not have.
+    for key_of in (attrgetter("work"), attrgetter("command")):
+        waiting: defaultdict[object, deque[_Earlier]] = defaultdict(deque)
+        for task in sorted(named.values(), key=lambda task: not task.has_succeeded):
+            waiting[key_of(task)].append(task)
+        for at, work in enumerate(works):
+            if found[at] is None and waiting.get(work):
+                found[at] = named.pop(waiting[work].popleft().name)
 
     again, new, edited = dict[int, str](), [], []
-    for spec, own in zip(specs, resolved, strict=True):
-        work = _work_of(own, batch) if is_local else _command_of(own)
-        found = named.pop(spec["name"], None) if "name" in spec else None
-        if found is None and others.get(work):
-            found = others[work].popleft()
-
-        if found is None:
+    for spec, own, work, same in zip(specs, resolved, works, found, strict=True):
+        if same is None:
             new.append(spec)
-        elif found.work != work:
+        elif work not in (same.work, same.command):
             other = "another command, cwd, env or input"
-            message = f"{batch.id} has a task named {found.name!r}, with {other}"
+            message = f"{batch.id} has a task named {same.name!r}, with {other}"
             raise ConflictError(message, "Rename the changed task, or start a new batch.")
-        elif not found.has_succeeded:
-            again[found.position] = found.name
-            if found.manner is not None and found.manner != _manner_of(own):
-                edited.append(found.name)
+        elif not same.has_succeeded:
+            again[same.position] = same.name
+            if same.manner is not None and (same.work, same.manner) != (work, _manner_of(own)):
+                edited.append(same.name)
 
     if edited:
         common.note(
@@ -96,10 +105,20 @@ def _earlier_tasks(service: Service, batch: BatchStatus) -> Iterable[_Earlier]:
     if batch.target == "local":
         stored = service.registry.local.stored_tasks(service.scope, batch.id)
 
+    defaults = defaults_of(service, batch)
     for task, spec in zip(all_tasks(service, batch), stored, strict=False):
-        work = _work_of(spec, batch) if spec else task.command or tuple(task.argv or ())
+        command = task.command or tuple(task.argv or ())
+        work = _work_of(spec, defaults) if spec else command
         manner = _manner_of(spec) if spec and not task.success else None
-        yield _Earlier(task.index or 0, task.id.partition("/")[2], task.success, work, manner)
+        name = task.id.partition("/")[2]
+        yield _Earlier(task.index or 0, name, task.success, command, work, manner)
+
+
+def _with_real_paths(spec: wire.Spec, defaults: wire.Spec) -> wire.Spec:
+    """As it would be stored. No file is read: those of a task that has succeeded may be gone."""
+    if spec.keys().isdisjoint(("cwd", "writable", "hidden")):
+        return spec
+    return _sandbox.resolve_paths(spec, resolve_directory(spec.get("cwd"), defaults["cwd"]))
 
 
 def _command_of(spec: wire.Spec) -> object:
@@ -110,10 +129,13 @@ def _setting_of(spec: Mapping[str, object]) -> dict[str, object]:
     return {name: spec[name] for name in _SETTING if spec.get(name)}
 
 
-def _work_of(spec: wire.Spec, batch: BatchStatus) -> object:
+def _work_of(spec: wire.Spec, defaults: wire.Spec) -> object:
+    """Its command, with whatever setting it does not share with its batch."""
     setting = _setting_of({**spec, "env": sorted(spec.get("env", ()))})
-    if setting.get("cwd") == batch.cwd:
+    if setting.get("cwd") == defaults["cwd"]:
         del setting["cwd"]
+    if "env_file" in defaults and setting.get("env_file") == path_of_env_file(defaults):
+        del setting["env_file"]
     return (_command_of(spec), json.dumps(setting)) if setting else _command_of(spec)
 
 
@@ -121,13 +143,18 @@ def _manner_of(spec: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in spec.items() if name not in _INCIDENTAL}
 
 
-def _require_told_apart(specs: list[wire.Spec]) -> None:
+def _require_told_apart(specs: list[wire.Spec], earlier: list[_Earlier]) -> None:
     """Another target shows only its tasks' names and commands."""
+    given, stored = Counter(map(_command_of, specs)), Counter(task.command for task in earlier)
     settings: dict[object, object] = {}
     for spec in (spec for spec in specs if "name" not in spec):
-        setting = _setting_of(spec)
-        if settings.setdefault(_command_of(spec), setting) != setting:
+        command, setting = _command_of(spec), _setting_of(spec)
+        is_mixed = settings.setdefault(command, setting) != setting
+        if is_mixed and stored[command] not in (0, given[command]):
             message = "on another target, tasks that share a command are told apart by name alone"
-            raise ConflictError(message, "Give each a name, and start a new batch.")
+            hint = (
+                "Use `runward retry` for the old ones, and give the new ones a batch of their own."
+            )
+            raise ConflictError(message, hint)
     if any(_setting_of(spec) or _manner_of(spec) for spec in specs):
         common.note("on another target, a change to a task's other fields is not noticed")

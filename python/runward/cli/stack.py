@@ -89,7 +89,7 @@ def _report(standing: Standing) -> None:
 
 
 def _follow(stack: Submitted) -> list[Standing]:
-    """Readiness is told beside the output, and decides the exit code once the stack has ended."""
+    """Readiness is told beside the output. A service that fails, even later, makes the exit 1."""
     from runward.cli import merged_logs
 
     standings: list[Standing] = []
@@ -107,7 +107,8 @@ def _follow(stack: Submitted) -> list[Standing]:
         stack.service, [run_blocking(stack.service.status(it)) for it in stack.runs.values()]
     )
     beside.join()
-    if not standings:
+    last = [run_blocking(stack.service.status(ref)) for ref in stack.runs.values()]
+    if not standings or not all(each.success or each.outcome == "stopped" for each in last):
         raise SystemExit(1)
     return standings
 

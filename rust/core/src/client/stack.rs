@@ -14,6 +14,8 @@ use crate::store::ports::Ports;
 #[derive(Deserialize)]
 pub struct PortsRequest {
     names: Vec<String>,
+    #[serde(default)]
+    must_be_free: Vec<u16>,
 }
 
 #[derive(Serialize)]
@@ -33,6 +35,7 @@ impl Client {
     pub fn reserve_ports(&self, scope: &Scope, request: &PortsRequest) -> Result<Reserved> {
         self.home.prepare()?;
         let mut leases = Ports::lock(&self.home)?;
+        request.must_be_free.iter().try_for_each(|&port| leases.check(port))?;
         let reserve = |name: &String| leases.lease(Port::AUTO, &scope.place, Some(name), None);
         Ok(Reserved { ports: request.names.iter().map(reserve).collect::<Result<_>>()? })
     }

@@ -45,6 +45,7 @@ struct Supervision<'a, 'w> {
     /// Present for a service until its program exits or its ending begins.
     checks: Option<Checks>,
     ready_at: Option<Instant>,
+    ill_for: Duration,
     stop_command: StopCommand,
     /// A stop's own signal, kept while the `stop_command` runs.
     chosen_signal: Option<i32>,
@@ -82,6 +83,7 @@ pub(super) fn until_empty(
         stop_seen: false,
         restart_asked: false,
         ready_at: None,
+        ill_for: Duration::ZERO,
         stop_command: StopCommand::default(),
         chosen_signal: None,
         signals_sent: Vec::new(),
@@ -162,6 +164,7 @@ impl Supervision<'_, '_> {
                 self.runner.bells.state_changed();
             }
             Some(Verdict::Unhealthy(reason)) => {
+                self.ill_for = checks.well_at.elapsed();
                 self.checks = None;
                 self.end(Cause::Unhealthy, self.work.spec.kill_after(), None, Some(reason));
             }
@@ -452,7 +455,9 @@ impl Supervision<'_, '_> {
         };
         Conclusion {
             restart_asked: self.restart_asked,
-            ready_for: self.ready_at.map_or(Duration::ZERO, |at| at.elapsed()),
+            ready_for: self
+                .ready_at
+                .map_or(Duration::ZERO, |at| at.elapsed().saturating_sub(self.ill_for)),
             ended,
             stop_seen,
             has_unkillable,

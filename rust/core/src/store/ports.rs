@@ -102,7 +102,7 @@ impl Ports {
         self.run_with(port).is_none() && !net::is_taken(port)
     }
 
-    fn check(&self, port: u16) -> Result<()> {
+    pub fn check(&self, port: u16) -> Result<()> {
         if self.is_free(port) {
             return Ok(());
         }

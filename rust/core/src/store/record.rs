@@ -255,6 +255,9 @@ pub struct Ended {
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leftovers_run_id: Option<String>,
+    /// Its runner died, and another has seen to its `stop_command`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_taken_up: bool,
     /// Another attempt follows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub again: bool,

@@ -230,6 +230,11 @@ impl Attempt {
                 let reason = describe_attempt(self.history.restarts, previous);
                 status.warnings.push(format!("Restarted, because {reason}."));
             }
+            let standing = self.started.as_ref().map_or(&[][..], |started| &started.warnings);
+            let own = previous.warnings.iter().filter(|text| !standing.contains(text));
+            status
+                .warnings
+                .extend(own.map(|text| format!("Attempt {}: {text}", self.history.restarts)));
         }
         if let Some(ended) = &self.ended {
             status.success = ended.tally() == Tally::Succeeded;
@@ -238,6 +243,11 @@ impl Attempt {
             status.signal = ended.signal.clone();
             status.error = ended.error.clone();
             status.warnings.extend(ended.warnings.iter().cloned());
+            let has_one = self.request.fields.as_ref().is_some_and(|it| it.stop_command.is_some());
+            if has_one && ended.outcome == Outcome::Lost && !ended.was_taken_up {
+                let warning = "stop_command was not run; what it stops may still be running.";
+                status.warnings.push(warning.into());
+            }
             status.leftovers_run_id = ended.leftovers_run_id.clone();
             status.errno = ended.errno;
             status.ended_us = ended.at_us;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::dependencies;
 use super::policy::{self, Facts, Next};
+use super::stop_command::StopCommand;
 use crate::runner::context::RunnerContext;
 use crate::runner::streams::Streams;
 use crate::runner::{Conclusion, Milestone, Work, carry_out};
@@ -48,10 +49,13 @@ pub fn resume(
         Some(restarting) if is_to_come => next_attempt(runner, work, restarting, reached),
         _ => {
             let ready_us = found.history.ready_us.map_or(0, |at| now_us().saturating_sub(at));
+            let may_have_run = found.started.is_some() || was_due;
+            let warnings =
+                Vec::from_iter(may_have_run.then(|| StopCommand::make_up(runner, work)).flatten());
             Conclusion {
                 stop_seen: found.history.stop_requested,
                 ready_for: Duration::from_micros(ready_us),
-                ..Ended::lost(true).into()
+                ..Ended { warnings, was_taken_up: true, ..Ended::lost(true) }.into()
             }
         }
     };

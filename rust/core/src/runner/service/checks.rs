@@ -53,6 +53,8 @@ pub struct Checks {
     scanner: Option<Scanner>,
     listener: SocketAddr,
     failures: u32,
+    /// When all checks last held.
+    pub well_at: Instant,
     last_failure: String,
 }
 
@@ -85,6 +87,7 @@ impl Checks {
             scanner,
             listener: (Ipv4Addr::LOCALHOST, port.unwrap_or_default()).into(),
             failures: 0,
+            well_at: began,
             last_failure: String::new(),
         })
     }
@@ -208,7 +211,7 @@ impl Checks {
 
     /// All checks have held. The next round is one of health.
     fn end_round(&mut self, spec: &RunSpec) -> Option<Verdict> {
-        self.failures = 0;
+        (self.failures, self.well_at) = (0, Instant::now());
         self.plan_health(spec);
         self.ready_by.take().map(|_| Verdict::Ready)
     }

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::command_probe::CommandProbe;
-use crate::runner::Work;
 use crate::runner::context::RunnerContext;
+use crate::runner::{Work, confining};
 use crate::spec::RunSpec;
 use crate::sys::poll::Poll;
 
@@ -21,6 +21,22 @@ impl StopCommand {
             Ok(probe) => self.probe = Some(probe),
             Err(cause) => self.warn(&format!("could not be run: {cause}")),
         }
+    }
+
+    /// For an attempt whose runner died. Returns any warning.
+    pub fn make_up(runner: &mut RunnerContext, work: &Work) -> Option<String> {
+        work.spec.stop_command.as_ref()?;
+        let mut command = Self::default();
+        match confining::prepare(runner, work) {
+            Ok(()) => command.start(runner, work, Instant::now() + work.spec.kill_after()),
+            Err(cause) => command.warn(&format!("could not be run: {cause}")),
+        }
+        while command.is_running() && !command.has_just_ended() {
+            let mut poll = Poll::new();
+            command.watch(&mut poll, ());
+            poll.wait(command.until()).for_each(drop);
+        }
+        command.warning
     }
 
     pub fn is_running(&self) -> bool {

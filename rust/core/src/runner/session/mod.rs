@@ -16,7 +16,7 @@ use self::state::State;
 use self::syntax::Variables;
 use crate::os_text::OsText;
 use crate::spec::RunSpec;
-use crate::status::Outcome;
+use crate::status::{Outcome, now_us};
 use crate::store::home::Home;
 use crate::store::record::{Ended, clip};
 use crate::sys::file;
@@ -33,6 +33,7 @@ pub struct Session {
     path: PathBuf,
     /// As it was when the command began. None for a restart, which changes nothing.
     found: Option<State>,
+    began_us: u64,
     /// The run's, with what makes its shell report.
     pub spec: RunSpec,
     pub environment: Vec<u8>,
@@ -65,8 +66,15 @@ impl Session {
         let state = State::read(&path)?;
         let environment = state.laid_over(inherited);
         let found = (attempt == 1 && spec.is_repeat.is_none()).then_some(state);
-        let mut session =
-            Self { path, found, spec: spec.clone(), environment, reports: None, inheritable: None };
+        let mut session = Self {
+            path,
+            found,
+            began_us: now_us(),
+            spec: spec.clone(),
+            environment,
+            reports: None,
+            inheritable: None,
+        };
         if let Some(command) = spec.command.as_ref().filter(|_| session.found.is_some()) {
             session.ask_for_reports(home, &command.0)?;
         }
@@ -105,7 +113,7 @@ impl Session {
         self.inheritable = None;
     }
 
-    /// Stores what the command changed, unless it was we who ended it. What another command
+    /// Stores what the command changed, unless it was we who ended it. What a later command
     /// has changed while it ran stays as that one left it.
     pub fn conclude(self, inherited: &[u8], ended: &mut Ended) {
         if !matches!(ended.outcome, Outcome::Exited | Outcome::Crashed | Outcome::Killed) {
@@ -126,7 +134,7 @@ impl Session {
                 return Ok(());
             };
             return State::update(&self.path, |state| {
-                self.move_to(Some(&directory.0), found, state)
+                self.settle_in(&directory.0, true, found, state)
             });
         };
         let len = (file.metadata()?.len() as usize).saturating_sub(*script_len);
@@ -153,24 +161,23 @@ impl Session {
         }
 
         State::update(&self.path, |state| {
-            let moves = (has_moved || state.cwd.is_none()) && !last.directory.is_empty();
-            self.move_to(moves.then_some(last.directory), found, state);
+            self.settle_in(last.directory, has_moved, found, state);
             for name in changed {
-                if state.entry(name) == found.entry(name) {
+                if state.claim(name, found, self.began_us) {
                     state.set(name, after.get(name).map(Vec::as_slice), inherited);
                 }
             }
         })
     }
 
-    fn move_to(&self, directory: Option<&[u8]>, found: &State, state: &mut State) {
-        // The first command to end sets the directory whether or not it has moved.
-        let began_in = self.spec.directory().filter(|_| found.cwd.is_none());
-        if state.cwd != found.cwd && state.cwd.as_ref() != began_in {
-            return;
+    /// The first command to end sets the directory whether or not it has moved.
+    fn settle_in(&self, directory: &[u8], has_moved: bool, found: &State, state: &mut State) {
+        let moves = has_moved && state.claim(state::DIRECTORY, found, self.began_us);
+        if (moves || state.cwd.is_none()) && !directory.is_empty() {
+            state.cwd = Some(OsText(directory.to_vec()));
         }
-        state.cwd = directory.map(|it| OsText(it.to_vec())).or(state.cwd.take());
-        if self.spec.is_sandboxed() && (self.spec.start_in.is_none() || state.root.is_none()) {
+        let has_own_root = moves && self.spec.start_in.is_none();
+        if self.spec.is_sandboxed() && (has_own_root || state.root.is_none()) {
             state.root = self.spec.cwd.clone();
         }
     }

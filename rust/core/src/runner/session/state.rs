@@ -1,5 +1,6 @@
 //! What a session keeps between commands: a directory, and how its variables differ from inherited ones.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -8,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::if_present;
 use crate::os_text::OsText;
 use crate::sys::file::{self, Exclusive};
+
+/// No variable has this name.
+pub const DIRECTORY: &[u8] = b"";
 
 #[derive(Default, PartialEq, Clone, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,6 +22,8 @@ pub struct State {
     pub root: Option<OsText>,
     /// `NAME=value`, or just `NAME` for an inherited variable that was unset.
     env: Vec<OsText>,
+    /// When the command began that last changed each variable, or the [`DIRECTORY`].
+    changed_by: BTreeMap<String, u64>,
 }
 
 pub fn entries(block: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -52,8 +58,16 @@ impl State {
         std::fs::rename(draft, path)
     }
 
-    pub fn entry(&self, name: &[u8]) -> Option<&OsText> {
-        self.env.iter().find(|entry| name_of(&entry.0) == name)
+    /// Whether a command that `found` the session so, at `began_us`, may change `name`. It may not
+    /// undo one that began later. `found` keeps a clock that is set back from barring it.
+    pub fn claim(&mut self, name: &[u8], found: &Self, began_us: u64) -> bool {
+        let name = String::from_utf8_lossy(name);
+        let last = self.changed_by.get(&*name);
+        let may = last == found.changed_by.get(&*name) || last <= Some(&began_us);
+        if may {
+            self.changed_by.insert(name.into_owned(), began_us);
+        }
+        may
     }
 
     pub fn set(&mut self, name: &[u8], value: Option<&[u8]>, inherited: &[u8]) {
