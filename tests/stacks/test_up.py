@@ -224,7 +224,7 @@ def test_a_procfile_gives_each_entry_a_port_and_awaits_none(project, cli):
 
     assert f"web is running, with PORT={web['port']} (unchanged)" in cli("up").stdout
     assert sorted(cli("down").stdout.splitlines()) == ["my-job stopped", "web stopped"]
-    assert f"web is ready on port {web['port']}\n" in cli("up").stdout
+    assert f"web is running, with PORT={web['port']}\n" in cli("up").stdout
 
 
 def test_follow_stays_with_the_logs_until_the_stack_is_down(project, cli):
