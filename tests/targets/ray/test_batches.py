@@ -162,6 +162,25 @@ def test_an_account_sees_only_its_own(target, traces):
         service.close()
 
 
+def test_a_resume_runs_the_failed_and_the_new_at_the_batch_s_concurrency(sup, target, tmp_path):
+    def batch(*options, values, code):
+        command = ("-k", "-c", "echo {}; test -e {}", ":::", *values)
+        arguments = [RUNWARD, "batch", "--target", target, *options, *command]
+        done = subprocess.run(arguments, capture_output=True, text=True)
+        assert done.returncode == code, done.stderr
+        return done.stdout.split()
+
+    (tmp_path / "a").touch()
+    assert batch("-j3", "--cwd", tmp_path, values="ab", code=1) == ["a", "b"]
+    first = sup.list_batches(target=target)[0]
+
+    (tmp_path / "b").touch()
+    (tmp_path / "c").touch()
+    assert batch("--resume", first.id, values="abc", code=0) == ["b", "c"]
+    status = sup.get_batch(first.id).status()
+    assert (status.succeeded, status.total, status.concurrency) == (3, 3, 3)
+
+
 def test_an_agent_runs_a_batch_under_the_policy(target, home):
     tasks = [{"command": 'echo "$PAGER"; exit 3'}]
     with serve() as client:
