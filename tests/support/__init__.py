@@ -9,6 +9,12 @@ import time
 RUNWARD = os.path.join(os.path.dirname(sys.executable), "runward")
 
 
+def cli(*arguments, input=b"", code=0):
+    done = subprocess.run([RUNWARD, *arguments], input=input, capture_output=True)
+    assert done.returncode == code, done.stderr
+    return done
+
+
 def eventually(condition, timeout_s=15.0):
     """Returns the first true value of `condition`. For what has no event to wait on."""
     deadline = time.monotonic() + timeout_s

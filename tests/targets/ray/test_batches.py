@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 
 import runward
 from runward._ops import run_blocking
 from runward._service import Ref, Service
-from support import RUNWARD, python
+from support import cli, python
 from support.mcp_client import serve
 from targets.behaviour import counts
 from targets.ray.work import await_running
@@ -112,9 +111,9 @@ def test_the_fields_of_endings_and_warnings_reach_the_nodes_and_come_back(sup, t
 
 
 def test_a_foreground_batch_prints_all_output_whatever_the_cap(target):
-    command = [RUNWARD, "batch", "--target", target, "--max-output-bytes", "100", "--", "seq", "{}"]
-    done = subprocess.run(command, input="5000\n", text=True, stdout=subprocess.PIPE, check=True)
-    assert [line.split()[-1] for line in done.stdout.splitlines()] == [*map(str, range(1, 5001))]
+    command = ("batch", "--target", target, "--max-output-bytes", "100", "--", "seq", "{}")
+    printed = cli(*command, input=b"5000\n").stdout.decode()
+    assert [line.split()[-1] for line in printed.splitlines()] == [*map(str, range(1, 5001))]
 
 
 def test_tasks_have_their_nodes_environment_and_directory(sup, cluster, target, monkeypatch):
@@ -165,10 +164,8 @@ def test_an_account_sees_only_its_own(target, traces):
 def test_a_resume_runs_the_failed_and_the_new_at_the_batch_s_concurrency(sup, target, tmp_path):
     def batch(*options, values, code):
         command = ("-k", "-c", "echo {}; test -e {}", ":::", *values)
-        arguments = [RUNWARD, "batch", "--target", target, *options, *command]
-        done = subprocess.run(arguments, capture_output=True, text=True)
-        assert done.returncode == code, done.stderr
-        return done.stdout.split()
+        done = cli("batch", "--target", target, *options, *command, code=code)
+        return done.stdout.decode().split()
 
     (tmp_path / "a").touch()
     assert batch("-j3", "--cwd", tmp_path, values="ab", code=1) == ["a", "b"]

@@ -9,14 +9,8 @@ import subprocess
 import pytest
 
 import runward
-from support import RUNWARD
+from support import RUNWARD, cli
 from support.trees import gated
-
-
-def cli(*arguments, input=b"", code=0):
-    done = subprocess.run([RUNWARD, *arguments], input=input, capture_output=True)
-    assert done.returncode == code, done.stderr
-    return done
 
 
 @pytest.fixture
