@@ -14,6 +14,7 @@ import click
 
 import runward
 import runward.aio
+import runward.subprocess
 from runward.cli import runward as command_line
 from support.mcp_client import serve
 
@@ -37,6 +38,8 @@ def of_function(name, function):
 
 
 def of_python():
+    # Names alone: the signatures are the standard module's, and vary with Python's version.
+    yield from (f"runward.subprocess.{export}" for export in runward.subprocess.__all__)
     for module in (runward, runward.aio):
         for export in module.__all__:
             name, value = f"{module.__name__}.{export}", getattr(module, export)
