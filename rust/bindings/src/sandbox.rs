@@ -10,7 +10,7 @@ use runward_core::client::{environment, parse};
 use runward_core::sandbox::{Layout, variables};
 use runward_core::spec::RunSpec;
 
-use crate::detached;
+use crate::{detached, gil};
 
 #[pyfunction]
 pub fn credential_stores_at(path: PathBuf) -> Vec<OsString> {
@@ -46,7 +46,7 @@ impl Sandbox {
     }
 
     fn open_readable(&self, py: Python, path: PathBuf) -> PyResult<i32> {
-        let opened = py.detach(|| self.layout.open_readable(&path)).map_err(|cause| {
+        let opened = gil::released(py, || self.layout.open_readable(&path)).map_err(|cause| {
             let number = cause.raw_os_error().unwrap_or_default();
             PyOSError::new_err((number, cause.to_string()))
         });

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{advice, confining, earlier, gate, program};
+use super::{advice, confining, gate, program};
 use crate::runner::context::RunnerContext;
 use crate::runner::ending::conclusion::Conclusion;
 use crate::runner::ending::supervise::until_empty;
@@ -36,14 +36,12 @@ pub fn carry_out(
         }
     }
 
-    let mut warnings = Vec::new();
-    let mut unstarted = earlier::end_leftovers(runner, work, &mut warnings);
-    if unstarted.is_none() && work.row.activity == Activity::Queued {
-        unstarted = gate::wait_turn(runner, work, reached);
+    if work.row.activity == Activity::Queued
+        && let Some(ended) = gate::wait_turn(runner, work, reached)
+    {
+        return ended.into();
     }
-    let mut conclusion = unstarted.map_or_else(|| run(runner, work, reached), Into::into);
-    conclusion.ended.warnings.append(&mut warnings);
-    conclusion
+    run(runner, work, reached)
 }
 
 fn run(
