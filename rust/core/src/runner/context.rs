@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use crate::Result;
 use crate::error::Context;
+use crate::file_watch::FileWatch;
 use crate::protocol::{Report, RunnerArgs, ToRunner};
 use crate::sandbox::Confinement;
 use crate::spec::RunSpec;
@@ -50,6 +51,8 @@ pub struct RunnerContext {
     pub serves_shell: bool,
     /// The program's standard input is to be its controlling terminal.
     pub gives_terminal: bool,
+    /// Present for a run with `watch`, after which a runner takes no other work.
+    pub file_watch: Option<Box<FileWatch>>,
     control: Mailbox,
     /// The socket to the client, or in a batch to the keeper. None once that side has hung up.
     link: Option<Channel>,
@@ -112,6 +115,7 @@ impl RunnerContext {
             confinement: None,
             serves_shell: false,
             gives_terminal: false,
+            file_watch: None,
             control,
             link,
             owner,
