@@ -11,6 +11,13 @@ JOBS ?= 2
 SWEEP := PYTHONPATH=tests $(BIN)/python -m sweep
 GENERATE := PYTHONPATH=scripts $(BIN)/python -m generate
 
+# The soak and a Ray cluster each fill a small machine, so they run alone, after the rest.
+HEAVY := tests/soak tests/targets/ray
+define suite
+	$(1)/pytest --numprocesses $(JOBS) --dist loadfile $(HEAVY:%=--ignore %)
+	$(1)/pytest $(HEAVY)
+endef
+
 .PHONY: demo build test lint format generate wheel install-wheel test-wheel test-upgrade \
 	test-portable test-machines conformance sweep sweep-sample sweep-planted replay fuzz bench \
 	bench-brief surface check-macos
@@ -37,7 +44,7 @@ build: $(VENV)/.built
 
 test: build $(VENV)/.group-test
 	cargo test --locked --quiet --package runward-core
-	$(BIN)/pytest
+	$(call suite,$(BIN))
 
 # The tests that need nothing of Linux's own.
 test-portable: build $(VENV)/.group-test
@@ -74,7 +81,7 @@ wheel: $(VENV)/.group-release
 
 # The suite against this machine's manylinux wheel in dist/, installed for $(PYTHON).
 test-wheel: install-wheel
-	$(WHEEL_BIN)/pytest
+	$(call suite,$(WHEEL_BIN))
 
 install-wheel:
 	$(PYTHON) -m venv --clear target/wheel-venv

@@ -70,6 +70,7 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
             cursor: cursor.clone(),
             name: None,
             count_elsewhere: true,
+            finished_commands: Some(5),
         };
         for status in client.list(&scope, &query).map(|listing| listing.items).unwrap_or_default() {
             let status = serde_json::to_string(&status).unwrap();

@@ -34,11 +34,14 @@ const SETTINGS: &str = "XDG_CONFIG_HOME";
 const LEFT_IN_PLACE: &[&str] =
     &["MISE_DATA_DIR", "PLAYWRIGHT_BROWSERS_PATH", "UV_PYTHON_INSTALL_DIR"];
 
+/// A name and a value.
+type Variable = (&'static str, &'static str);
+
 /// What `@caches` stands for: a program, its cache, and the variable and value that lead it there.
 ///
 /// A path that ends in `/` is a directory. In a value, `{shared}` is the path and `{parent}` is the
 /// directory above it. None of these paths holds settings, or programs that are on `PATH`.
-const SHARED: &[(&str, &str, Option<(&str, &str)>)] = &[
+const SHARED: &[(&str, &str, Option<Variable>)] = &[
     ("python3", "$PIP_CACHE_DIR/", Some(("PIP_CACHE_DIR", "{shared}"))),
     ("uv", "$UV_CACHE_DIR/", Some(("UV_CACHE_DIR", "{shared}"))),
     ("poetry", "$XDG_CACHE_HOME/pypoetry/", Some(("POETRY_CACHE_DIR", "{shared}"))),

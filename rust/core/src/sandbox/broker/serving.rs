@@ -55,9 +55,11 @@ pub enum Answer {
 pub struct Wait {
     /// If given, the call is also resumed as soon as this can be written.
     pub writable: Option<OwnedFd>,
-    /// Returns None to go on waiting.
-    pub resume: Box<dyn FnMut(&Caller) -> Option<Answer>>,
+    pub resume: Resume,
 }
+
+/// Returns None to go on waiting.
+type Resume = Box<dyn FnMut(&Caller) -> Option<Answer>>;
 
 pub struct Server {
     denials: Arc<Denials>,
@@ -185,15 +187,15 @@ impl Tree {
                 drop(opened);
                 self.deliver(call, Answer::Done(Ok(number.into())));
             }
+            // A caller that was killed repeats nothing, and its file must not stay open.
+            (_, Err(Errno::NOENT | Errno::SRCH))
+                if !processes::look_up(call.thread).is_some_and(|thread| thread.alive) => {}
             (
                 answer @ (Answer::Done(Ok(_)) | Answer::Opened { .. }),
                 Err(Errno::NOENT | Errno::SRCH),
             ) => {
-                // A caller that was killed repeats nothing, and its file must not stay open.
-                if processes::look_up(call.thread).is_some_and(|thread| thread.alive) {
-                    self.undelivered.push_front((call, answer));
-                    self.undelivered.truncate(MAX_UNDELIVERED);
-                }
+                self.undelivered.push_front((call, answer));
+                self.undelivered.truncate(MAX_UNDELIVERED);
             }
             // The caller has no room for another descriptor.
             (Answer::Opened { .. }, Err(cause)) => self.deliver(call, Answer::Done(Err(cause))),

@@ -25,6 +25,7 @@ pub struct Entry {
     pub found: Option<Stat>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every one is an entry, and none is stored")]
 pub enum Found {
     Entry(Entry),
     /// A file that the caller has open and that has no path, such as a pipe or a deleted file.
