@@ -45,12 +45,14 @@ _MODULES = {
     "doctor": "doctor",
     "approve": "approve",
     "audit": "audit",
+    "setup": "setup",
+    "host": "setup",
     "mcp": "mcp",
     "serve-target": "serve_target",
 }
 _HIDDEN = ("serve-target",)
 #: These exit as the work did, so that 1 and 2 cannot also mean a failure of ours.
-_SPEAK_FOR_WORK = ("run", "start", "wait", "attach", "batch", "retry", "exec")
+_SPEAK_FOR_WORK = ("run", "start", "wait", "attach", "batch", "retry", "exec", "host")
 
 
 class _LazyGroup(click.Group):

@@ -8,7 +8,7 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import click
@@ -122,6 +122,18 @@ def print_paragraph(label: str, text: str) -> None:
     room = max(width - len(label), 20)
     lines = textwrap.wrap(visible(text), room, break_long_words=False, break_on_hyphens=False)
     print(label + f"\n{' ' * len(label)}".join(lines))
+
+
+def become(argv: Sequence[str], variables: Mapping[bytes, bytes]) -> NoReturn:
+    """Executes a program in this process's place, or exits as a shell would if it cannot."""
+    # Python ignores these two, and a program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], list(argv), variables)
+    except OSError as error:
+        note(f"cannot execute {argv[0]}: {error.strerror}")
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
 
 
 def die_of(number: int) -> NoReturn:

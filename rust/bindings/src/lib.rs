@@ -4,6 +4,7 @@
 
 mod cluster;
 mod gil;
+mod jsonc;
 mod operations;
 mod sandbox;
 mod text;
@@ -398,6 +399,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(open_pidfd, module)?)?;
     module.add_function(wrap_pyfunction!(find_program, module)?)?;
     module.add_function(wrap_pyfunction!(plain_words, module)?)?;
+    module.add_function(wrap_pyfunction!(jsonc::read_jsonc, module)?)?;
+    module.add_function(wrap_pyfunction!(jsonc::edit_jsonc, module)?)?;
     module.add("DEFAULT_PATH", search_path::DEFAULT)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULTS", spec::defaults().to_string())?;

@@ -24,6 +24,7 @@ from runward._client.waiting import wait_for
 from runward._model.results import Outcome, TargetInfo
 from runward._targets.settings import load_settings, resolve_home
 from runward.cli import common
+from runward.cli.hosts.known import judge_hosts
 from runward.cli.render import wording
 from runward.cli.render.conditions import Finding, judge
 from runward.cli.targets import ask_targets, capabilities, target_option
@@ -36,7 +37,7 @@ _TRIAL_S = 20
 @target_option
 @common.json_option
 def doctor(target: str | None, as_json: bool) -> NoReturn:
-    """Check this installation, its host, its stored work and its targets.
+    """Check this installation, its machine, its stored work, its targets and agents' hosts.
 
     It starts and stops a real process tree, and leaves no record of it. The exit code is 1 if
     there is a problem.
@@ -54,6 +55,7 @@ def doctor(target: str | None, as_json: bool) -> NoReturn:
         "host": _check_host,
         "supervision": _check_supervision,
         "targets": check_targets,
+        "agents": lambda home: judge_hosts(),
     }
     system = f"Python {platform.python_version()}, {platform.system()} {platform.release()}"
     findings = [Finding("version", "ok", f"runward {_native.VERSION}, {system}")]

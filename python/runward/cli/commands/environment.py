@@ -65,15 +65,8 @@ def exec(service: str | None, cwd: str | None, file: str | None) -> NoReturn:
         variables["PWD"] = os.getcwd()
     variables |= found.variables
 
-    # Python ignores these two, and a program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
     exact = {common.exact_bytes(name): common.exact_bytes(it) for name, it in variables.items()}
-    try:
-        os.execvpe(argv[0], argv, exact)
-    except OSError as error:
-        common.note(f"cannot execute {argv[0]}: {error.strerror}")
-        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
+    common.become(argv, exact)
 
 
 @click.command()
