@@ -14,6 +14,20 @@ class _SharedFields(TypedDict, total=False):
     """The working directory. The default is the caller's. On another target it is a path on that
     machine, and the default is the home directory there.
     """
+    scratch: bool | None
+    """Each attempt starts in a new directory, which is removed when its tree has gone. With
+    `sandbox`, the tree can write only there and in `writable`.
+
+    `cwd` is then only the place from which `env_file`, `watch` and a sandbox's paths are
+    taken. It does not go with `session`.
+    """
+    files: Mapping[str, str | bytes] | None
+    """The files that the scratch directory starts with, as in `{"pkg/a.py": TEXT}`. It implies
+    `scratch`. A file that begins with `#!` is executable. A task's files lie over its
+    batch's. Each may give 1,000 files, with 4 MiB in all. They are stored as `input` is.
+
+    On the command line, give `--files NAME=TEXT`, or `--files PATH` for a copy of a file.
+    """
     env: Mapping[str, Word] | None
     """Variables laid over the caller's environment as it is at the call. Their values never
     appear in a reply or a log. On the command line, `-e NAME` alone passes the value that the
@@ -62,8 +76,9 @@ class _SharedFields(TypedDict, total=False):
     `wait` makes the run last until they have gone. `keep` makes them a run of their own, to
     which this run's deadline does not apply.
 
-    By default they are kept, under this run's deadline. The default is `kill` with `restart`,
-    and `wait` on Ray. By default, what a task has kept is stopped before its next attempt.
+    By default they are kept, under this run's deadline. The default is `kill` with `restart`
+    or `scratch`, and otherwise `wait` on Ray. By default, what a task has kept is stopped
+    before its next attempt.
     """
     linger_s: float | None
     """After the program has exited, the run waits up to this long for leftovers that are still
@@ -127,6 +142,11 @@ class _SharedFields(TypedDict, total=False):
     """No file can be written past this size, in MiB. The writer gets `SIGXFSZ` or "File too
     large". If that signal ends the program, the outcome is `limit`. The number of files is
     not limited. Root can lift the limit, unless the run is sandboxed.
+    """
+    max_stack_mb: float | None
+    """The size to which each process's main stack may grow, in MiB, as `ulimit -s` sets it. It
+    may be above the usual 8 MiB, for deep recursion. A program that outgrows it gets
+    `SIGSEGV`. With glibc it is also the default size of each thread's stack.
     """
     no_network: bool | None
     """The tree can make only Unix and netlink sockets, so it cannot reach loopback either.

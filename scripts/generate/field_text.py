@@ -20,6 +20,7 @@ _TYPES: dict[Kind, str] = {
     "hosts": "a list of hosts",
     "ports": "a list of ports",
     "env": "a mapping of names to text",
+    "files": "a mapping of paths to text",
     "values": "a mapping of names to JSON values",
     "pool": "a mapping of names to lists",
     "signal": "a signal",

@@ -28,6 +28,7 @@ _TYPES: dict[Kind, tuple[str, str]] = {
     "hosts": ("Sequence[str]", "list[str]"),
     "ports": ("Sequence[int]", "list[int]"),
     "env": ("Mapping[str, Word]", "list[str]"),
+    "files": ("Mapping[str, str | bytes]", "dict[str, str]"),
     "values": ("Mapping[str, object]", "dict[str, object]"),
     "pool": ("Mapping[str, Sequence[Word | int]]", "dict[str, list[str]]"),
     "signal": ("str | int", "str"),

@@ -56,6 +56,18 @@ class BatchBehaviour:
         batch = sup.start_batch([["true"]] * 20, target=target)
         assert sorted(task.index for task in batch.as_completed()) == list(range(20))
 
+    def test_each_task_has_a_scratch_directory_with_its_files(self, sup, target):
+        line = "ls; cat shared own; pwd; touch made; sleep 60 &"
+        tasks = [{"command": line, "files": {"own": f"{n}\n"}} for n in range(2)]
+        batch = sup.start_batch(
+            tasks, target=target, files={"shared": "s\n"}, concurrency=1, linger_s=0
+        )
+        assert counts(batch.wait(30)) == {"succeeded": 2}
+        for n, task in enumerate(batch.results()):
+            shown = batch.task(n).output().decode().split()
+            assert shown == ["own", "shared", "s", str(n), task.scratch_path]
+            assert not os.path.exists(task.scratch_path)
+
     def test_endings_are_told_apart(self, sup, target):
         tasks = [
             {"command": "echo boom >&2; exit 3"},

@@ -64,7 +64,7 @@ def _line_of(fields: Mapping[str, object]) -> bytes:
 
 
 def summary_of(spec: wire.Spec) -> dict[str, object]:
-    """What may be logged of a run or a task: the names of its variables, the size of its input."""
+    """What may be logged of a run or a task: names of variables and files, the size of input."""
     fed = spec.get("input")
     names = [entry.partition("=")[0] for entry in spec.get("env", [])]
     return {
@@ -72,6 +72,8 @@ def summary_of(spec: wire.Spec) -> dict[str, object]:
         **{name: spec.get(name) for name in SIDE_COMMANDS if name in spec},
         "cwd": spec.get("cwd"),
         **{name: spec.get(name) for name in ("env_file", "session", "sandbox") if name in spec},
+        "scratch": spec.get("scratch"),
+        "file_names": list(spec.get("files", ())) or None,
         "writable": spec.get("writable") or None,
         "env_names": names or None,
         "input_bytes": None if fed is None else len(fed.encode(errors="surrogateescape")),

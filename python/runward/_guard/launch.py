@@ -107,9 +107,11 @@ def defaults_of(options: wire.BatchOptions) -> wire.Spec:
 
 
 def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
-    """Why its variables could make a program's name stand for other code, if they could."""
+    """Why its variables or files could make a program's name stand for other code, if they could."""
     if found := next(filter(None, map(_STEERING.match, variables_of(spec, defaults))), None):
         return f"it sets {found[1]}"
+    if "files" in spec or "files" in defaults:
+        return "its files may hold code that the program obeys"
     if "session" in spec:
         return "its session may have set any variable"
     if any("env_file" in each and "env_from_file" not in each for each in (spec, defaults)):
@@ -154,7 +156,8 @@ def launches_of(
             )
         if launch.runs_its_arguments:
             words = spec["argv"][1:] if word else [spec.get("command") or ""]
-            script = _QUOTING.sub("", f"{' '.join(words)}\n{fed}")
+            files = {**defaults.get("files", {}), **spec.get("files", {})}
+            script = _QUOTING.sub("", "\n".join([" ".join(words), fed, *files.values()]))
             mentions = frozenset(_WORD.findall(script))
             launch = launch._replace(mentions=mentions, script=script if with_arguments else "")
         launches.append(launch)

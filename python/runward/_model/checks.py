@@ -16,7 +16,7 @@ from runward._base.errors import InvalidArgumentError, LimitExceededError
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
     "signal", "port", "url_path", "boolean", "number", "integer", "choice",
-    "label", "values", "pool", "paths", "ports", "variables", "hosts",
+    "label", "values", "pool", "paths", "ports", "variables", "hosts", "files",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
@@ -26,6 +26,9 @@ _MAX_PATHS = 1000
 _MAX_WORDS = 1000
 _HOST_NAME = r"(\*\.)?([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}"
 _MAX_LABELS_CHARS = 1 << 20
+MAX_FILES_BYTES = 4 << 20
+_MAX_FILES = 1000
+_MAX_FILE_NAME_BYTES = 255
 #: For showing a default: the end of a field's name, and a unit's size and name.
 _UNITS = (("_bytes", 1 << 30, "GiB"), ("_bytes", 1 << 20, "MiB"), ("_s", 86_400, "day"))
 
@@ -262,6 +265,49 @@ def _env(field: Field, value: object) -> list[str]:
     return sorted(entries)
 
 
+def _files(field: Field, value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        message = f"{field.name} must map paths to text, as in {{'main.py': 'print(1)'}}"
+        raise InvalidArgumentError(message)
+    if len(value) > _MAX_FILES:
+        raise too_much_in_files()
+
+    files, size = {}, 0
+    for key, content in value.items():
+        name = _file_name(field, key)
+        if name in files:
+            raise InvalidArgumentError(f"{field.name} has {name!r:.80} twice", "Give it once.")
+        text = files[name] = _data(field._replace(name=f"{field.name}[{name!r:.80}]"), content)
+        size += len(text if text.isascii() else text.encode("utf-8", "surrogateescape"))
+        if size > MAX_FILES_BYTES:
+            raise too_much_in_files()
+
+    folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
+    if both := sorted(folders & files.keys()):
+        message = f"{field.name} has {both[0]!r:.80} both as a file and as a directory"
+        raise InvalidArgumentError(message, "Rename one of them.")
+    return dict(sorted(files.items()))
+
+
+def too_much_in_files() -> LimitExceededError:
+    message = f"files takes at most {_MAX_FILES} files, with {MAX_FILES_BYTES >> 20} MiB in all"
+    return LimitExceededError(message, "Have the program read large data by its absolute path.")
+
+
+def _file_name(field: Field, key: object) -> str:
+    """A relative path in one spelling, which cannot lead out of the directory."""
+    named = field._replace(name=f"a name in {field.name}")
+    name = _bounded(named, os.fspath(key) if isinstance(key, os.PathLike) else key, 1000)
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name[0] == "/" or ".." in parts or name.rpartition("/")[2] in ("", ".") or "\0" in name:
+        hint = "Write a name such as main.py or tests/test_a.py, with no .. in it."
+        raise named.refuse(name, "a file's path inside the scratch directory", hint)
+    if any(len(part.encode()) > _MAX_FILE_NAME_BYTES for part in parts):
+        message = f"{named.name} has a part that is longer than {_MAX_FILE_NAME_BYTES} bytes"
+        raise LimitExceededError(message, "Shorten it.")
+    return "/".join(parts)
+
+
 def _signal(field: Field, value: object) -> str:
     """`SIGINT` for `int`, `INT`, `SIGINT`, `2` or `signal.SIGINT`."""
     import signal
@@ -346,6 +392,7 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
     "hosts": _hosts,
     "ports": lambda field, value: sorted({_integer(field, item) for item in _items(field, value)}),
     "env": _env,
+    "files": _files,
     "signal": _signal,
     "port": _port,
     "url_path": _url_path,

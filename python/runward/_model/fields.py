@@ -66,6 +66,10 @@ def check_all(fields: Mapping[str, Field], given: Mapping[str, object]) -> Any:
             raise unknown_argument(name, fields)
         if value is not None:
             checked[name] = field.check(value)
+
+    if "files" in checked and not checked.setdefault("scratch", True):
+        hint = "They are written in the scratch directory. Leave out one of the two."
+        raise InvalidArgumentError("files does not go with scratch=false", hint)
     return checked
 
 
@@ -105,6 +109,22 @@ PROGRAM = _core_table(
         "cwd", "text", "Working directory.",
         details="""The working directory. The default is the caller's. On another target it is a
         path on that machine, and the default is the home directory there.""",
+    ),
+    Field(
+        "scratch", "boolean", "Start in a new directory, which is removed when the tree has gone.",
+        details="""Each attempt starts in [a new directory](../scratch.md), which is removed when
+        its tree has gone. With `sandbox`, the tree can write only there and in `writable`.
+
+        `cwd` is then only the place from which `env_file`, `watch` and a sandbox's paths are
+        taken. It does not go with `session`.""",
+    ),
+    Field(
+        "files", "files", "Files to write in the scratch directory first. It implies scratch.",
+        details="""The files that the scratch directory starts with, as in `{"pkg/a.py": TEXT}`. It
+        implies `scratch`. A file that begins with `#!` is executable. A task's files lie over its
+        batch's. Each may give 1,000 files, with 4 MiB in all. They are stored as `input` is.
+
+        On the command line, give `--files NAME=TEXT`, or `--files PATH` for a copy of a file.""",
     ),
     Field(
         "env", "env", "Variables laid over the inherited ones.",
@@ -175,8 +195,9 @@ PROGRAM = _core_table(
         `wait` makes the run last until they have gone. `keep` makes them a run of their own, to
         which this run's deadline does not apply.
 
-        By default they are kept, under this run's deadline. The default is `kill` with `restart`,
-        and `wait` on Ray. By default, what a task has kept is stopped before its next attempt.""",
+        By default they are kept, under this run's deadline. The default is `kill` with `restart`
+        or `scratch`, and otherwise `wait` on Ray. By default, what a task has kept is stopped
+        before its next attempt.""",
     ),
     Field(
         "linger_s", "number",
@@ -260,6 +281,12 @@ PROGRAM = _core_table(
         details="""No file can be written past this size, in MiB. The writer gets `SIGXFSZ` or
         "File too large". If that signal ends the program, the outcome is `limit`. The number of
         files is not limited. Root can lift the limit, unless the run is sandboxed.""",
+    ),
+    Field(
+        "max_stack_mb", "number", "The size of each process's stack, MiB.", 0.125, 2**20,
+        details="""The size to which each process's main stack may grow, in MiB, as `ulimit -s` sets
+        it. It may be above the usual 8 MiB, for deep recursion. A program that outgrows it gets
+        `SIGSEGV`. With glibc it is also the default size of each thread's stack.""",
     ),
     Field(
         "no_network", "boolean", "Forbid IP sockets.",

@@ -68,6 +68,9 @@ def check_run(fields: Mapping[str, object]) -> tuple[wire.Spec, Placement]:
     placement = take_placement(checked)
     if not checked.keys().isdisjoint(SERVICE):
         _check_service(checked)
+    if "session" in checked and checked.get("scratch"):
+        hint = "A session keeps its directory, and a scratch directory is removed. Leave one out."
+        raise InvalidArgumentError("scratch and files do not go with session", hint)
     return _require_program(checked), placement
 
 

@@ -149,7 +149,8 @@ class Status(Record):
         errno: The system's error number, if the program could not be executed.
         argv: The program and its arguments, if it was given as a list.
         command: The line for the shell, if it was given as one.
-        cwd: Its working directory.
+        cwd: Its working directory, unless it has a `scratch_path`.
+        scratch_path: The directory that this attempt started in, for work with `scratch`.
         stdin: Its kind of input: "closed", "pipe" or "pty".
         workspace: The workspace that it belongs to.
         target: Where it runs.
@@ -226,6 +227,7 @@ class Status(Record):
     priority: int | None = None
     labels: dict[str, Any] | None = None
     title: str | None = None
+    scratch_path: str | None = None
     shell_host: str | None = None
     owner_pid: int | None = None
     attempt: int = 1

@@ -13,6 +13,8 @@ class CheckedSpec(TypedDict, total=False):
     argv: list[str]
     command: str
     cwd: str
+    scratch: bool
+    files: dict[str, str]
     env: list[str]
     env_file: str
     clear_env: bool
@@ -36,6 +38,7 @@ class CheckedSpec(TypedDict, total=False):
     max_cpu_s: float
     max_processes: int
     max_file_mb: float
+    max_stack_mb: float
     no_network: bool
     allow_ports: list[int]
     sandbox: bool

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from runward._base.ops import T
+from runward._model.checks import MAX_FILES_BYTES
 from runward._model.fields import SIDE_COMMANDS, TARGET, WORKSPACE, Field, table
 from runward.cli.names import workspace_of
 
@@ -22,10 +23,12 @@ _METAVARS = {
     "command": "LINE",
     "cwd": "DIR",
     "env": "NAME=VALUE",
+    "files": "PATH|NAME=TEXT",
     "idempotency_key": "KEY",
     "keys": "KEY",
     "max_file_mb": "MIB",
     "max_memory_mb": "MIB",
+    "max_stack_mb": "MIB",
     "port": "PORT",
     **dict.fromkeys(SIDE_COMMANDS, "LINE"),
     "target": "NAME",
@@ -117,6 +120,30 @@ def _read_env(
     return env or None
 
 
+def _read_files(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> dict[str, str | bytes] | None:
+    files: dict[str, str | bytes] = {}
+    for entry in entries:
+        name, equals, text = entry.partition("=")
+        if not equals and (os.path.isabs(entry) or ".." in entry.split("/")):
+            name = os.path.basename(entry)
+        if name in files:
+            raise click.BadParameter(f"two files would be named {name!r}.")
+        files[name] = text if equals else _content_of(entry)
+    return files or None
+
+
+def _content_of(path: str) -> bytes:
+    """One byte more than is allowed is enough for the field's check to refuse it."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_FILES_BYTES + 1)
+    except OSError as error:
+        message = f"cannot read {path!r}: {error.strerror}. Give a file's path, or NAME=TEXT."
+        raise click.BadParameter(message) from None
+
+
 def _read_pool(
     ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
 ) -> dict[str, list[str]] | None:
@@ -152,6 +179,8 @@ def _option(field: Field) -> Callable[[Command], Command]:
         settings = {"is_flag": True, "callback": lambda ctx, param, value: value or None}
     elif field.kind == "env":
         settings |= {"multiple": True, "callback": _read_env}
+    elif field.kind == "files":
+        settings |= {"multiple": True, "callback": _read_files}
     elif field.kind == "pool":
         settings |= {"multiple": True, "callback": _read_pool}
     elif field.kind in ("words", "names", "paths", "ports", "variables", "hosts"):

@@ -89,7 +89,7 @@ def _overridden(entries: list[str], by: list[str]) -> list[str]:
     return list({entry.partition("=")[0]: entry for entry in (*entries, *by)}.values())
 
 
-def with_agent_defaults(client: Client, fields: Given) -> Given:
+def with_agent_defaults(client: Client, fields: Given, tasks: Sequence[object] = ()) -> Given:
     """The fields of a run or batch that a tool starts, with the defaults of `--agent` if it is on.
 
     The wrapper does not add these, because a stack's service and a restarted run must be the same
@@ -101,10 +101,13 @@ def with_agent_defaults(client: Client, fields: Given) -> Given:
 
     own = configured.settings.defaults
     defaults = {name: value for name, value in _AGENT_DEFAULTS.items() if name not in own}
-    # A restart or a retry needs an empty tree.
+    # A restart, a retry and the removal of a scratch directory each need an empty tree.
     restarts = fields.get("restart", own.get("restart", "never")) != "never"
     restarts = restarts or bool(fields.get("watch"))
-    if restarts or fields.get("retries") or not client.target(fields.get("target")).keeps_leftovers:
+    specs = [{**own, **fields}, *(task for task in tasks if isinstance(task, Mapping))]
+    has_scratch = any(spec.get("scratch") or spec.get("files") for spec in specs)
+    needs_empty_tree = restarts or has_scratch or fields.get("retries")
+    if needs_empty_tree or not client.target(fields.get("target")).keeps_leftovers:
         defaults.pop("leftovers", None)
     # Leftovers that will be ended need the usual, longer time to finish their work.
     if {**defaults, **own, **fields}.get("leftovers") != "keep":

@@ -133,7 +133,12 @@ macro_rules! run_spec {
         }
 
         impl RunSpec {
-            pub(crate) fn over(self, defaults: &Self) -> Self {
+            pub(crate) fn over(mut self, defaults: &Self) -> Self {
+                if let (Some(own), Some(shared)) = (&mut self.files, &defaults.files) {
+                    for (name, content) in shared {
+                        own.entry(name.clone()).or_insert_with(|| content.clone());
+                    }
+                }
                 Self {
                     env: defaults.env.iter().cloned().chain(self.env).collect(),
                     $($field: self.$field.or_else(|| defaults.$field.clone()),)*
@@ -176,7 +181,7 @@ run_spec! {
     #[incidental] env_file_inherits: String,
     // Of a single run: the file's path from its directory, and its size and time when it was read.
     #[incidental] env_file_stamp: (OsText, String),
-    // In a stored plan, in place of `env` and `input`.
+    // In a stored plan, in place of `env`, `input` and `files`.
     secrets: Box<Concealed>,
     // Of a task: the fields, and as `env.NAME` the variables, that a flag gave and its line did not.
     from_flags: Vec<String>,
@@ -205,6 +210,9 @@ run_spec! {
     merge_output: bool = false,
     stdin: Stdin = Stdin::default(),
     input: OsText,
+    scratch: bool = false,
+    // By their paths in the scratch directory. A task's lie over its batch's.
+    files: BTreeMap<String, OsText>,
     rows: u16 = 24,
     cols: u16 = 80,
     max_output_bytes: u64 = 64 << 20,
@@ -212,6 +220,7 @@ run_spec! {
     max_cpu_s: f64,
     max_processes: u32,
     max_file_mb: f64,
+    max_stack_mb: f64,
     no_network: bool = false,
     allow_ports: Vec<u16>,
     sandbox: bool = false,
@@ -295,7 +304,16 @@ impl RunSpec {
     }
 
     pub(crate) fn max_file_bytes(&self) -> Option<u64> {
-        self.max_file_mb.map(|mebibytes| (mebibytes * f64::from(1 << 20)) as u64)
+        self.max_file_mb.map(bytes_of_mebibytes)
+    }
+
+    pub(crate) fn max_stack_bytes(&self) -> Option<u64> {
+        self.max_stack_mb.map(bytes_of_mebibytes)
+    }
+
+    /// A restart needs an empty tree, and so does the removal of a scratch directory.
+    pub(crate) fn kills_leftovers_by_default(&self) -> bool {
+        self.restarts() || self.scratch()
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
@@ -358,7 +376,9 @@ impl RunSpec {
         Self {
             // A command that has moved its session is still the same request.
             cwd: self.cwd_in_session.clone().or_else(|| self.cwd.clone()),
-            leftovers: self.leftovers.filter(|&it| it != Leftovers::Kill || !self.restarts()),
+            leftovers: self
+                .leftovers
+                .filter(|&it| it != Leftovers::Kill || !self.kills_leftovers_by_default()),
             exact_paths: self.exact_paths.filter(|_| self.is_sandboxed()),
             ..self.without_defaults_and_incidentals()
         }
@@ -391,6 +411,10 @@ impl RunSpec {
     pub(crate) fn identity(&self) -> String {
         self.identity_by(|spec| fingerprint(&spec))
     }
+}
+
+fn bytes_of_mebibytes(mebibytes: f64) -> u64 {
+    (mebibytes * f64::from(1 << 20)) as u64
 }
 
 fn unless<T: PartialEq>(value: Option<T>, default: T) -> Option<T> {

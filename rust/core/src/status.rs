@@ -100,6 +100,7 @@ run_status! {
     argv: Vec<OsText>,
     command: OsText,
     cwd: OsText,
+    scratch_path: OsText,
     outcome: Outcome,
     exit_code: i32,
     signal: String,

@@ -30,7 +30,7 @@ _MAX_BYTES = 1 << 20
 #: A first command that is a `cd` of the shell itself, and that runs nothing to find its argument.
 _LEADING_CD = r"\s*cd([ \t][^;&|`(<>\n]*)?(2>\s*/dev/null\s*)?($|[;\n]|&&|\|\|)"
 #: The fields of a task that depend on this machine, or bear on one that does.
-_PLACED = FIELDS | {"cwd", "env_file", "env_from_file", "clear_env", "no_network"}
+_PLACED = FIELDS | {"cwd", "env_file", "env_from_file", "clear_env", "no_network", "scratch"}
 #: With one of these of its own, a task may see less than its batch.
 _NARROWING = ("hidden", "readable", "pass_env")
 
@@ -143,7 +143,8 @@ def resolve_batch(
 
     defaults = resolver.defaults
     # Where each task has a directory of its own, the batch's need not be fit for a sandbox.
-    if "env_file" in defaults or not tasks or any("cwd" not in task for task in tasks):
+    has_user = any(task.keys().isdisjoint(("cwd", "scratch")) for task in tasks)
+    if "env_file" in defaults or not tasks or has_user:
         is_for_tasks = "sandbox" not in defaults and any("sandbox" in task for task in tasks)
         sandbox = None if is_for_tasks else lay_out(defaults, home)
         defaults = _with_env_file(defaults, sandbox)

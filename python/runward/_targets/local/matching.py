@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from runward._model import wire
 
 #: With another of these, the same command does other work.
-_SETTING = ("cwd", "env", "env_file", "input")
+_SETTING = ("cwd", "env", "env_file", "input", "files")
 #: These say nothing of how a task is run, or are runward's own.
 _INCIDENTAL = {
     *_SETTING,
@@ -26,7 +26,7 @@ _INCIDENTAL = {
     *("env_from_file", "env_file_inherits", "exact_paths", "from_flags"),
 }
 
-#: A spec with digests in place of the values of its `env` and `input`.
+#: A spec with digests in place of the values of its `env`, `input` and `files`.
 Fields = dict[str, Any]
 
 
@@ -77,6 +77,7 @@ class Matcher:
     def _erased(self) -> list[str]:
         secrets = cast("Fields", self._defaults).get("secrets", {})
         names = [f"env.{entry.partition('=')[0]}" for entry in secrets.get("env", ())]
+        names += [f"files.{name}" for name in secrets.get("files", ())]
         return names + ["input"] * ("input" in secrets)
 
     def _other_options(self, asked: Mapping[str, object]) -> list[str]:
@@ -96,7 +97,7 @@ class Matcher:
         found = [unmatched.pop(fields.get("name", ""), None) for fields in given]
         for work, same in zip(works, found, strict=True):
             if same and work not in (same.work, same.work_as_written):
-                other = "another command, cwd, env or input"
+                other = "another command, cwd, env, input or files"
                 message = f"{self._id} has a task named {same.name!r}, with {other}"
                 raise ConflictError(message, "Rename the changed task, or start a new batch.")
 
@@ -123,6 +124,11 @@ class Matcher:
                 for entry in line.get("env", ())
                 if not _is_from_flags(fields, f"env.{entry.partition('=')[0]}")
             ]
+            line["files"] = {
+                name: digest
+                for name, digest in line.get("files", {}).items()
+                if not _is_from_flags(fields, f"files.{name}")
+            }
             as_written = self._work_of(line)
         kept = {} if has_succeeded else fields
         return _Earlier(position, spec["name"], has_succeeded, work, as_written, kept)
@@ -134,9 +140,13 @@ class Matcher:
             fields["env"] = [f"{name}={self._digest(value)}" for name, _, value in entries]
         if "input" in spec:
             fields["input"] = self._digest(spec["input"])
+        if "files" in spec:
+            fields["files"] = {name: self._digest(text) for name, text in spec["files"].items()}
 
         secrets = fields.pop("secrets", {})
-        return fields | {name: secrets[name] for name in ("env", "input") if name in secrets}
+        return fields | {
+            name: secrets[name] for name in ("env", "input", "files") if name in secrets
+        }
 
     def _digest(self, value: str) -> str:
         """As `store/plan/secrets.rs` makes it."""
@@ -162,7 +172,7 @@ class Matcher:
             del setting["env_file"]
 
         command = fields.get("command") or tuple(fields["argv"])
-        return (command, json.dumps(setting)) if setting else command
+        return (command, json.dumps(setting, sort_keys=True)) if setting else command
 
 
 def _is_from_flags(stored: Fields, name: str) -> bool:

@@ -22,7 +22,7 @@ _NEEDS = {
 FIELDS = frozenset({"sandbox", *_NEEDS})
 #: These decide which files and variables a sandbox can see.
 LAYOUT_FIELDS = (
-    *("cwd", "project", "writable", "readable", "hidden"),
+    *("cwd", "scratch", "project", "writable", "readable", "hidden"),
     *("clear_env", "pass_env", "env_default_names"),
 )
 

@@ -103,8 +103,7 @@ class Node(actors.Actor):
         request = json.loads(inquiry.extras)
         request.update(id=inquiry.chunk_id, tasks=tasks, options=json.loads(options))
         request["options"]["defaults"]["lifetime"] = "owner"
-        # Ray has no single runs to keep leftovers as, so a task lasts until they have gone.
-        request["options"]["defaults"].setdefault("leftovers", "wait")
+        _choose_leftovers(request["options"]["defaults"], tasks)
         try:
             await run_async(self._local.call(operations.START_BATCH, OWNER, request))
         except Error as error:
@@ -175,3 +174,11 @@ class Node(actors.Actor):
             if request["id"].partition("/")[0] in self._spent:
                 return None
             raise
+
+
+def _choose_leftovers(defaults: wire.Spec, tasks: list[wire.Spec]) -> None:
+    """Ray has no single runs to keep leftovers as, so a task waits for those it would keep."""
+    if "leftovers" in defaults:
+        return
+    for spec in (defaults, *(task for task in tasks if "scratch" in task)):
+        spec.setdefault("leftovers", "kill" if spec.get("scratch") else "wait")

@@ -94,6 +94,9 @@ def _over(shared: wire.Spec, own: wire.Spec) -> wire.Spec:
         beneath = [entry for entry in shared["env"] if entry.partition("=")[0] not in names]
         spec["env"] = beneath + own["env"]
         from_flags += [f"env.{entry.partition('=')[0]}" for entry in beneath]
+    if "files" in shared and "files" in own:
+        spec["files"] = shared["files"] | own["files"]
+        from_flags += [f"files.{name}" for name in shared["files"] if name not in own["files"]]
     if "cwd" in shared and "cwd" in own:
         spec["cwd"] = os.path.join(shared["cwd"], os.path.expanduser(own["cwd"]))
     if from_flags:
@@ -163,6 +166,7 @@ def _with_erased(
     # The add would be refused too, but only once the batch has been reopened for it.
     for spec in specs if erased else ():
         own = {*spec, *(f"env.{entry.partition('=')[0]}" for entry in spec.get("env", ()))}
+        own |= {f"files.{name}" for name in spec.get("files", ())}
         if lacking := [name.partition(".")[0] for name in erased if name not in own]:
             message = f"the {lacking[0]} of {batch.id} was erased when all its tasks had succeeded"
             raise ConflictError(message, f"Give --{lacking[0]} again, as at its start.")

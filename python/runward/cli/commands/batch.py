@@ -75,9 +75,9 @@ class _TakesATemplate(click.Command):
             raise
 
         rest = super().parse_args(ctx, args[:cut])
-        files, line = ctx.params["files"], ctx.params["command"]
-        if has_only_values and files and line is None and not ctx.resilient_parsing:
-            raise click.UsageError(usage.for_missing_dashes(files), ctx)
+        paths, line = ctx.params["paths"], ctx.params["command"]
+        if has_only_values and paths and line is None and not ctx.resilient_parsing:
+            raise click.UsageError(usage.for_missing_dashes(paths), ctx)
 
         entries = written.get("env") if isinstance(written.get("env"), list) else []
         ctx.params["typed_variables"] = [it.partition("=")[0] for it in entries or () if "=" in it]
@@ -123,7 +123,7 @@ def _line_range(given: str) -> range:
 
 
 @click.command(cls=_TakesATemplate)
-@click.argument("files", metavar="[FILE] [-- PROGRAM [ARGUMENT]...]", nargs=-1)
+@click.argument("paths", metavar="[FILE] [-- PROGRAM [ARGUMENT]...]", nargs=-1)
 @click.option("-c", "--command", metavar="LINE", help="A shell line in place of PROGRAM.")
 @click.option("--stream", is_flag=True, help="Start tasks as the input arrives.")
 @click.option(
@@ -208,7 +208,7 @@ def _line_range(given: str) -> range:
 )
 @flags.options(BATCH, lifetime=LIFETIME_HELP)
 def batch(
-    files: tuple[str, ...],
+    paths: tuple[str, ...],
     dry_run: bool,
     stream: bool,
     add_to: str | None,
@@ -235,8 +235,8 @@ def batch(
     fields, showing = flags.take(values, BATCH), Showing.take(values)
     if (of_resume := flags.take(values, _OF_A_RESUME)) and not resume:
         raise click.UsageError("--accept-env needs --resume.")
-    recipe = Recipe(file=files[0] if files else None, **values)
-    _check_input(recipe, files)
+    recipe = Recipe(file=paths[0] if paths else None, **values)
+    _check_input(recipe, paths)
     _check_modes(dry_run=dry_run, stream=stream, add_to=add_to, close=close, resume=resume)
     check_all(BATCH, fields)
     has_values = bool(recipe.words or recipe.command)
@@ -282,8 +282,8 @@ def batch(
     raise SystemExit(code)
 
 
-def _check_input(recipe: Recipe, files: Sequence[str]) -> None:
-    if len(files) > 1:
+def _check_input(recipe: Recipe, paths: Sequence[str]) -> None:
+    if len(paths) > 1:
         raise click.UsageError("Give one FILE, and put -- before the command.")
     if recipe.replace == "":
         raise click.UsageError("-I needs the text that stands for the value.")
@@ -294,7 +294,7 @@ def _check_input(recipe: Recipe, files: Sequence[str]) -> None:
     for text in recipe.literal:
         if not re.fullmatch(r"\{[^{}]*\}", text):
             raise click.UsageError("--literal takes one pair of braces, as in --literal '{id}'.")
-    if not files and set(MARKS).isdisjoint(recipe.words) and os.isatty(0):
+    if not paths and set(MARKS).isdisjoint(recipe.words) and os.isatty(0):
         raise click.UsageError("Give a FILE, or pipe the tasks in. To type them, give - as FILE.")
 
 

@@ -149,6 +149,8 @@ ENDINGS = {
 #: A start takes these, and its schema has no room for them. The warning about a refusal names the
 #: one that would lift it, and so do the instructions of a server that requires the sandbox.
 WIDENING = ("readable", "pass_env", "allow_hosts")
+#: Nor has it room for these, which serve batches far more often than single runs.
+UNLISTED = (*WIDENING, "scratch", "files", "max_stack_mb")
 
 
 def start_fields(wait_s: float) -> dict[str, Field]:

@@ -49,7 +49,7 @@ def coerce(field: Field, value: object) -> object:
     if field.kind == "boolean":
         value = decoded(value)
         return bool(value) if value in (0, 1) else value
-    if field.kind == "env":
+    if field.kind in ("env", "files"):
         value = decoded(value)
         return {k: _as_text(v) for k, v in value.items()} if isinstance(value, dict) else value
     # A task is named by its index and a menu is answered with a digit, so there 0 is text too.

@@ -35,6 +35,7 @@ _TYPES: dict[Kind, dict[str, object]] = {
     "hosts": array_of(STRING),
     "ports": array_of(INTEGER),
     "env": {"type": "object", "additionalProperties": STRING},
+    "files": {"type": "object", "additionalProperties": STRING},
     "values": {"type": "object"},
     "pool": {"type": "object", "additionalProperties": array_of(STRING)},
     "boolean": BOOLEAN,

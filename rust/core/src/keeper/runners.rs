@@ -13,7 +13,7 @@ use crate::store::control::{self, Bells, Fifo, Mailbox};
 use crate::store::home::Home;
 use crate::store::record::{self, Ended, Event, Line};
 use crate::store::roster::{self, Roster, Row};
-use crate::store::{prune, run, troubles};
+use crate::store::{prune, run, scratch, troubles};
 use crate::sys::forking::{self, Side};
 use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::limits::SoftLimits;
@@ -203,6 +203,7 @@ impl Runners {
             && let Some(tree_clean) = self.end_strays()
         {
             self.killing = None;
+            scratch::remove_abandoned_temporaries(&self.home);
             for (seat, row) in std::mem::take(&mut self.died_at_work) {
                 if tree_clean && !self.inbox.told_to_quit() && resume(self, seat) {
                     continue;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
+use super::start::scratch::ScratchPlace;
 use crate::Result;
 use crate::error::Context;
 use crate::file_watch::FileWatch;
@@ -47,6 +48,7 @@ pub struct RunnerContext {
     pub spare_pipes: Vec<(OwnedFd, OwnedFd)>,
     /// The present work's confinement. Between tasks it is the last one's, which may be reused.
     pub confinement: Option<Confinement>,
+    pub scratch: ScratchPlace,
     /// It was forked for one command of `runward-shell`, which is its owner.
     pub serves_shell: bool,
     /// The program's standard input is to be its controlling terminal.
@@ -113,6 +115,7 @@ impl RunnerContext {
             expected: None,
             spare_pipes: Vec::new(),
             confinement: None,
+            scratch: ScratchPlace::default(),
             serves_shell: false,
             gives_terminal: false,
             file_watch: None,
@@ -203,6 +206,7 @@ impl RunnerContext {
             output_at: [0, 0],
             printed_before: None,
             cwd: None,
+            scratch_path: self.scratch.directory().map(Into::into),
             enforced: self.confinement.as_ref().map(|it| it.enforced.clone()).unwrap_or_default(),
             warnings: Vec::new(),
         }

@@ -41,6 +41,7 @@ pub struct Layout {
     /// The server's project, or else the top of the worktree, or else `cwd`.
     pub(super) project: PathBuf,
     /// The server's project or else `cwd`, and then `writable`. Each must exist, with no link in it.
+    /// With `scratch` there is only `writable`.
     pub(super) named: Vec<PathBuf>,
     /// The git directory, if the whole worktree is writable and it lies elsewhere.
     pub(super) git_directory: Option<PathBuf>,
@@ -76,7 +77,8 @@ impl Layout {
 
         let (caches, paths): (Vec<_>, Vec<_>) =
             spec.writable.iter().flatten().partition(|path| path.0 == CACHES);
-        let named = [base].into_iter().chain(paths.iter().map(|path| path.as_path()));
+        let writable_base = (!spec.scratch()).then_some(base);
+        let named = writable_base.into_iter().chain(paths.iter().map(|path| path.as_path()));
         let mut layout = Self {
             project: project.or(worktree).unwrap_or(cwd).to_owned(),
             named: named.map(Path::to_owned).collect(),
@@ -90,8 +92,9 @@ impl Layout {
             warnings: Vec::new(),
         };
 
-        layout.check_named()?;
+        layout.check_named(writable_base.is_some())?;
         layout.check_readable()?;
+        layout.imply_readable(base.to_owned());
         layout.add_devices();
         if !caches.is_empty() {
             layout.add_caches(&places);
@@ -110,7 +113,7 @@ impl Layout {
         Ok(layout)
     }
 
-    fn check_named(&mut self) -> Result<()> {
+    fn check_named(&mut self, begins_with_cwd: bool) -> Result<()> {
         let hidden = self.hidden.iter().map(|it| &it.path.real);
         let mut all = self.named.iter().chain(&self.readable).chain(hidden);
         if let Some(relative) = all.find(|path| !path.is_absolute()) {
@@ -132,7 +135,8 @@ impl Layout {
         });
         for (position, path) in self.named.iter().enumerate() {
             if let Some(hidden) = self.conflict(path) {
-                return Err(hidden.refusal(if position == 0 { "cwd" } else { "writable" }, path));
+                let is_cwd = begins_with_cwd && position == 0;
+                return Err(hidden.refusal(if is_cwd { "cwd" } else { "writable" }, path));
             }
         }
         Ok(())
@@ -268,13 +272,11 @@ impl Layout {
     /// Where the run may write, and what is protected there.
     pub(super) fn survey(&self, spec: &RunSpec, environment: &[u8]) -> Survey {
         // The owner chose a server's project, so it counts as named. A call chooses its `cwd`.
-        let is_project = spec.project_of_cwd().is_some() && is_protected(&self.named[0]);
-        let writable = Writable {
-            base: &self.named[0],
-            named: &self.named[usize::from(!is_project)..],
-            git: self.git_directory.as_deref(),
-        };
-        let mut survey = Survey::of(&writable, environment);
+        let mut survey = self.named.first().map_or_else(Survey::default, |base| {
+            let is_named = spec.scratch() || spec.project_of_cwd().is_some() && is_protected(base);
+            let named = &self.named[usize::from(!is_named)..];
+            Survey::of(&Writable { base, named, git: self.git_directory.as_deref() }, environment)
+        });
         let zones = &mut survey.zones;
         self.devices.iter().for_each(|device| zones.set(device, Zone::Device));
         self.caches.iter().for_each(|(cache, _)| zones.set(&cache.path, Zone::Granted));

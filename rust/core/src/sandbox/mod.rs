@@ -74,6 +74,8 @@ struct Terms {
     /// For a sandbox: its project or else `cwd`, then `writable`, `readable` and `hidden`.
     paths: Option<[Vec<OsText>; 4]>,
     lasting_owner: Option<Vec<u8>>,
+    /// For a sandbox whose work has `scratch`.
+    has_scratch: bool,
     no_network: bool,
     ports: Option<Vec<u16>>,
     reach: Reach,
@@ -94,6 +96,7 @@ impl Terms {
         Self {
             paths: spec.is_sandboxed().then(paths),
             lasting_owner: lasting_owner(spec),
+            has_scratch: spec.is_sandboxed() && spec.scratch(),
             no_network,
             ports,
             reach: Reach::of(spec),
@@ -104,7 +107,7 @@ impl Terms {
 /// The project or the session whose temporary directory the run shares, if there is one.
 fn lasting_owner(spec: &RunSpec) -> Option<Vec<u8>> {
     let project = spec.project_of_cwd().map(|project| project.0.clone());
-    project.or_else(|| spec.session_id.clone().map(String::into_bytes))
+    project.or_else(|| spec.session_id.clone().map(String::into_bytes)).filter(|_| !spec.scratch())
 }
 
 /// What a run's program, its probes and its stop command are all started under.
@@ -127,7 +130,8 @@ pub(crate) struct Setting<'a> {
     pub proxy_inode: Option<u32>,
     pub layout: &'a Layout,
     pub scratch: &'a Scratch,
-    pub caches: &'a Scratch,
+    /// None with `scratch`, where nothing outlasts the attempt.
+    pub caches: Option<&'a Scratch>,
 }
 
 struct Files {
@@ -136,9 +140,10 @@ struct Files {
     proxy: Option<Proxy>,
     layout: Layout,
     premises: Premises,
+    /// The temporary directory. With `scratch`, it is the parent of each attempt's directory.
     scratch: Scratch,
     /// Held for its lock.
-    _caches: Scratch,
+    _caches: Option<Scratch>,
     /// `TMPDIR`, the mark of a sandbox, and those that lead tools to their caches. Each entry ends in NUL.
     variables: Vec<u8>,
 }
@@ -182,6 +187,10 @@ impl Confinement {
                 is_interruptible: abi < Abi::MOVES,
                 allows_udp: is_open,
                 judges_signals: abi < Abi::SIGNALS,
+                // A scratch directory has no name to protect, and Landlock 1 allows no move.
+                judges_entries: !spec.scratch()
+                    || spec.writable.as_ref().is_some_and(|paths| !paths.is_empty())
+                    || abi < Abi::MOVES,
             }),
         });
 
@@ -245,6 +254,21 @@ impl Confinement {
         self.files.map(|files| files.scratch).filter(|scratch| !scratch.is_lasting())
     }
 
+    /// Where a sandbox lets the directories of work with `scratch` be.
+    pub fn scratch_parent(&self) -> Option<&Scratch> {
+        self.files.as_ref().filter(|_| self.terms.has_scratch).map(|files| &files.scratch)
+    }
+
+    /// Has the next program keep its temporary files and caches in its scratch directory.
+    pub fn lead_tools_to(&mut self, name: &str) {
+        if let Some(files) = &mut self.files {
+            let directory = files.scratch.path().join(name);
+            let caches = directory.join(".cache");
+            files.variables =
+                own_variables(&files.layout, &directory, &caches, files.proxy.as_ref());
+        }
+    }
+
     /// The variables that a sandbox sets, as entries that each end in NUL.
     pub fn variables(&self) -> &[u8] {
         self.files.as_ref().map_or(&[], |files| &files.variables)
@@ -254,14 +278,32 @@ impl Confinement {
     pub fn guess_at_refusal(&self) -> Option<String> {
         let Files { layout, .. } = self.files.as_ref()?;
         let paths: Vec<_> = layout.named.iter().map(|path| show(path)).collect();
+        let paths = clip(&paths.join(", "));
+        let writable = match (self.terms.has_scratch, paths.is_empty()) {
+            (true, true) => "its scratch directory".to_owned(),
+            (true, false) => format!("its scratch directory and {paths}"),
+            (false, _) => format!("{paths}, $TMPDIR and its caches"),
+        };
         let network = if self.terms.no_network { ", or a port to allow_ports" } else { "" };
         Some(format!(
-            "A guess: the sandbox refused something. The run can write only in {}, $TMPDIR and its \
-             caches. In a home directory it can read only its project and toolchains. Add a path \
-             to readable or writable{network}.",
-            clip(&paths.join(", "))
+            "A guess: the sandbox refused something. The run can write only in {writable}. In a \
+             home directory it can read only its project and toolchains. Add a path to readable \
+             or writable{network}."
         ))
     }
+}
+
+fn own_variables(
+    layout: &Layout,
+    temporary: &Path,
+    caches: &Path,
+    proxy: Option<&Proxy>,
+) -> Vec<u8> {
+    let mut variables = layout.routes.variables(caches);
+    variables.extend([b"TMPDIR=", temporary.as_os_str().as_bytes(), b"\0"].concat());
+    variables.extend(format!("{}=1\0", variables::MARK).bytes());
+    variables.extend(proxy.into_iter().flat_map(Proxy::variables));
+    variables
 }
 
 impl Files {
@@ -281,20 +323,19 @@ impl Files {
             None => scratch.map_or_else(|| Scratch::create(home), Ok),
         };
         let scratch = scratch.map_err(|error| error.message)?;
-        let caches = Scratch::for_caches(home, &layout.project).map_err(|error| error.message)?;
-        for own in [&scratch, &caches] {
+        let caches = (!spec.scratch()).then(|| Scratch::for_caches(home, &layout.project));
+        let caches = caches.transpose().map_err(|error| error.message)?;
+        for own in [&scratch].into_iter().chain(&caches) {
             rules.allow(own.as_fd(), true, Grant::Write).map_err(|cause| cause.to_string())?;
         }
         for (place, target) in &layout.routes.links {
             // It is there from an earlier run, unless that run has put something else in its place.
-            let _ = caches.add_link(place, target);
+            let _ = caches.as_ref().map(|caches| caches.add_link(place, target));
         }
-        let mut variables = layout.routes.variables(caches.path());
-        variables.extend([b"TMPDIR=", scratch.path().as_os_str().as_bytes(), b"\0"].concat());
-        variables.extend(format!("{}=1\0", variables::MARK).bytes());
 
         let proxy = Proxy::new(&Reach::of(spec), environment)?;
-        variables.extend(proxy.iter().flat_map(Proxy::variables));
+        let of_caches = caches.as_ref().unwrap_or(&scratch).path();
+        let variables = own_variables(&layout, scratch.path(), of_caches, proxy.as_ref());
         let proxy_inode = proxy.as_ref().map(|proxy| proxy.inode);
 
         let setting = Setting {
@@ -305,7 +346,7 @@ impl Files {
             abi,
             layout: &layout,
             scratch: &scratch,
-            caches: &caches,
+            caches: caches.as_ref(),
         };
         let broker = Broker::new(&setting, rules)?;
         Ok(Self { broker, proxy, layout, premises, scratch, _caches: caches, variables })

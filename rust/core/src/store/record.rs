@@ -218,6 +218,7 @@ impl Request {
         let contents = [
             ("env", !spec.env.is_empty()),
             ("input", spec.input.is_some()),
+            ("files", spec.files.is_some()),
             // A policy judges a restart by its `argv`, which would then name another program.
             ("executable", spec.executable.is_some()),
         ];
@@ -235,6 +236,7 @@ impl Request {
             env: Vec::new(),
             env_from_file: None,
             input: None,
+            files: None,
             executable: None,
             routes: None,
             ..spec.canonical()
@@ -265,6 +267,8 @@ pub struct Started {
     /// For a run whose `cwd` was given through a link: where that led for this attempt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cwd: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scratch_path: Option<OsText>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub enforced: Vec<Enforced>,
     /// For as long as it runs. Its ending has all of its own.

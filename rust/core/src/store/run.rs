@@ -239,6 +239,7 @@ impl Attempt {
             argv,
             command,
             cwd: self.last_start().and_then(|started| started.cwd.clone()).or(cwd),
+            scratch_path: self.started.as_ref().and_then(|started| started.scratch_path.clone()),
             stdin,
             leftovers_of,
             priority,

@@ -1,35 +1,38 @@
-//! The directories that a sandboxed run gets: its temporary directory, and its project's caches.
+//! The directories that runs get: a sandbox's temporary directory, its project's caches, and the
+//! parent of the directories for `scratch`.
 //!
 //! They are in the state directory, which every sandbox hides, so no other sandboxed run can read
 //! them. Each runner that uses one holds a lock on it, which keeps pruning away.
 
-use std::fs::File;
+use std::ffi::OsStr;
+use std::fs::{File, TryLockError};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs::{Dir, Mode};
 
 use super::home::{Home, names_in};
 use super::troubles;
-use crate::error::Context;
+use crate::error::{Context, if_present};
 use crate::spec::fingerprint;
-use crate::sys::file;
-use crate::sys::landlock::HANDLE;
+use crate::sys::removal::{self, enter};
+use crate::sys::{file, host};
 use crate::{Result, ids};
 
 /// A socket's path has at most 107 bytes, and programs make theirs a few levels down.
 const MAX_PATH_BYTES: usize = 60;
-/// Longer than from making one to locking it.
+/// Longer than from making a broker's store to locking it.
 const SETTLING: Duration = Duration::from_secs(60);
 
 /// Begins the name of the directory in which a broker keeps a run's entries of `/dev/shm`.
 pub const STORE_PREFIX: &str = ".runward-";
 
 const MAX_TRIES: usize = 10;
+/// A temporary directory's name begins with this many digits of its machine's tag.
+const MACHINE_DIGITS: usize = 4;
 /// Begins the name of a temporary directory that lasts.
 const LASTING: char = 'k';
 /// A link beside a project's caches, to the project.
@@ -48,20 +51,32 @@ fn link_for(name: &str) -> PathBuf {
     format!("/tmp/runward-{name}").into()
 }
 
+fn temporary_name() -> Result<String> {
+    Ok(format!("{}{}", &host::tag()[..MACHINE_DIGITS], &ids::random_hex()?[MACHINE_DIGITS..]))
+}
+
 impl Scratch {
     pub fn create(home: &Home) -> Result<Self> {
-        let name = ids::random_hex()?;
-        let path = home.root().join("tmp").join(&name);
-        file::make_directory(&path).at("create", &path)?;
-        let directory = File::open(&path).at("open", &path)?;
-        // Where there are no locks, pruning gets none either, and leaves it alone.
-        let _ = directory.try_lock_shared();
+        let parent = home.root().join("tmp");
+        for _ in 0..MAX_TRIES {
+            let name = temporary_name()?;
+            let path = parent.join(&name);
+            file::make_directory(&path).at("create", &path)?;
+            let Some(directory) = if_present(File::open(&path)).at("open", &path)? else {
+                continue;
+            };
 
-        let mut link = None;
-        if path.as_os_str().len() > MAX_PATH_BYTES && symlink(&path, link_for(&name)).is_ok() {
-            link = Some(link_for(&name));
+            // Until it is locked it looks abandoned, so somebody may be removing it. Where there
+            // are no locks, nobody gets one to do that.
+            let is_taken = matches!(directory.try_lock_shared(), Err(TryLockError::WouldBlock));
+            if is_taken || file::is_deleted(&directory) {
+                continue;
+            }
+            let is_long = path.as_os_str().len() > MAX_PATH_BYTES;
+            let link = Some(link_for(&name)).filter(|link| is_long && symlink(&path, link).is_ok());
+            return Ok(Self { path, link, directory, is_lasting: false });
         }
-        Ok(Self { path, link, directory, is_lasting: false })
+        Err(io::Error::other("its new entries keep being removed")).at("use", &parent)
     }
 
     /// The temporary directory of a session or of a project, which `owner` stands for.
@@ -118,6 +133,22 @@ impl Scratch {
         Ok(rustix::fs::symlinkat(target, enter(&self.directory, folder)?, name)?)
     }
 
+    /// Makes a directory in it, and returns the path. With `seals`, nothing can be made beside
+    /// that directory, except by a process that has capabilities or may change modes.
+    pub fn make_inside(&self, name: &str, seals: bool) -> io::Result<PathBuf> {
+        rustix::fs::mkdirat(&self.directory, name, Mode::RWXU)?;
+        if seals {
+            rustix::fs::fchmod(&self.directory, Mode::RUSR | Mode::XUSR)?;
+        }
+        Ok(self.path.join(name))
+    }
+
+    /// Undoes [`Self::make_inside`].
+    pub fn remove_inside(&self, name: &OsStr) -> io::Result<()> {
+        rustix::fs::fchmod(&self.directory, Mode::RWXU)?;
+        removal::remove_directory(&self.directory, name)
+    }
+
     pub fn is_lasting(&self) -> bool {
         self.is_lasting
     }
@@ -149,7 +180,7 @@ impl Drop for Scratch {
         if let Some(link) = &self.link {
             let _ = std::fs::remove_file(link);
         }
-        if let Err(cause) = remove(&self.path, &self.directory) {
+        if let Err(cause) = removal::remove_directory(rustix::fs::CWD, self.path.as_os_str()) {
             troubles::note(format_args!("cannot remove {}: {cause}", self.path.display()));
         }
     }
@@ -157,21 +188,31 @@ impl Drop for Scratch {
 
 /// Removes those whose runners have died.
 pub fn remove_abandoned(home: &Home) {
-    remove_abandoned_in(&home.root().join("tmp"), "");
-    remove_abandoned_in(Path::new("/dev/shm"), STORE_PREFIX);
+    remove_abandoned_temporaries(home);
+    remove_abandoned_in(Path::new("/dev/shm"), STORE_PREFIX, |path, _| {
+        let age = path.symlink_metadata().and_then(|found| found.modified());
+        age.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > SETTLING))
+    });
 }
 
-fn remove_abandoned_in(parent: &Path, prefix: &str) {
+/// The same, in the state directory alone.
+pub fn remove_abandoned_temporaries(home: &Home) {
+    // On a shared filesystem, another machine's lock on a directory cannot be seen from here.
+    remove_abandoned_in(&home.root().join("tmp"), "", |path, name| {
+        name.starts_with(&host::tag()[..MACHINE_DIGITS]) || file::is_on_local_filesystem(path)
+    });
+}
+
+fn remove_abandoned_in(parent: &Path, prefix: &str, lock_tells: impl Fn(&Path, &str) -> bool) {
     for whole in names_in(parent).unwrap_or_default() {
         let (path, Some(name)) = (parent.join(&whole), whole.strip_prefix(prefix)) else {
             continue;
         };
-        let age = path.symlink_metadata().and_then(|found| found.modified());
-        let is_settled = age.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > SETTLING));
         let is_ours = name.len() == 12 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
         if is_ours
-            && is_settled
-            && let Ok(directory) = enter(rustix::fs::CWD, &path)
+            && lock_tells(&path, name)
+            // A live runner's directory must keep its mode, which may be a seal.
+            && let Ok(directory) = removal::open_directory(rustix::fs::CWD, &path)
             && directory.try_lock().is_ok()
         {
             drop(Scratch { link: Some(link_for(name)), path, directory, is_lasting: false });
@@ -220,69 +261,11 @@ fn remove_if_unused(
     }
 
     // Removing takes time, and a run that starts meanwhile must get a whole directory.
-    let doomed = home.root().join("tmp").join(ids::random_hex().map_err(io::Error::other)?);
+    let doomed = home.root().join("tmp").join(temporary_name().map_err(io::Error::other)?);
     file::make_directory(&home.root().join("tmp"))?;
     let _ = std::fs::remove_file(origin);
     let _ = std::fs::remove_file(link_for(&path.file_name().unwrap_or_default().to_string_lossy()));
     std::fs::rename(path, &doomed)?;
     drop(Scratch { path: doomed, link: None, directory, is_lasting: false });
     Ok(true)
-}
-
-/// Opens a directory, and no link to one, whatever mode the run gave it.
-fn enter(parent: impl AsFd, name: impl rustix::path::Arg) -> io::Result<File> {
-    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let handle = rustix::fs::openat(parent, name, flags | HANDLE, Mode::empty())?;
-    // If this fails and mattered, so does what follows.
-    let _ = rustix::fs::chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), Mode::RWXU);
-    Ok(rustix::fs::openat(&handle, ".", flags, Mode::empty())?.into())
-}
-
-/// `remove_dir_all` stops at a read-only directory, and recurses as deep as the run chose to nest.
-/// This goes one level down, and moves what is deeper up to the top for the next pass.
-fn remove(path: &Path, top: &File) -> io::Result<()> {
-    rustix::fs::fchmod(top, Mode::RWXU)?;
-    loop {
-        match std::fs::remove_dir(path) {
-            Err(cause) if cause.kind() == io::ErrorKind::DirectoryNotEmpty => {}
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
-            result => return result,
-        }
-
-        let removed = unlink_files(top, |name| {
-            let inner = enter(top, name)?;
-            unlink_files(&inner, |deeper| {
-                // Moving a directory needs the right to write it.
-                enter(&inner, deeper)?;
-                let fresh = ids::random_hex().map_err(io::Error::other)?;
-                Ok(rustix::fs::renameat(&inner, deeper, top, fresh)?)
-            })?;
-            Ok(rustix::fs::unlinkat(top, name, AtFlags::REMOVEDIR)?)
-        })?;
-        if removed == 0 {
-            return Err(io::ErrorKind::DirectoryNotEmpty.into());
-        }
-    }
-}
-
-/// Returns how many entries there were.
-fn unlink_files(
-    directory: &File,
-    mut on_directory: impl FnMut(&std::ffi::CStr) -> io::Result<()>,
-) -> io::Result<usize> {
-    let mut count = 0;
-    for entry in Dir::read_from(directory)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        if name == c"." || name == c".." {
-            continue;
-        }
-        match rustix::fs::unlinkat(directory, name, AtFlags::empty()) {
-            Err(Errno::ISDIR) => on_directory(name)?,
-            Ok(()) | Err(Errno::NOENT) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-        count += 1;
-    }
-    Ok(count)
 }

@@ -29,6 +29,7 @@ pub mod process_details;
 pub mod processes;
 pub mod pty;
 pub mod reap;
+pub mod removal;
 pub mod restrictions;
 pub mod search_path;
 pub mod seccomp;

@@ -37,3 +37,10 @@ pub(super) fn cap_file_size(bytes: u64) -> io::Result<()> {
     let lowered = |limit: Option<u64>| Some(limit.map_or(bytes, |limit| limit.min(bytes)));
     Ok(setrlimit(Resource::Fsize, Rlimit { current: lowered(current), maximum: lowered(maximum) })?)
 }
+
+/// It may raise the caller's limit. Safe between `vfork` and `exec`: it allocates nothing.
+pub(super) fn size_stack(bytes: u64) -> rustix::io::Result<()> {
+    // macOS takes only whole pages, which have up to 16 KiB there.
+    let bytes = Some(bytes.next_multiple_of(16 << 10));
+    setrlimit(Resource::Stack, Rlimit { current: bytes, maximum: bytes })
+}

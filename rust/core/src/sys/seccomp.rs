@@ -26,6 +26,8 @@ pub struct Brokered {
     pub allows_udp: bool,
     /// The broker judges every way to send a signal, since Landlock does not.
     pub judges_signals: bool,
+    /// If not, Landlock alone judges the opening, making, moving and removing of files.
+    pub judges_entries: bool,
 }
 
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
@@ -50,8 +52,8 @@ mod filter {
     ];
 
     pub const SYS_FCHMODAT2: c_long = 452;
-    /// The other calls that change files. The broker must know each.
-    const WRITES: &[c_long] = &[
+    /// The other calls that make, move or remove a file. The broker must know each.
+    const ENTRY_CALLS: &[c_long] = &[
         libc::SYS_unlinkat,
         libc::SYS_mkdirat,
         libc::SYS_renameat,
@@ -59,6 +61,9 @@ mod filter {
         libc::SYS_linkat,
         libc::SYS_symlinkat,
         libc::SYS_mknodat,
+    ];
+    /// The calls that change a file in a way that Landlock does not judge on every kernel.
+    const METADATA_CALLS: &[c_long] = &[
         libc::SYS_truncate,
         libc::SYS_utimensat,
         libc::SYS_fchmod,
@@ -74,7 +79,7 @@ mod filter {
         libc::SYS_fremovexattr,
     ];
     #[cfg(target_arch = "x86_64")]
-    const OLD_WRITES: &[c_long] = &[
+    const OLD_ENTRY_CALLS: &[c_long] = &[
         libc::SYS_creat,
         libc::SYS_unlink,
         libc::SYS_mkdir,
@@ -83,6 +88,9 @@ mod filter {
         libc::SYS_link,
         libc::SYS_symlink,
         libc::SYS_mknod,
+    ];
+    #[cfg(target_arch = "x86_64")]
+    const OLD_METADATA_CALLS: &[c_long] = &[
         libc::SYS_chmod,
         libc::SYS_chown,
         libc::SYS_lchown,
@@ -91,7 +99,9 @@ mod filter {
         libc::SYS_futimesat,
     ];
     #[cfg(not(target_arch = "x86_64"))]
-    const OLD_WRITES: &[c_long] = &[];
+    const OLD_ENTRY_CALLS: &[c_long] = &[];
+    #[cfg(not(target_arch = "x86_64"))]
+    const OLD_METADATA_CALLS: &[c_long] = &[];
     /// The flags of `shm_open` for reading, and of `mkdir -p` as it enters a new directory. Each
     /// would refuse the link that stands for a run's own entry in `/dev/shm`.
     const READS_THAT_REFUSE_LINKS: [c_int; 2] = [
@@ -183,8 +193,8 @@ mod filter {
             if forbidden.truncation {
                 filter.forbid_truncation();
             }
-            if forbidden.brokered.is_some() {
-                filter.send_writes_to_broker();
+            if let Some(brokered) = forbidden.brokered {
+                filter.send_writes_to_broker(brokered.judges_entries);
             }
             filter.steps.push(step(BPF_RET, ALLOW, 0, 0));
             filter
@@ -290,16 +300,17 @@ mod filter {
         }
 
         /// It comes last, since it decides every `ioctl` that gets this far.
-        fn send_writes_to_broker(&mut self) {
-            let writing = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-            for &(call, position) in OPENS {
-                for flags in READS_THAT_REFUSE_LINKS {
-                    self.rule(call, &[Is(position, flags)], NOTIFY);
-                }
-                self.rule(call, &[Masked { position, mask: writing, value: 0 }], ALLOW);
+        fn send_writes_to_broker(&mut self, judges_entries: bool) {
+            let mut calls = [METADATA_CALLS, OLD_METADATA_CALLS].concat();
+            if judges_entries {
+                self.spare_reading_opens();
+                calls.extend(
+                    OPENS.iter().map(|(call, _)| call).chain(ENTRY_CALLS).chain(OLD_ENTRY_CALLS),
+                );
+            } else {
+                self.send_terminal_opens_to_broker();
             }
-            let calls = OPENS.iter().map(|(call, _)| call).chain(WRITES).chain(OLD_WRITES);
-            self.if_any(&calls.map(|&call| call as u32).collect::<Vec<_>>(), NOTIFY);
+            self.if_any(&calls.iter().map(|&call| call as u32).collect::<Vec<_>>(), NOTIFY);
 
             // Its flags are behind a pointer, so every read would have to go to the broker.
             self.rule(libc::SYS_openat2, &[], ABSENT);
@@ -311,6 +322,24 @@ mod filter {
             self.steps.push(step(LOAD, 16 + 8, 0, 0));
             self.steps.push(step(BPF_ALU | BPF_AND, 0xffff, 0, 0));
             self.if_any(CHANGING_REQUESTS, REFUSE);
+        }
+
+        fn spare_reading_opens(&mut self) {
+            let writing = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+            for &(call, position) in OPENS {
+                for flags in READS_THAT_REFUSE_LINKS {
+                    self.rule(call, &[Is(position, flags)], NOTIFY);
+                }
+                self.rule(call, &[Masked { position, mask: writing, value: 0 }], ALLOW);
+            }
+        }
+
+        /// Only the broker can open a terminal that the tree has made. `openpty` uses these flags.
+        fn send_terminal_opens_to_broker(&mut self) {
+            let flags = libc::O_RDWR | libc::O_NOCTTY;
+            for &(call, position) in OPENS {
+                self.rule(call, &[Masked { position, mask: flags, value: flags }], NOTIFY);
+            }
         }
 
         /// Decides the call if what was last loaded is one of the values.

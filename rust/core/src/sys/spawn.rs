@@ -24,6 +24,7 @@ pub struct Launch<'a> {
     pub controlling_terminal: bool,
     pub restrictions: Option<&'a Restrictions>,
     pub max_file_bytes: Option<u64>,
+    pub max_stack_bytes: Option<u64>,
     pub limits: &'a SoftLimits,
 }
 
@@ -33,6 +34,7 @@ pub enum SpawnStep {
     Prepare,
     EnterDirectory,
     Execute,
+    SizeStack,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -193,8 +195,12 @@ fn by_fork(prepared: &Prepared) -> io::Result<Spawned> {
     // A successful exec closes the pipe with nothing in it.
     let mut report = [0; 2];
     let failure = reader.read_exact(&mut report).ok().map(|()| Failure {
-        step: [SpawnStep::Prepare, SpawnStep::EnterDirectory, SpawnStep::Execute]
-            [usize::from(report[0])],
+        step: [
+            SpawnStep::Prepare,
+            SpawnStep::EnterDirectory,
+            SpawnStep::Execute,
+            SpawnStep::SizeStack,
+        ][usize::from(report[0])],
         errno: report[1].into(),
     });
     Ok((pid, None, failure))
@@ -205,6 +211,9 @@ fn become_program(prepared: &Prepared) -> Failure {
     let launch = prepared.launch;
     if let Err(cause) = prepare(prepared) {
         return cause.into();
+    }
+    if let Some(Err(cause)) = launch.max_stack_bytes.map(restrictions::size_stack) {
+        return Failure { step: SpawnStep::SizeStack, errno: cause.raw_os_error() };
     }
     if let Err(cause) = rustix::process::chdir(launch.directory) {
         return Failure { step: SpawnStep::EnterDirectory, errno: cause.raw_os_error() };

@@ -65,7 +65,7 @@ TOOLS = [
             " and output at its end or the wait's; it goes on until run_stop."
         ),
         fields=arguments.start_fields(_START_WAIT_S),
-        unlisted=arguments.WIDENING,
+        unlisted=arguments.UNLISTED,
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
         handler=lambda call: runs.start(call, call.pick(fields.RUN), _START_WAIT_S),

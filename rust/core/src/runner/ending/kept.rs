@@ -6,7 +6,7 @@ use super::handover::{Handover, Successor};
 use super::supervise;
 use crate::runner::context::RunnerContext;
 use crate::runner::io::streams::Streams;
-use crate::runner::start::confining;
+use crate::runner::start::{confining, scratch};
 use crate::runner::work::Work;
 use crate::store::address::Address;
 use crate::store::output::{self, OutputFile};
@@ -45,6 +45,7 @@ pub fn see_through(runner: &mut RunnerContext, handover: Handover, before: Work)
     tree.become_leftovers();
     streams.redirect(runner, &mut work);
     let mut conclusion = supervise::until_empty(runner, &mut work, tree, streams, Instant::now());
+    scratch::conclude(runner, &work, &mut conclusion.ended);
     confining::conclude(runner, &work, &mut conclusion.ended);
 
     // If this fails, the run reads as lost once the seat is vacated.

@@ -40,7 +40,7 @@ impl Fate {
             Restart::Always => true,
         };
         match spec.leftovers {
-            None if spec.restarts() => Self::Kill,
+            None if spec.kills_leftovers_by_default() => Self::Kill,
             None => Self::Keep,
             Some(Leftovers::Kill) => Self::Kill,
             Some(Leftovers::Wait) => Self::Wait,

@@ -151,7 +151,7 @@ impl Ending {
 
         warning += &if self.was_cut_short {
             "; a stop or a time-out cut linger_s short.".to_owned()
-        } else if spec.leftovers != Some(Leftovers::Kill) {
+        } else if spec.leftovers != Some(Leftovers::Kill) && spec.restarts() {
             "; not kept, since restart needs an empty tree.".to_owned()
         } else if self.working.is_empty() {
             format!("; leftovers=\"keep\" would have kept {pronoun} running.")

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::command_probe::CommandProbe;
 use crate::runner::context::RunnerContext;
-use crate::runner::start::confining;
+use crate::runner::start::{confining, scratch};
 use crate::runner::work::Work;
 use crate::spec::RunSpec;
 use crate::sys::poll::Poll;
@@ -28,7 +28,7 @@ impl StopCommand {
     pub fn make_up(runner: &mut RunnerContext, work: &Work) -> Option<String> {
         work.spec.stop_command.as_ref()?;
         let mut command = Self::default();
-        match confining::prepare(runner, work) {
+        match confining::prepare(runner, work).and_then(|()| scratch::prepare(runner, work)) {
             Ok(()) => command.start(runner, work, Instant::now() + work.spec.kill_after()),
             Err(cause) => command.warn(&format!("could not be run: {cause}")),
         }
@@ -37,7 +37,8 @@ impl StopCommand {
             command.watch(&mut poll, ());
             poll.wait(command.until()).for_each(drop);
         }
-        command.warning
+        let unremoved = scratch::remove(runner);
+        command.warning.or(unremoved)
     }
 
     pub fn is_running(&self) -> bool {

@@ -159,6 +159,13 @@ fn explain_failure(runner: &RunnerContext, work: &Work, ended: &mut Ended) {
         }
     }
 
+    let has_faulted =
+        ended.signal.as_deref() == Some("SIGSEGV") || ended.exit_code == Some(128 + libc::SIGSEGV);
+    if let Some(limit) = work.spec.max_stack_mb.filter(|_| has_faulted) {
+        let reason = format!("max_stack_mb: its stack may have outgrown {limit} MiB");
+        ended.warnings.push(format!("A guess at why it failed, from {reason}."));
+    }
+
     if !work.spec.is_sandboxed() {
         return;
     }

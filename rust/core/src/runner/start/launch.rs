@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{advice, confining, gate, program};
+use super::{advice, confining, gate, program, scratch};
 use crate::runner::context::RunnerContext;
 use crate::runner::ending::conclusion::Conclusion;
 use crate::runner::ending::supervise::until_empty;
@@ -49,7 +49,8 @@ fn run(
     work: &mut Work,
     reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
-    if let Err(message) = confining::prepare(runner, work) {
+    let prepared = confining::prepare(runner, work).and_then(|()| scratch::prepare(runner, work));
+    if let Err(message) = prepared {
         return Ended::unstarted(Outcome::ExecFailed, Some(message)).into();
     }
 
@@ -57,6 +58,7 @@ fn run(
     let mut session = match Session::open(&runner.home, work.spec, work.attempt, &inherited) {
         Ok(session) => session,
         Err(cause) => {
+            scratch::remove(runner);
             runner.confinement = None;
             let message = format!("cannot open its session: {cause}");
             return Ended::unstarted(Outcome::ExecFailed, Some(message)).into();
@@ -64,6 +66,7 @@ fn run(
     };
 
     let mut conclusion = start_and_follow(runner, work, &inherited, session.as_mut(), reached);
+    scratch::conclude(runner, work, &mut conclusion.ended);
     confining::conclude(runner, work, &mut conclusion.ended);
     conclusion.ended.warnings.extend(advice::about_variables(work.spec));
     if let Some(session) = session {

@@ -11,3 +11,4 @@ mod gate;
 pub(super) mod launch;
 mod plain_command;
 pub(super) mod program;
+pub(super) mod scratch;

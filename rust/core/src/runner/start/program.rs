@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use super::plain_command::{PlainCommand, as_path, is_same_directory};
+use crate::os_text::OsText;
 use crate::runner::context::RunnerContext;
 use crate::sandbox::Confinement;
 use crate::spec::{RunSpec, Stdin};
@@ -31,12 +32,14 @@ pub fn start(
     runner: &RunnerContext,
 ) -> Result<Started, Failure> {
     let (args, confinement) = (&runner.args, runner.confinement.as_ref());
-    if spec.is_confined() != confinement.is_some() {
+    let scratch = runner.scratch.directory();
+    if spec.is_confined() != confinement.is_some() || spec.scratch() != scratch.is_some() {
         return Err(io::Error::from_raw_os_error(libc::EPERM).into());
     }
 
     let text = |bytes: &[u8]| CString::new(bytes).map_err(io::Error::from);
-    let directory = text(spec.directory().map_or(b"/", |cwd| &cwd.0))?;
+    let directory = scratch.or(spec.directory().map(OsText::as_path)).unwrap_or(Path::new("/"));
+    let directory = text(directory.as_os_str().as_bytes())?;
     let of_sandbox = confinement.map_or(&[][..], Confinement::variables);
     let mut environment = entries(if spec.clear_env() { of_sandbox } else { inherited });
     let mut overrides = Vec::new();
@@ -66,6 +69,7 @@ pub fn start(
             controlling_terminal: spec.stdin == Some(Stdin::Pty) || runner.gives_terminal,
             restrictions: confinement.map(|confinement| &confinement.restrictions),
             max_file_bytes: spec.max_file_bytes(),
+            max_stack_bytes: spec.max_stack_bytes(),
             limits: &args.caller_limits,
         };
         match confinement.and_then(Confinement::broker) {
@@ -195,6 +199,13 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
     let program = first.map_or(&b"the shell"[..], |word| &word.0);
     let cwd = spec.directory().cloned().unwrap_or_default();
     let message = match (failure.step, failure.errno) {
+        (SpawnStep::EnterDirectory, _) if spec.scratch() => {
+            format!("cannot enter its scratch directory: {reason}")
+        }
+        (SpawnStep::SizeStack, _) => format!(
+            "cannot set max_stack_mb to {}: {reason}; `ulimit -Hs` shows the most that is allowed",
+            spec.max_stack_mb.unwrap_or_default()
+        ),
         (SpawnStep::EnterDirectory, _) => {
             format!("cannot enter the directory {}: {reason}", show(&cwd.0))
         }
@@ -210,6 +221,9 @@ pub fn explain(failure: Failure, spec: &RunSpec) -> Ended {
                     "; argv takes one word an item, and a whole line goes in command"
                 }
                 libc::ENOENT if !program.contains(&b'/') => "; it was looked for on the run's PATH",
+                libc::ENOENT if spec.scratch() && !program.starts_with(b"/") => {
+                    "; with scratch, a relative path is taken from the scratch directory"
+                }
                 libc::ENOENT if cwd.as_path().join(as_path(program)).exists() => {
                     "; the file exists, so the interpreter that it names does not"
                 }

@@ -1,9 +1,10 @@
-//! A batch's `env` and `input`, which have a file of their own so that one unlink erases them.
+//! A batch's `env`, `input` and `files`, which are stored apart so that one unlink erases them.
 //!
 //! The plan has a [`Concealed`] in their place. Like the plan, the file is only appended to, and
 //! it is written before the plan's lines that point into it.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
@@ -32,6 +33,9 @@ pub struct Concealed {
     pub env: Vec<OsText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     input: Option<String>,
+    /// Each file's digest, by its name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    files: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +44,8 @@ struct Values {
     task: Option<u32>,
     env: Vec<OsText>,
     input: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    files: Option<BTreeMap<String, OsText>>,
 }
 
 /// `runward._targets.local.matching` makes the same.
@@ -62,6 +68,12 @@ impl Concealed {
             .collect();
         let has_input = task.input.is_some() || own.is_some_and(|own| own.input.is_some());
         lacking.extend((self.input.is_some() && !has_input).then(|| "input".to_owned()));
+        let has_file = |name: &String| {
+            task.files.as_ref().is_some_and(|files| files.contains_key(name))
+                || own.and_then(|own| own.files.as_ref()).is_some_and(|it| it.contains_key(name))
+        };
+        let files = self.files.iter().flat_map(BTreeMap::keys).filter(|name| !has_file(name));
+        lacking.extend(files.map(|name| format!("files {name}")));
         if lacking.is_empty() {
             return Ok(());
         }
@@ -87,11 +99,12 @@ impl<'a> Writer<'a> {
     }
 
     pub fn conceal(&mut self, task: Option<u32>, spec: &mut RunSpec) -> Result<()> {
-        if spec.env.is_empty() && spec.input.is_none() {
+        if spec.env.is_empty() && spec.input.is_none() && spec.files.is_none() {
             return Ok(());
         }
 
-        let values = Values { task, env: std::mem::take(&mut spec.env), input: spec.input.take() };
+        let (input, files) = (spec.input.take(), spec.files.take());
+        let values = Values { task, env: std::mem::take(&mut spec.env), input, files };
         let line = serde_json::to_string(&values).expect("values serialize") + "\n";
         let at = self.append(line.as_bytes()).at("write", &self.path)?;
 
@@ -101,13 +114,17 @@ impl<'a> Writer<'a> {
         };
         let env = values.env.iter().map(hide).collect();
         let input = values.input.as_ref().map(|input| digest(self.batch_id, &input.0));
-        spec.secrets = Some(Box::new(Concealed { at, env, input }));
+        let hide_file =
+            |(name, content): (String, OsText)| (name, digest(self.batch_id, &content.0));
+        let files = values.files.map(|files| files.into_iter().map(hide_file).collect());
+        spec.secrets = Some(Box::new(Concealed { at, env, input, files }));
         Ok(())
     }
 
     /// The same for a task's line.
     pub fn conceal_line<'l>(&mut self, task: u32, line: &'l str) -> Result<Cow<'l, str>> {
-        super::edit_line(line, &["\"env\"", "\"input\""], |spec| self.conceal(Some(task), spec))
+        let markers = ["\"env\"", "\"input\"", "\"files\""];
+        super::edit_line(line, &markers, |spec| self.conceal(Some(task), spec))
     }
 
     fn append(&mut self, line: &[u8]) -> std::io::Result<(u64, u64)> {
@@ -139,8 +156,8 @@ pub fn try_reveal(directory: &BatchDirectory, task: Option<u32>, spec: &mut RunS
     let line = if_present(File::open(&path).and_then(read)).at("read", &path)?;
 
     let values = line.and_then(|line| serde_json::from_slice::<Values>(&line).ok());
-    if let Some(Values { env, input, .. }) = values.filter(|values| values.task == task) {
-        (spec.env, spec.input, spec.secrets) = (env, input, None);
+    if let Some(Values { env, input, files, .. }) = values.filter(|values| values.task == task) {
+        (spec.env, spec.input, spec.files, spec.secrets) = (env, input, files, None);
     }
     Ok(())
 }
@@ -152,7 +169,8 @@ pub fn reveal(directory: &BatchDirectory, task: u32, spec: &mut RunSpec) -> Resu
         return Ok(());
     }
     let path = directory.secrets();
-    let message = format!("the env and input of task {task} are gone from {}", path.display());
+    let message =
+        format!("the env, input and files of task {task} are gone from {}", path.display());
     Err(Error::new(Code::Storage, message, "Start the task again in another batch."))
 }
 

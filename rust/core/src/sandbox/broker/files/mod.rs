@@ -36,6 +36,8 @@ pub struct Files {
     repositories: Vec<PathBuf>,
     shared: Vec<SharedDirectory>,
     locks: git::Locks,
+    /// The parent of the scratch directories. Only its mode keeps the tree from writing in it.
+    sealed: Option<PathBuf>,
 }
 
 /// An entry, with all that is needed to judge a change to it.
@@ -63,13 +65,18 @@ impl Files {
         let (mut zones, repositories) = (survey.zones, survey.repositories);
         let temporary = paths::read_link(&paths::by_descriptor(setting.scratch))?;
         zones.set(&temporary, Zone::Granted);
-        zones.set(&paths::read_link(&paths::by_descriptor(setting.caches))?, Zone::Granted);
+        if let Some(caches) = setting.caches {
+            zones.set(&paths::read_link(&paths::by_descriptor(caches))?, Zone::Granted);
+        }
 
         if let Ok(terminals) = paths::open_directory(Path::new(terminals::DIRECTORY)) {
             rules.allow(terminals.as_fd(), true, Grant::BrokerOnly)?;
         }
-        let shared = SharedDirectory::all(setting.layout, &temporary, &mut zones, rules)?;
-        Ok(Self { zones, repositories, shared, locks: git::Locks::default() })
+        let (shared, sealed) = match setting.spec.scratch() {
+            true => (Vec::new(), Some(temporary)),
+            false => (SharedDirectory::all(setting.layout, &temporary, &mut zones, rules)?, None),
+        };
+        Ok(Self { zones, repositories, shared, locks: git::Locks::default(), sealed })
     }
 
     /// Whether the last tree has left nothing that the next one would take for its own.
@@ -148,7 +155,8 @@ impl Task<'_> {
     }
 
     fn judge(&self, entry: Entry) -> Result<Place> {
-        let zone = self.files.zones.of(&entry.path);
+        let is_sealed = self.files.sealed.as_ref() == Some(&entry.path);
+        let zone = if is_sealed { Zone::Outside } else { self.files.zones.of(&entry.path) };
         match self.files.shared.iter().find(|it| zone == Zone::Shared && it.holds(&entry.path)) {
             Some(directory) => directory.place(entry),
             None => Ok(Place { entry, zone, newcomer: None }),
