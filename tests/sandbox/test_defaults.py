@@ -152,7 +152,16 @@ def test_a_stacks_file_expands_only_what_its_service_inherits(sup, project, monk
     with pytest.raises(runward.InvalidArgumentError, match="a sandbox does not inherit"):
         sup.up(project)
 
-    for more, printed in (("", b"\n"), ("pass_env = ['GITHUB_TOKEN']", b"made-up\n")):
+    write(project / "runward.toml", service)
+    for start in (sup.up, lambda cwd: sup.run(["true"], cwd=cwd, env_file=".env", sandbox=True)):
+        with pytest.raises(runward.InvalidArgumentError, match=r"\.env, line 1: .*not inherit"):
+            start(project)
+
+    for value, more, printed in (
+        ("${GITHUB_TOKEN:-none}", "", b"none\n"),
+        ("${GITHUB_TOKEN}", "pass_env = ['GITHUB_TOKEN']", b"made-up\n"),
+    ):
+        write(project / ".env", f"B={value}\n")
         write(project / "runward.toml", service + more)
         with sup.up(project) as stack:
             assert stack.services["a"].output() == printed

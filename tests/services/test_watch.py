@@ -221,6 +221,31 @@ def test_a_program_that_writes_a_watched_file_at_each_start_does_not_loop(watche
     assert run.status().attempt == settled.attempt + 1
 
 
+@pytest.mark.parametrize(
+    "writing", ["echo 1 > $(mktemp -up . XXXXXXXX)", "d=$(mktemp -dp .); echo 1 | tee $d/a $d/b"]
+)
+def test_nor_does_one_that_writes_files_with_random_names(watched, project, writing):
+    run = watched(f"{writing}; {IDLE}", watch=["."])
+    eventually(lambda: "seems to write it" in " ".join(run.status().warnings), 30)
+    settled = run.status()
+
+    write(project, {"app/last.py": "x"})
+    eventually(lambda: run.status().attempt > settled.attempt and run.status().warnings, 30)
+
+
+def test_it_ends_rather_than_restart_with_the_old_values_of_its_env_file(watched, project):
+    write(project, {".env": "A=1"})
+    run = watched(f"echo $A; {IDLE}", env_file=".env", watch=[".env"])
+    run.wait(30, until_output="1")
+    write(project, {".env": "A=2"})
+    status = run.wait(30)
+    assert status.outcome == "exec_failed" and ".env has changed" in status.error
+
+    again = run.restart()
+    assert again.poll(wait_s=30, until_output="\n").stdout == "2\n"
+    again.stop()
+
+
 def test_the_state_directory_is_never_watched(watched, project, tmp_path):
     run = watched(f"echo up; {IDLE}", cwd=tmp_path, watch=["."])
     run.wait(30, until_output="up")

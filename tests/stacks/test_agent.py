@@ -101,3 +101,47 @@ def test_two_checkouts(project, other):
         reply = agent.call("stack_up")
         assert not reply["ready"]
         assert "it was ready, but ready_command" in reply["services"][0]["error"]
+
+
+@pytest.fixture
+def sandboxed(project, sup):
+    if not sup.targets()[0].capabilities["sandbox"]:
+        pytest.skip("there is no sandbox")
+    with serve("--agent", "--sandbox", cwd=project) as agent:
+        yield agent
+
+
+def test_a_sandboxed_agent_has_no_unconfined_stop_command_run(project, cli, sandboxed):
+    write_stack(project, db={"stop_command": "echo stopping >>events"})
+    cli("up")
+    (project / ".env").write_text("A=1\n")
+    for tool in ("run_stop", "run_restart", "stack_up", "stack_down"):
+        named = {"run_id": "db"} if tool.startswith("run_") else {}
+        assert "its stop_command is not sandboxed" in sandboxed.refusal(tool, **named)
+    assert events(project) == []
+
+    cli("down")
+    assert sandboxed.call("stack_up")["ready"]
+    assert sandboxed.call("stack_down")["down"]
+    assert events(project) == ["stopping"] * 2
+
+
+def test_the_owner_is_not_led_to_a_file_that_a_sandboxed_agent_named(project, cli, sandboxed):
+    write_stack(project, db={"env": {"FROM": "owner"}})
+    (project / "other.toml").write_text((project / "runward.toml").read_text())
+    cli("up")
+    assert sandboxed.call("stack_up", file="other.toml")["services"][0]["reused"]
+    write_stack(project / "inner", db={"env": {"FROM": "agent"}}, job={})
+    (project / "inner/runward.toml").replace(project / "other.toml")
+    assert "has a new run" not in cli("restart", "db").stderr
+
+    sandboxed.call("stack_up", file="other.toml")
+    assert "which a sandboxed caller chose" in cli("restart", "job", code=1).stderr
+    assert cli("exec", "db", "--", "printenv", "FROM").stdout == "owner\n"
+    assert sandboxed.call("run_restart", run_id="job")["woke_on"] == "ready"
+
+
+def test_the_owner_is_told_when_a_service_loses_its_sandbox(project, cli, sandboxed):
+    write_stack(project, db={})
+    sandboxed.call("stack_up")
+    assert "The new run of db has no sandbox" in cli("restart", "db").stderr

@@ -1,10 +1,12 @@
 """A project that runs under honcho or foreman runs under `up` as it is."""
 
 import json
+import subprocess
 
 import pytest
 
 import runward
+from support import RUNWARD
 from support.programs import free_port
 from support.stacks import IDLE, events
 
@@ -34,6 +36,24 @@ def test_web_gets_the_given_port_and_the_others_count_on(project, sup, monkeypat
     # Another caller, such as an agent's server, has no PORT.
     monkeypatch.delenv("PORT")
     assert sup.up(project, ["web", "job"]).replaced == {}
+
+
+def test_with_no_port_given_they_count_from_5000_unless_another_checkout_does(project, tmp_path):
+    """A network namespace of its own keeps these ports free."""
+    if subprocess.run(["unshare", "-Urn", "true"], capture_output=True).returncode:
+        pytest.skip("there are no user namespaces")
+    (other := tmp_path / "other").mkdir()
+    for each in (project, other):
+        (each / "Procfile").write_text(f"api: {IDLE}\nweb: {IDLE}\n")
+    up, down = f"{RUNWARD} up --json", f"{RUNWARD} down >&2"
+    line = f"{up}; {up} --cwd {other}; {down}; {down} --cwd {other}; {up} --cwd {other}"
+    argv = ["unshare", "-Urn", "sh", "-c", f"{line}; {down} --cwd {other}"]
+    done = subprocess.run(argv, cwd=project, capture_output=True, text=True, timeout=50)
+
+    ports = [json.loads(each)["port"] for each in done.stdout.splitlines()]
+    assert ports[:2] == ports[4:] == [5000, 5100] and min(ports[2:4]) >= 20000
+    assert done.stderr.count("its usual port") == 1
+    assert f"web has port {ports[3]}, because its usual port 5100 is taken" in done.stderr
 
 
 def test_a_port_that_is_no_number(project, sup):

@@ -45,6 +45,9 @@ def test_replicas(project, sup, cli, runs):
     own = stack.env("web.2")
     assert (own["N"], own["PORT"], own["WEB_PORT"], own["WEB_2_PORT"]) == ("2", two, one, two)
     assert len(cli("restart", "web").stdout.split()) == 2
+    logged = cli("logs", "web").stdout
+    assert "web.1 | " in logged and "web.2 | " in logged
+    assert "take one replica: web.1, web.2" in cli("logs", "web", "--raw", code=2).stderr
     assert len(cli("stop", "web").stdout.splitlines()) == 2
 
     write_stack(project, web=web | {"replicas": 1}, proxy={"depends_on": ["web"]})

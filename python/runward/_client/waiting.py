@@ -67,7 +67,7 @@ def wait_for_run(client: Client, ref: Ref, checked: wire.Polling) -> Op[Woken]:
 def _wait(client: Client, ref: Ref, checked: wire.Polling) -> Op[tuple[Status | BatchStatus, str]]:
     request: wire.Wait = {"id": ref.id, "wait_s": None, **checked}
     if checked.get("until_ready") and client.imposed.get("sandbox"):
-        request = cast("wire.Wait", {**request, "is_sandboxed": True})
+        request["is_sandboxed"] = True
     reply, target = yield from client.ask(ref, operations.WAIT, request)
     return status_from_wire(reply["status"], target), reply["woke_on"]
 

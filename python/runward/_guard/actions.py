@@ -43,7 +43,7 @@ _UNSUCCESSFUL = [tally for tally in TALLIES if tally != "succeeded"]
 _OUR_OWN = (
     *("session_id", "cwd_in_session", "exact_paths"),
     *("cwd_link", "pins_cwd", "same_inherited", "env_file_inherits", "env_file_stamp"),
-    "env_default_names",
+    *("env_default_names", "stack_env_files"),
 )
 _QUICK_TASKS = 16
 
@@ -473,13 +473,16 @@ class Examiner:
         manner = {"kill_after_s": request.get("kill_after_s"), "signal": request.get("signal")}
         exact = {"id": work_id, **program, **manner}
         summary = {"id": work_id, **summary_of(program), "signal": request.get("signal")}
-        if self._policy.stop != "allow":
+        if self._policy.stop != "allow" or self._bounds.require_sandbox:
             request["id"] = work_id
         too_long = self._bounds.too_patient(request.get("kill_after_s") or 0)
         verdict = Verdict("deny", too_long) if too_long else self._stopping(status)
         return Action(verdict, _without(exact), summary)
 
     def _stopping(self, status: wire.Status) -> Verdict:
+        if self._bounds.require_sandbox and status.get("has_unconfined_stop"):
+            # The caller may have written the script that this command runs.
+            return Verdict("ask", "its stop_command is not sandboxed")
         if self._policy.stop == "allow":
             return Verdict("allow", "stops need no approval")
         if status["state"] == "finished" and not _may_have_kept(status):

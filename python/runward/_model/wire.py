@@ -45,6 +45,7 @@ class Spec(shapes.CheckedSpec, total=False):
     from_flags: list[str]
     #: A stack adds these to its services.
     awaits_port: bool
+    stack_env_files: list[str]
     after_ready: list[str]
     after_success: list[str]
     after_stored: str
@@ -73,6 +74,8 @@ class RunStatus(_Status):
     cwd: NotRequired[str]
     pid: NotRequired[int]
     sandbox_enforced: NotRequired[list[str]]
+    #: It is unfinished, and a stop would run its `stop_command` outside any sandbox.
+    has_unconfined_stop: NotRequired[bool]
     denied: NotRequired[list[dict[str, str]]]
     warnings: NotRequired[list[str]]
     stdin: str
@@ -152,6 +155,8 @@ class RehearsalReply(TypedDict):
 
 class ReservePorts(TypedDict):
     names: list[str]
+    #: The port that a name is to get, if that is free.
+    preferred: NotRequired[dict[str, int]]
     must_be_free: NotRequired[list[int]]
 
 
@@ -245,6 +250,8 @@ class Polling(Reading, total=False):
     with_kept: bool
     until_port: int
     until_ready: bool
+    #: The caller is held to a sandbox, so `until_ready` runs no command outside one.
+    is_sandboxed: bool
     until_quiet_s: float
     #: Until more bytes than this are printed, or tasks finished. Quiet counts only after that.
     beyond: int

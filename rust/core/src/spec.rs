@@ -261,6 +261,8 @@ run_spec! {
     stop_command: OsText,
     watch: Vec<String>,
     watch_ignore: Vec<String>,
+    // Of a stack's watched service: the files that its `env` was read from.
+    #[incidental] stack_env_files: Vec<OsText>,
     // The ids of runs that must be ready, have succeeded, or merely exist before this one starts.
     // By the last, no service of a stack starts until all of them have been handed over.
     #[incidental] after_ready: Vec<String>,

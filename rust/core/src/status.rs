@@ -132,6 +132,8 @@ run_status! {
     leftovers_of: String,
     tree_clean: bool,
     sandbox_enforced: Vec<Enforced>,
+    /// For a policy: true while a stop would run a `stop_command` outside any sandbox.
+    has_unconfined_stop: bool,
     denied: Vec<Denial>,
     output_pruned: bool,
     output_error: String,

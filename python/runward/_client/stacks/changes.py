@@ -37,7 +37,8 @@ def digests_of(request: Request, salt: str) -> dict[str, str]:
     def digest(value: object) -> str:
         return hashlib.sha256(json.dumps([salt, value]).encode()).hexdigest()[:16]
 
-    digests = {name: digest(value) for name, value in request.spec.items() if name != "env"}
+    apart = ("env", "stack_env_files")
+    digests = {name: digest(value) for name, value in request.spec.items() if name not in apart}
     for name in sorted({*request.variables, *request.as_written}):
         both = (request.as_written.get(name), request.variables.get(name))
         digests[f"${name}"] = " ".join("" if each is None else digest(each) for each in both)

@@ -56,7 +56,7 @@ class Definition(NamedTuple):
     depends_on: list[str]
     once: bool
     autostart: bool
-    #: Those that exist. A later one wins.
+    #: Some may not exist. A later one wins.
     env_files: list[str]
     #: It has `env_file = []`, which shields it from the variables of the rest of the stack.
     is_shielded: bool
@@ -94,6 +94,8 @@ class StackFile:
         self.warnings: list[str] = []
         #: The `PORT` of a Procfile, if it came from the environment.
         self.inherited_port: int | None = None
+        #: The automatic port that each entry of a Procfile gets, if that is free.
+        self.preferred_ports: dict[str, int] = {}
 
         sandbox = self.sandbox_of({"cwd": self.directory})
         if self.is_procfile:
@@ -163,9 +165,9 @@ class StackFile:
         self._top_files = self._usual_env_files()
 
         port = None
-        for path in self._top_files:
+        for path in filter(os.path.exists, self._top_files):
             odd_lines: list[int] = []
-            variables = read_env_file(path, None, sandbox, {}, odd_lines=odd_lines)
+            variables = read_env_file(path, None, sandbox, {}, odd_lines=odd_lines, is_strict=False)
             self.warnings += procfile.about_odd_lines(path, odd_lines, "sets no variable")
             port = procfile.checked_port(variables.get("PORT"), path)
         if port is None:
@@ -173,12 +175,13 @@ class StackFile:
             given = None if is_ours else os.environ.get("PORT")
             inherited = procfile.checked_port(given, "the environment")
             port = self.inherited_port = inherited or earlier_port
+        self.preferred_ports = source.ports(port)
         return {"services": source.tables(port)}
 
     def _usual_env_files(self) -> list[str]:
         # A virtual environment often has this name too.
         usual = os.path.join(self.directory, ".env")
-        return [usual] if os.path.isfile(usual) else []
+        return [usual] if os.path.isfile(usual) or not os.path.exists(usual) else []
 
     def _env_files_at(self, place: Place, table: Mapping[str, Any], base: str) -> list[str] | None:
         """A list may name a file that only some checkouts have, such as `.env.local`."""
@@ -186,18 +189,19 @@ class StackFile:
             return None
 
         with self.source.at(*place, "env_file"):
-            found = []
+            paths = []
             for each in given if isinstance(given, list) else [given]:
                 path = os.path.join(base, os.path.expanduser(PROGRAM["env_file"].check(each)))
                 warning = f"{path} does not exist, and was passed over."
+                paths.append(path)
                 if os.path.exists(path):
-                    found.append(path)
-                elif not isinstance(given, list):
+                    continue
+                if not isinstance(given, list):
                     hint = "Make it, or put it in a list if it is optional."
                     raise InvalidArgumentError(f"env_file {path} does not exist", hint)
-                elif warning not in self.warnings:
+                if warning not in self.warnings:
                     self.warnings.append(warning)
-        return found
+        return paths
 
     def _tables(self, tables: object) -> dict[str, object]:
         example = "web: COMMAND" if self.is_procfile else '[services.web], then command = "..."'

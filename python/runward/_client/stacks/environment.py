@@ -25,7 +25,8 @@ class Environment(NamedTuple):
 def environment_of(client: Client, project: Project, service: object = None) -> Op[Environment]:
     """The stack need not be up: an automatic port is set aside for the run that will have it."""
     client = client.within(project.workspace)
-    in_use = {each.file: each for each in Manifest(client).read_up().values() if each.file}
+    members = Manifest(client).read_up().values()
+    in_use = {each.file: each for each in members if each.file and not each.is_named_by_agent}
     if in_use and not project.is_named_file and project.stack_file not in in_use:
         project = in_use.popitem()[1].project()
 

@@ -28,6 +28,8 @@ class Member(NamedTuple):
     root: str = ""
     file: str = ""
     is_named_file: bool = False
+    #: A caller who is held to a sandbox has named that file, so the owner may never have seen it.
+    is_named_by_agent: bool = False
     #: The `PORT` that a Procfile took from the environment.
     inherited_port: int | None = None
     #: The name of its table, which its replicas share.

@@ -13,7 +13,9 @@ from runward._client.stacks.source import Place, Source
 #: The entry that runs to its end before the others start.
 RELEASE = "release"
 _WEB = "web"
-#: With a given `PORT`, foreman and honcho put this much between the ports of two entries.
+#: foreman and honcho give the first entry this port, unless there is a `PORT`.
+_USUAL_PORT = 5000
+#: They put this much between the ports of two entries.
 _PORT_STEP = 100
 _ENTRY = re.compile(r"([\w-]+)\s*:\s*(.+)")
 _MAX_LINES_NAMED = 10
@@ -45,7 +47,6 @@ class Procfile(Source):
     def tables(self, given_port: int | None) -> dict[str, dict[str, Any]]:
         """The entries, in the shape of the services of a `runward.toml`."""
         first = [RELEASE] if RELEASE in self._commands else []
-        names = [name for name in self._commands if name != RELEASE]
         tables: dict[str, dict[str, Any]] = {
             name: {"command": command, "port": "auto", "depends_on": first}
             for name, command in self._commands.items()
@@ -53,11 +54,22 @@ class Procfile(Source):
         if first:
             tables[RELEASE] = {"command": self._commands[RELEASE], "once": True}
 
-        for position, name in enumerate(sorted(names, key=lambda name: name != _WEB)):
-            # A fixed port must be free, so an entry that makes no use of one gets none.
-            if given_port and (position == 0 or _mentions(self._commands[name], "PORT")):
-                tables[name]["port"] = given_port + position * _PORT_STEP
+        for name, port in self.ports(given_port).items():
+            # A fixed port must be free, so an entry that shows no use of one only prefers it.
+            if given_port and (port == given_port or _mentions(self._commands[name], "PORT")):
+                tables[name]["port"] = port
         return tables
+
+    def ports(self, given_port: int | None) -> dict[str, int]:
+        """Those that the project may count on, such as in the address that its proxy forwards to."""
+        names = list(self._commands)
+        if given_port:
+            names = sorted((name for name in names if name != RELEASE), key=lambda it: it != _WEB)
+        ports = zip(names, range(given_port or _USUAL_PORT, 1 << 16, _PORT_STEP), strict=False)
+        return {name: port for name, port in ports if name != RELEASE}
+
+    def uses_its_port(self, name: str) -> bool:
+        return name == _WEB or _mentions(self._commands[name], "PORT")
 
     def has_use_for(self, name: str, variable: str) -> bool:
         """Whether the others are to be told this entry's port, as that variable.
@@ -66,7 +78,7 @@ class Procfile(Source):
         """
         demanded = re.compile(rf"\${variable}\b|\$\{{{variable}\}}")
         is_demanded = any(map(demanded.search, self._commands.values()))
-        return is_demanded or name == _WEB or _mentions(self._commands[name], "PORT")
+        return is_demanded or self.uses_its_port(name)
 
 
 def _mentions(command: str, variable: str) -> bool:

@@ -115,9 +115,9 @@ class Awaited:
         return wait_for(self._client, self._ref, waiting)
 
     def is_held_up(self, own: Standing, standings: Sequence[Standing]) -> bool:
-        """Whether it cannot start until someone has fixed a watched service that it depends on."""
+        """Whether it cannot start until someone has fixed a service that it depends on."""
         needed = self._file.select(self._file.services[self._name].depends_on)
-        broken = (each for each in standings if each.has_failed and each.status.awaits_change)
+        broken = (each for each in standings if each.has_failed and _may_recover(each.status))
         return awaits_first_start(own.status) and any(each.name in needed for each in broken)
 
     def look(self) -> Op[Standing]:
@@ -159,8 +159,8 @@ def await_each(
     deadline, pending = deadline_after(wait_s), list(services)
     while True:
         waits = [service.settle(deadline, settled) for service in pending]
-        # Those that depend on one which awaits a change are not skipped, and would wait for ever.
-        yield from together(waits, lambda status: bool(status.awaits_change))
+        # Those that depend on one which may recover are not skipped, and would wait for ever.
+        yield from together(waits, _may_recover)
 
         standings = []
         for service in services:
@@ -177,6 +177,11 @@ def await_each(
 def _is_over(status: Status) -> bool:
     """Whether its program has ended, and will not start again by itself."""
     return status.state is State.FINISHED or bool(status.awaits_change)
+
+
+def _may_recover(status: Status) -> bool:
+    """Whether it is of no use now, and its run goes on until an edit mends it."""
+    return bool(status.awaits_change) or _has_lapsed(status)
 
 
 def _has_lapsed(status: Status) -> bool:

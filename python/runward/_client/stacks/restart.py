@@ -29,6 +29,11 @@ def restart_service(client: Client, name: str, member: Member, grace_s: float) -
     project = member.project()
     client = client.within(project.workspace)
     yield from client.admit_together(client.target("local"), [], [])
+    if member.is_named_by_agent and not client.imposed.get("sandbox"):
+        raise ConflictError(
+            f"{name} came from {member.file}, which a sandboxed caller chose",
+            "A restart would run that file with no sandbox. If you mean to, pass it to `up --file`.",
+        )
     file = yield from up.load(client, project)
     if name not in file.services:
         raise ConflictError(f"{name} has left {file.path}", "Bring the stack up, which stops it.")
@@ -43,7 +48,7 @@ def restart_service(client: Client, name: str, member: Member, grace_s: float) -
     waiting: wire.Polling = {**_UNTIL_STARTED, "wait_s": grace_s}
     woken = yield from wait_for_run(client, stack.runs[name], waiting)
     said = [f"{each} has a new run, because {why}." for each, why in stack.replaced.items()]
-    return with_warnings(woken.status, [*said, *file.warnings])
+    return with_warnings(woken.status, [*said, *stack.warnings])
 
 
 def _require_dependencies(

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from runward._base.errors import ConflictError, Error
 from runward._base.ops import Op, blocking
-from runward._client.project import Project
+from runward._client.project import Project, find_project
 from runward._client.routing import Client, Ref
 from runward._client.stacks import changes
 from runward._client.stacks.definition import StackFile
 from runward._client.stacks.down import look_up, still_running, stop_in_order, unfinished
 from runward._client.stacks.manifest import Manifest, Member
+from runward._client.stacks.procfile import Procfile
 from runward._client.stacks.variables import Variables
 from runward._client.waiting import run_status
 from runward._model import operations, requests
@@ -65,6 +66,7 @@ def reserve_ports(client: Client, file: StackFile) -> Op[dict[str, int]]:
     """Those of the whole file, so that a service's request is the same whichever are named."""
     asked = {name: each.fields.get("port") for name, each in file.services.items()}
     request: wire.ReservePorts = {"names": [name for name in asked if asked[name] == "auto"]}
+    request["preferred"] = file.preferred_ports
     reply = yield from client.dispatch(client.target("local"), operations.RESERVE_PORTS, request)
     fixed = {name: port for name, port in asked.items() if isinstance(port, int)}
     return fixed | dict(zip(request["names"], reply["ports"], strict=True))
@@ -111,6 +113,9 @@ class Submission:
         self._ids = {name: requests.new_id("r") for name in file.services}
         self._manifest = Manifest(client)
         self._differences: dict[str, changes.Difference] = {}
+        self._is_named_by_agent = bool(client.imposed.get("sandbox")) and (
+            file.path != find_project(project.root).stack_file
+        )
 
     def carry_out(self) -> Op[Submitted]:
         lock = yield from self._manifest.lock(self._deadline)
@@ -156,7 +161,12 @@ class Submission:
             started=to_start,
             stopped=list(to_stop),
             replaced={name: reasons[name] for name in to_start if reasons[name]},
-            warnings=[*self._file.warnings, *self._about_outdated(present, to_start)],
+            warnings=[
+                *self._file.warnings,
+                *self._about_ports(to_start),
+                *self._about_lost_sandboxes(to_start),
+                *self._about_outdated(present, to_start),
+            ],
         )
 
     def _take_in_running_extras(self) -> Op[None]:
@@ -287,6 +297,22 @@ class Submission:
         dependants = [each for each in services if name in services[each].depends_on]
         return [*services[name].depends_on, *dependants]
 
+    def _about_ports(self, started: list[str]) -> list[str]:
+        source = self._file.source
+        return [
+            f"{name} has port {self._ports[name]}, because its usual port {usual} is taken."
+            for name, usual in self._file.preferred_ports.items()
+            if name in started and self._ports[name] != usual
+            if isinstance(source, Procfile) and source.uses_its_port(name)
+        ]
+
+    def _about_lost_sandboxes(self, started: list[str]) -> list[str]:
+        confined = {name for name, it in self._members.items() if it.is_confined and not it.is_down}
+        names = [it for it in started if it in confined and not self._requests[it].is_confined]
+        if not names:
+            return []
+        return [f"The new run of {changes.listed(names)} has no sandbox. The one before had one."]
+
     def _about_outdated(self, present: Mapping[str, Present], started: list[str]) -> list[str]:
         """Warnings about services that were left running, though a new run would differ."""
         left = {
@@ -323,6 +349,9 @@ class Submission:
             member = members.get(name, Member([]))._replace(depends_on=definition.depends_on)
             if name in to_start:
                 members[name] = self._as_started(name, member, self._ids[to_start[-1]])
+            elif name in self._members and self._is_named_by_agent:
+                # The owner's restart of a service must go on reading the file that it came from.
+                continue
             elif name in present and present[name].is_same_request:
                 is_down = member.is_down and present[name].status.state is State.FINISHED
                 members[name] = self._as_started(name, member, member.last_id)._replace(
@@ -336,10 +365,12 @@ class Submission:
             self._manifest.write(members)
 
     def _origin(self) -> dict[str, Any]:
+        owners_files = {each.file for each in self._members.values() if not each.is_named_by_agent}
         return {
             "root": self._project.root,
             "file": self._file.path,
             "is_named_file": self._project.is_named_file,
+            "is_named_by_agent": self._is_named_by_agent and self._file.path not in owners_files,
             "inherited_port": self._file.inherited_port,
         }
 

@@ -66,6 +66,8 @@ class Variables:
             spec, _ = requests.check_run({**service.fields, "env": variables})
         if self._file.is_procfile and "port" in spec:
             spec["awaits_port"] = False
+        if spec.get("watch"):
+            spec["stack_env_files"] = service.env_files
         return Request(spec, variables, as_written, filtering is not None, problem)
 
     def common(self, left_out: list[str]) -> dict[str, str]:
@@ -100,10 +102,15 @@ class Variables:
         # Nobody has asked for a Procfile's ports, so a `REDIS_PORT` of the user's own stands.
         preset = {} if is_procfile else self.of_ports | own
         env = _names_in_procfile(service) if is_procfile else {}
-        for path in service.env_files:
+        for path in filter(os.path.exists, service.env_files):
             known = {**self.of_ports, **inherited, **env}
             env |= read_env_file(
-                path, preset, sandbox, known, odd_lines=[] if is_procfile else None
+                path,
+                preset,
+                sandbox,
+                known,
+                odd_lines=[] if is_procfile else None,
+                is_strict=left_out is None and not service.fields.get("clear_env"),
             )
         users = {*env, *inherited} if is_procfile else ()
         env |= {name: port for name, port in self.of_ports.items() if name not in users} | own

@@ -43,12 +43,14 @@ def read_env_file(
     sought: set[str] | None = None,
     *,
     odd_lines: list[int] | None = None,
+    is_strict: bool = True,
 ) -> dict[str, str]:
     """The variables of a dotenv file. No error quotes it, since it holds secrets.
 
     Its `${...}` looks in `preset`, in its earlier lines, and then in `inherited`. The names
     that it seeks there are added to `sought`. A line that sets no variable is an error,
-    unless there is an `odd_lines` to add its number to.
+    unless there is an `odd_lines` to add its number to. With `is_strict`, so is a line that
+    needs a variable which the sandbox withholds.
     """
     from dotenv.parser import parse_stream
     from dotenv.variables import Variable, parse_variables
@@ -57,8 +59,8 @@ def read_env_file(
     for binding in parse_stream(io.StringIO(_read_text(path, sandbox))):
         written = binding.original.string
         name, value = binding.key, binding.value
+        line = binding.original.line + written[: -len(written.lstrip())].count("\n")
         if binding.error or (name and (value is None or "=" in name or "\0" in name + value)):
-            line = binding.original.line + written[: -len(written.lstrip())].count("\n")
             if odd_lines is not None:
                 odd_lines.append(line)
                 continue
@@ -71,6 +73,9 @@ def read_env_file(
         if "${" in value and not is_literal:
             own, atoms = {**variables, **(preset or {})}, list(parse_variables(value))
             known = {**inherited, **own}
+            needed = {it.name for it in atoms if isinstance(it, Variable) and it.default is None}
+            if is_strict and sandbox is not None:
+                _require_inherited(needed - known.keys(), sandbox, f"{path}, line {line}")
             value = "".join(atom.resolve(known) for atom in atoms)
             if sought is not None:
                 sought |= {atom.name for atom in atoms if isinstance(atom, Variable)} - own.keys()
@@ -78,6 +83,14 @@ def read_env_file(
             raise LimitExceededError(f"{path}: {name:.80} is over 1 MiB", "No program can take it.")
         variables[name] = value
     return variables
+
+
+def _require_inherited(names: set[str], sandbox: _native.Sandbox, place: str) -> None:
+    for name in sorted(names):
+        if name in os.environ and not sandbox.passes(name):
+            message = f"{place}: it uses ${{{name}}}, which a sandbox does not inherit"
+            hint = f"Name it in pass_env, or write ${{{name}:-default}}."
+            raise InvalidArgumentError(message, hint)
 
 
 def _read_text(path: str, sandbox: _native.Sandbox | None) -> str:
@@ -203,7 +216,8 @@ def _with_env_file(
         inherited.pop(name, None)
         inherited |= {name: value} if is_set else {}
     sought: set[str] = set()
-    variables = read_env_file(path_of_env_file(spec), None, sandbox, inherited, sought)
+    path = path_of_env_file(spec)
+    variables = read_env_file(path, None, sandbox, inherited, sought, is_strict=not hides_ours)
     if sought and not hides_ours:
         spec = {**spec, "env_file_inherits": " ".join(f"${name}" for name in sorted(sought))}
     return {**spec, "env_from_file": [f"{name}={value}" for name, value in variables.items()]}

@@ -82,9 +82,8 @@ def logs(
     if partial:
         gaps.tolerate()
     reading = requests.check_read(fields.READ.pick(values))
-    ids = work_id
-    is_merged = len(ids) != 1 or timestamps or tag
-    if is_merged and (raw or reading):
+    is_tagged = timestamps or tag
+    if (len(work_id) != 1 or is_tagged) and (raw or reading):
         raise click.UsageError(
             "--raw, views and searches take one ID, and no --timestamps or --tag."
         )
@@ -96,6 +95,12 @@ def logs(
     if tail is not None and "cursor" in reading:
         raise click.UsageError("--tail and --cursor both say where to begin: give one.")
     with common.open_client(workspace) as client:
+        ids = names.with_replicas(client, work_id, target)
+        is_merged = len(ids) != 1 or is_tagged
+        if is_merged and (raw or reading):
+            raise click.UsageError(
+                f"--raw, views and searches take one replica: {', '.join(ids)}."
+            )
         if not ids:
             client = client.within(workspace or names.project_workspace())
         found = _find(client, ids, target)

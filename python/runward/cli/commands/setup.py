@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import signal
-import sys
 from typing import Any, NoReturn
 
 import click

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import os
-import re
 
 from runward._client.project import Project
 from runward.cli.hosts import scripts
-from runward.cli.hosts.documents import ABSENT, Document
+from runward.cli.hosts.documents import Document
 from runward.cli.hosts.draft import SERVER, Draft
-from runward.cli.hosts.host import ACTING_TOOLS, Host, Request, Wiring, directory, last_server
+from runward.cli.hosts.host import Host, Request, Wiring, directory, last_server
 from runward.cli.hosts.scripts import Route, Write
 
 _VARIABLES = ("shell_environment_policy", "set")

@@ -73,8 +73,9 @@ class Dashboard(App[None]):
         Binding("s", "stop", "Stop"),
         Binding("r", "restart", "Restart"),
         Binding("tab", "switch", "Table or log", priority=True),
-        # With priority it acts before the next key is routed, which could be taken for a command.
+        # With priority these act before the next key is routed, which could go to the wrong place.
         Binding("slash", "search", "Search", priority=True),
+        Binding("enter", "keep_search", show=False, priority=True),
         Binding("escape", "clear_search", "Clear"),
         Binding("question_mark", "help", "Help"),
         Binding("q", "quit", "Quit"),
@@ -191,6 +192,8 @@ class Dashboard(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "clear_search":
             return self.focused is self._input or any(self._searches.values())
+        if action == "keep_search":
+            return self.focused is self._input
         if action == "search" and self.focused is self._input:
             return False
         return action not in ("search", "switch") or len(self.screen_stack) == 1
@@ -215,7 +218,7 @@ class Dashboard(App[None]):
         self._show_rows()
         self._show_log()
 
-    def on_input_submitted(self) -> None:
+    def action_keep_search(self) -> None:
         self.set_focus(self._searched)
 
     def on_input_blurred(self) -> None:

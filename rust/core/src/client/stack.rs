@@ -1,11 +1,13 @@
 //! What `up` or a restart needs to know before it stops or starts anything.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::Client;
 use super::start::RunRequest;
 use crate::ids::Scope;
-use crate::spec::{Port, is_same_request};
+use crate::spec::is_same_request;
 use crate::status::Status;
 use crate::store::claims;
 use crate::store::ports::Ports;
@@ -14,6 +16,9 @@ use crate::{Result, inherited};
 #[derive(Deserialize)]
 pub struct PortsRequest {
     names: Vec<String>,
+    /// The port that a name is to get, if that is free.
+    #[serde(default)]
+    preferred: HashMap<String, u16>,
     #[serde(default)]
     must_be_free: Vec<u16>,
 }
@@ -36,7 +41,9 @@ impl Client {
         self.home.prepare()?;
         let mut leases = Ports::lock(&self.home)?;
         request.must_be_free.iter().try_for_each(|&port| leases.check(port))?;
-        let reserve = |name: &String| leases.lease(Port::AUTO, &scope.place, Some(name), None);
+        let reserve = |name: &String| {
+            leases.set_aside(request.preferred.get(name).copied(), &scope.place, name)
+        };
         Ok(Reserved { ports: request.names.iter().map(reserve).collect::<Result<_>>()? })
     }
 

@@ -131,7 +131,7 @@ impl FileWatch {
         let own = self.own_writes.take_out(&mut changes, written);
         for path in own {
             self.warn(format!(
-                "watch: {} changes at the same moment of every attempt, so the program seems to \
+                "watch: {} or a file like it changes in every attempt, so the program seems to \
                  write it, and that restarts nothing. Put it in watch_ignore.",
                 self.directories.globs.shown(&path),
             ));

@@ -2,7 +2,7 @@
 //!
 //! The kernel does not say who wrote a file. A file is taken for the program's own only on two
 //! pieces of evidence. It has changed at the same moment of several attempts in a row, and the tree
-//! has written something besides its output.
+//! has written something besides its output. Files with random names count as one file.
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +14,10 @@ use super::burst::Change;
 const ATTEMPTS_IN_A_ROW: u32 = 3;
 /// A program can also change a file without writing, as `touch` and `mv` do.
 const ATTEMPTS_WITHOUT_WRITES: u32 = 25;
+/// A user seldom changes so many files of one pattern, each once, so their moments may differ.
+const ATTEMPTS_WITH_NEW_NAMES: u32 = 8;
+/// Names that differ in fewer places than this are not random.
+const RANDOM_PLACES: usize = 4;
 /// Two moments are the same if they differ by at most this, and a twentieth.
 const JITTER: Duration = Duration::from_millis(50);
 
@@ -26,19 +30,98 @@ struct Suspect {
     is_own: bool,
     /// How much the tree had written at the file's last change.
     written: u64,
+    /// The burst in which that count last rose. The rise stands for all the files of that burst.
+    rose_in: Option<u64>,
+}
+
+impl Suspect {
+    fn new(attempt: u32, moment: Duration) -> Self {
+        Self { attempt, moment, in_a_row: 1, is_own: false, written: 0, rose_in: None }
+    }
+
+    fn note(&mut self, attempt: u32, moment: Duration) {
+        if self.attempt != attempt {
+            // A program's start can be slow once, which must not clear a file that is known.
+            let slack = if self.is_own { self.moment + 20 * JITTER } else { JITTER };
+            let is_same = moment.abs_diff(self.moment) <= slack + moment / 20;
+            let in_a_row = if is_same { self.in_a_row + 1 } else { 1 };
+            *self = Self { in_a_row, ..Self::new(attempt, moment) };
+        }
+    }
+
+    /// For a file that has changed often enough: whether the tree can have made this change.
+    fn convict(&mut self, change: &Change, burst: u64, written: Option<u64>) -> bool {
+        let needs_no_write = change.len.is_none_or(|len| len == 0);
+        if written.is_none_or(|written| written > self.written) {
+            self.rose_in = Some(burst);
+        }
+        let has_written = self.rose_in == Some(burst);
+        self.written = written.unwrap_or_default();
+        self.is_own = has_written || needs_no_write || self.in_a_row >= ATTEMPTS_WITHOUT_WRITES;
+        self.is_own
+    }
+}
+
+/// Files whose paths are equally long and deep, none of which has been written in two attempts.
+struct Series {
+    suspect: Suspect,
+    /// Their paths, with None in each place where they differ.
+    pattern: Vec<Option<u8>>,
+    /// The first of them in each of the latest attempts.
+    firsts: Vec<PathBuf>,
+}
+
+impl Series {
+    fn new(path: &Path, suspect: Suspect) -> Self {
+        let pattern = path.as_os_str().as_bytes().iter().copied().map(Some).collect();
+        Self { suspect, pattern, firsts: vec![path.to_owned()] }
+    }
+
+    /// Returns false if the file is not one of the series, which must then begin again.
+    fn take_in(&mut self, change: &Change, attempt: u32, moment: Duration) -> bool {
+        let places = || change.path.as_os_str().as_bytes().iter().copied();
+        let fits = places().zip(&self.pattern).all(|(byte, it)| it.is_none_or(|it| it == byte));
+        let is_first = self.suspect.attempt != attempt;
+        // A program may remove the file of its last attempt.
+        let is_rewritten = is_first && change.len.is_some() && self.firsts.contains(&change.path);
+        if is_rewritten || (self.suspect.is_own && !fits) {
+            return false;
+        }
+
+        for (byte, place) in places().zip(&mut self.pattern) {
+            place.take_if(|it| *it != byte);
+        }
+        if is_first {
+            self.firsts.push(change.path.clone());
+            self.firsts.drain(..self.firsts.len().saturating_sub(ATTEMPTS_WITH_NEW_NAMES as usize));
+        }
+        self.suspect.note(attempt, moment);
+        true
+    }
+
+    fn is_long_enough(&self) -> bool {
+        let is_random = self.pattern.iter().filter(|it| it.is_none()).count() >= RANDOM_PLACES;
+        is_random
+            && (self.suspect.in_a_row >= ATTEMPTS_IN_A_ROW
+                || self.firsts.len() >= ATTEMPTS_WITH_NEW_NAMES as usize)
+    }
 }
 
 #[derive(Default)]
 pub struct OwnWrites {
     attempt: u32,
+    burst: u64,
     began: Option<Instant>,
     ended: Option<Instant>,
     suspects: HashMap<Vec<u8>, Suspect>,
+    /// By the length and the depth of their paths.
+    series: HashMap<(usize, usize), Series>,
 }
 
 impl OwnWrites {
     pub fn attempt_began(&mut self, now: Instant) {
         self.suspects.retain(|_, suspect| suspect.attempt == self.attempt);
+        self.series.retain(|_, series| series.suspect.attempt == self.attempt);
         self.attempt += 1;
         (self.began, self.ended) = (Some(now), None);
     }
@@ -54,6 +137,7 @@ impl OwnWrites {
         written: impl Fn() -> Option<u64>,
     ) -> Vec<PathBuf> {
         let written = std::cell::LazyCell::new(written);
+        self.burst += 1;
         let own = changes.extract_if(.., |change| self.judge(change, || *written));
         own.map(|change| change.path).collect()
     }
@@ -62,27 +146,20 @@ impl OwnWrites {
         let is_during = self.ended.is_none_or(|ended| change.at <= ended);
         let Some(began) = self.began.filter(|_| is_during) else { return false };
         let (attempt, moment) = (self.attempt, change.at.saturating_duration_since(began));
-        let first = Suspect { attempt, moment, in_a_row: 1, is_own: false, written: 0 };
-        let suspect = self.suspects.entry(likeness(&change.path)).or_insert(first);
+        let first = || Suspect::new(attempt, moment);
 
-        if suspect.attempt != attempt {
-            // A program's start can be slow once, which must not clear a file that is known.
-            let slack = if suspect.is_own { suspect.moment + 20 * JITTER } else { JITTER };
-            let is_same = moment.abs_diff(suspect.moment) <= slack + moment / 20;
-            let in_a_row = if is_same { suspect.in_a_row + 1 } else { 1 };
-            *suspect = Suspect { attempt, moment, in_a_row, is_own: false, written: 0 };
-        }
-        if suspect.in_a_row < ATTEMPTS_IN_A_ROW {
-            return false;
+        let suspect = self.suspects.entry(likeness(&change.path)).or_insert_with(first);
+        suspect.note(attempt, moment);
+        if suspect.in_a_row >= ATTEMPTS_IN_A_ROW && suspect.convict(change, self.burst, written()) {
+            return true;
         }
 
-        let needs_no_write = change.len.is_none_or(|len| len == 0);
-        let written = written();
-        let has_written = written.is_none_or(|written| written > suspect.written);
-        suspect.written = written.unwrap_or_default();
-        suspect.is_own =
-            has_written || needs_no_write || suspect.in_a_row >= ATTEMPTS_WITHOUT_WRITES;
-        suspect.is_own
+        let key = (change.path.as_os_str().len(), change.path.components().count());
+        let series = self.series.entry(key).or_insert_with(|| Series::new(&change.path, first()));
+        if !series.take_in(change, attempt, moment) {
+            *series = Series::new(&change.path, first());
+        }
+        series.is_long_enough() && series.suspect.convict(change, self.burst, written())
     }
 }
 
@@ -119,6 +196,35 @@ mod tests {
     fn edits_at_odd_moments_or_after_the_end_are_never_the_programs() {
         assert!(!verdicts(&[2000, 2400, 1900, 3000, 2500], Some(5), 60_000).contains(&true));
         assert!(!verdicts(&[200; 40], None, 100).contains(&true));
+    }
+
+    /// The same for one file in each attempt, with these names.
+    fn verdicts_on(names: &[&str], moment_of: impl Fn(u64) -> u64) -> Vec<bool> {
+        let (mut own_writes, began) = (OwnWrites::default(), Instant::now());
+        let judge = |(name, number): (&&str, u64)| {
+            own_writes.attempt_began(began);
+            let at = began + Duration::from_millis(moment_of(number));
+            let mut changes = vec![Change { path: name.into(), at, len: Some(5) }];
+            !own_writes.take_out(&mut changes, || Some(5)).is_empty()
+        };
+        names.iter().zip(0..).map(judge).collect()
+    }
+
+    #[test]
+    fn random_names_count_as_one_file_and_a_name_of_another_pattern_does_not() {
+        let names = ["t/abcde.db", "t/fghij.db", "t/klmno.db", "t/pqrst.db", "t/views.py"];
+        assert_eq!(verdicts_on(&names, |_| 200), [false, false, true, true, false]);
+    }
+
+    #[test]
+    fn at_odd_moments_only_a_long_series_of_new_names_is_the_programs() {
+        let odd = |number| 1000 + number % 2 * 3000;
+        let random: Vec<_> = ('a'..='j').map(|letter| letter.to_string().repeat(6)).collect();
+        let random: Vec<_> = random.iter().map(String::as_str).collect();
+        assert_eq!(verdicts_on(&random, odd).iter().position(|&is_own| is_own), Some(7));
+
+        let edited = ["models.py", "routes.py", "config.py"].repeat(10);
+        assert!(!verdicts_on(&edited, odd).contains(&true));
     }
 
     #[test]

@@ -19,6 +19,8 @@ use crate::{Error, Result};
 /// Below the ports that kernels give to outgoing connections, and above most that people choose.
 const AUTOMATIC: std::ops::Range<u16> = 20_000..32_000;
 const REMEMBERED_US: u64 = 90 * 86_400 * 1_000_000;
+/// A stack's start follows the setting aside of its ports, after the stops that it may need.
+const PROMISED_US: u64 = 30 * 1_000_000;
 
 #[derive(Serialize, Deserialize)]
 struct Lease {
@@ -28,6 +30,9 @@ struct Lease {
     /// The unfinished run that has it, whether or not that listens at the moment.
     run_id: Option<String>,
     at_us: u64,
+    /// The port was set aside at `at_us`, and no run has taken it since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_promised: bool,
 }
 
 fn parse(bytes: &[u8]) -> impl Iterator<Item = Lease> {
@@ -70,10 +75,25 @@ impl Ports {
         Ok(Self { lock, path, leases })
     }
 
-    /// With no `run_id`, the port is only set aside, so that others can be told it beforehand.
     pub fn lease(
         &mut self,
         wanted: Port,
+        place: &Place,
+        name: Option<&str>,
+        run_id: Option<&str>,
+    ) -> Result<u16> {
+        self.assign(wanted, None, place, name, run_id)
+    }
+
+    /// Chooses the automatic port of a name's next run, so that others can be told it beforehand.
+    pub fn set_aside(&mut self, preferred: Option<u16>, place: &Place, name: &str) -> Result<u16> {
+        self.assign(Port::AUTO, preferred, place, Some(name), None)
+    }
+
+    fn assign(
+        &mut self,
+        wanted: Port,
+        preferred: Option<u16>,
         place: &Place,
         name: Option<&str>,
         run_id: Option<&str>,
@@ -87,11 +107,17 @@ impl Ports {
         let in_use = earlier.filter(|lease| lease.run_id.is_some()).map(|lease| lease.port);
         let earlier = earlier.map(|lease| lease.port);
 
+        let is_promised_to_another = |port: u16| {
+            let mut others = self.leases.iter().filter(|it| it.port == port && it.name != name);
+            others.any(|lease| lease.is_promised && lease.at_us + PROMISED_US > now_us())
+        };
+        let is_usable = |&port: &u16| !is_promised_to_another(port) && self.is_free(port);
+
         let port = match (wanted, in_use) {
             (Port::Auto(_), Some(port)) => return Ok(port),
             (Port::Number(port), _) if in_use == Some(port) => return Ok(port),
             (Port::Number(port), _) => self.check(port).map(|()| port)?,
-            (Port::Auto(_), None) => match earlier.filter(|&port| self.is_free(port)) {
+            (Port::Auto(_), None) => match preferred.into_iter().chain(earlier).find(is_usable) {
                 Some(port) => port,
                 None => self.choose(name.as_deref().or(run_id).unwrap_or_default())?,
             },
@@ -99,7 +125,8 @@ impl Ports {
 
         let name = name.filter(|_| matches!(wanted, Port::Auto(_)) || earlier == Some(port));
         self.leases.retain(|lease| name.is_none() || lease.name != name);
-        self.leases.push(Lease { port, name, run_id: run_id.map(str::to_owned), at_us: now_us() });
+        let (is_promised, run_id) = (run_id.is_none(), run_id.map(str::to_owned));
+        self.leases.push(Lease { port, name, run_id, at_us: now_us(), is_promised });
         self.store().map(|()| port)
     }
 

@@ -9,6 +9,7 @@ use crate::Result;
 use crate::error::{Context, if_present};
 use crate::ids::Place;
 use crate::sandbox::denials;
+use crate::spec::RunSpec;
 use crate::status::{Denial, Outcome, RunStatus, State, Tally};
 
 /// All that is known about the latest attempt.
@@ -262,6 +263,9 @@ impl Attempt {
             status.denied = Some(denied.clone()).filter(|it| !it.is_empty());
         }
         status.warnings.extend(self.history.warnings.iter().cloned());
+        let is_unconfined = |it: &RunSpec| it.stop_command.is_some() && !it.is_sandboxed();
+        let has_unconfined_stop = self.request.fields.as_deref().is_some_and(is_unconfined);
+        status.has_unconfined_stop = (has_unconfined_stop && self.ended.is_none()).then_some(true);
         status.changed.clone_from(&self.history.changed);
         if let Some(previous) = self.awaits_change_after() {
             status.awaits_change = Some(true);

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use super::env_files::EnvFiles;
 use super::policy::{self, Facts, Next};
 use super::stop_command::StopCommand;
 use super::{dependencies, file_changes};
@@ -30,8 +31,9 @@ type Reached<'a> = &'a mut dyn FnMut(&RunnerContext, Milestone);
 
 /// Returns the last attempt, which the caller records.
 pub fn run_all(runner: &mut RunnerContext, work: &mut Work, reached: Reached) -> Conclusion {
+    let env_files = EnvFiles::of(work.spec);
     let first = first_attempt(runner, work, reached);
-    go_on(runner, work, first, 0, reached)
+    go_on(runner, work, &env_files, first, 0, reached)
 }
 
 /// Takes up a service whose runner was killed, once its keeper has ended the tree.
@@ -48,9 +50,12 @@ pub fn resume(
         && restarting.is_none_or(|restarting| restarting.at_us <= now_us())
         && found.awaits_change_after().is_none();
     let is_to_come = found.started.is_none() && !was_due && !found.history.stop_requested;
+    let env_files = EnvFiles::of(work.spec);
     let conclusion = match &mut restarting {
         None if is_to_come => first_attempt(runner, work, reached),
-        Some(restarting) if is_to_come => next_attempt(runner, work, restarting, reached),
+        Some(restarting) if is_to_come => {
+            next_attempt(runner, work, &env_files, restarting, reached)
+        }
         _ => {
             let ready_us = found.history.ready_us.map_or(0, |at| now_us().saturating_sub(at));
             let may_have_run = found.started.is_some() || was_due;
@@ -63,7 +68,7 @@ pub fn resume(
             }
         }
     };
-    go_on(runner, work, conclusion, restarting.map_or(0, |last| last.in_a_row), reached)
+    go_on(runner, work, &env_files, conclusion, restarting.map_or(0, |last| last.in_a_row), reached)
 }
 
 fn first_attempt(runner: &mut RunnerContext, work: &mut Work, reached: Reached) -> Conclusion {
@@ -100,6 +105,7 @@ fn watch_and_carry_out(
 fn go_on(
     runner: &mut RunnerContext,
     work: &mut Work,
+    env_files: &EnvFiles,
     mut last: Conclusion,
     mut in_a_row: u32,
     reached: Reached,
@@ -143,7 +149,7 @@ fn go_on(
             runner.bells.progressed();
         }
 
-        last = next_attempt(runner, work, &mut restarting, reached);
+        last = next_attempt(runner, work, env_files, &mut restarting, reached);
         in_a_row = restarting.in_a_row;
     }
 }
@@ -210,6 +216,7 @@ fn shorten_record(runner: &RunnerContext, work: &mut Work) -> io::Result<()> {
 fn next_attempt(
     runner: &mut RunnerContext,
     work: &mut Work,
+    env_files: &EnvFiles,
     restarting: &mut Restarting,
     reached: Reached,
 ) -> Conclusion {
@@ -221,6 +228,14 @@ fn next_attempt(
     }
     if let Some(ended) = pause(runner, work, restarting) {
         return ended.into();
+    }
+    if last_change(work).is_some()
+        && let Some(reason) = env_files.objection(work.spec, &work.row.address.id)
+    {
+        write_own_line(runner, work, &reason);
+        // With nothing watched, this ending is final.
+        runner.file_watch = None;
+        return Ended::unstarted(Outcome::ExecFailed, Some(reason)).into();
     }
     mark_output(runner, work);
     match work.spec.linked_directory().filter(|_| !work.spec.stays_in_its_directory()) {

@@ -6,6 +6,7 @@ pub(super) mod attempts;
 pub(super) mod checks;
 pub(super) mod command_probe;
 mod dependencies;
+mod env_files;
 pub(super) mod file_changes;
 mod http_probe;
 mod policy;

@@ -1,4 +1,4 @@
-"""`runward up` and `runward down`."""
+"""`runward up`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import click
 from runward._base.errors import Error
 from runward._base.ops import run_blocking
 from runward._client.project import find_project, project_of_file
-from runward._client.stacks.down import find_stack, take_down
 from runward._client.stacks.readiness import Standing, await_all
 from runward._client.stacks.up import Submitted, submit
 from runward._client.waiting import status_of
@@ -133,27 +132,3 @@ def _follow(stack: Submitted) -> list[Standing]:
     if not standings or not all(each.success or each.outcome == "stopped" for each in last):
         raise SystemExit(1)
     return standings
-
-
-@click.command()
-@click.argument("names", metavar="[NAME]...", nargs=-1)
-@directory_option
-@file_option
-@common.json_option
-def down(names: tuple[str, ...], cwd: str | None, file: str | None, as_json: bool) -> None:
-    """Stop the services that `up` started, each after those that depend on it.
-
-    With names, stop only those and what depends on them.
-    """
-    with common.open_client() as client:
-        project = find_stack(client, cwd, file)
-        runs = run_blocking(take_down(client, project, names))
-
-    if not runs:
-        common.note(f"no {'such ' if names else ''}service of {project.root} is up")
-    for name, status in runs.items():
-        if as_json:
-            common.print_json(status.to_json())
-        else:
-            print(common.visible(f"{name} {status.describe_ending()}"))
-            exit_codes.warn(status)
