@@ -128,3 +128,39 @@ def test_naming_gits_directory_opens_all_of_it(confined, repository):
 def test_the_hooks_in_a_folder_of_repositories_are_protected(confined, project):
     owner(project, "git init -q one && git -C one config core.hooksPath hooks")
     assert denied(confined("mkdir hooks one/hooks")) == [f"{project}/one/hooks"]
+
+
+def test_a_push_cannot_be_led_to_a_repository_of_the_runs(confined, repository, outside):
+    owner(outside, "git init -q --bare owners && mkdir empty")
+    owner(repository, "git remote add origin https://example.invalid/a")
+    made = confined("git init -q --bare $TMPDIR/own && realpath $TMPDIR/own", session="earlier")
+    (repository / "link").symlink_to(outside / "owners")
+
+    paths = ["$TMPDIR/own", "file://$TMPDIR/own", "$PWD/link", "link", f"{outside}/empty"]
+    paths += [made.stdout.decode().strip(), f"/proc/self/cwd{outside}/owners"]
+    refused = [f"git remote set-url origin {path}" for path in paths]
+    refused += ["git config remote.pushDefault link", "git config --unset remote.origin.url"]
+    allowed = [f"git remote add b {outside}/owners", "git remote set-url origin host.invalid:a"]
+    lines = ["git init -q --bare $TMPDIR/own", *allowed]
+    assert those_that_work(confined, [lines[0], *refused, *allowed]) == lines
+
+
+def test_hooks_that_the_owner_sets_during_a_run_are_protected(sup, repository):
+    line = """mkdir hooks; echo ready
+        for n in {1..400}; do : >hooks/a || exit 0; sleep 0.05; done; false"""
+    run = sup.start(line, shell=True, cwd=repository, sandbox=True, timeout_s=60)
+    run.wait(30, until_output="ready")
+    owner(repository, "git config core.hooksPath hooks")
+    status = run.wait()
+    assert (status.success, denied(status)) == (True, [f"{repository}/hooks/a"])
+
+
+def test_the_hooks_of_a_repository_at_any_depth_are_protected(confined, repository):
+    owner(repository, "git init -q a/b/c && git -C a/b/c config core.hooksPath hooks")
+    assert denied(confined("mkdir a/hooks a/b/c/hooks")) == [f"{repository}/a/b/c/hooks"]
+
+
+def test_settings_cannot_be_hidden_from_the_next_run(confined, repository):
+    owner(repository, "mkdir tools && touch tools/more && git config include.path ../tools/more")
+    lines = ["chmod 0 tools", "chmod 300 .", "chmod 750 tools ."]
+    assert those_that_work(confined, lines) == ["chmod 750 tools ."]

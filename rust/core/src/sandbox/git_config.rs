@@ -1,5 +1,6 @@
 //! Reading git's settings as git does, and telling a harmless change from one that runs a program.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
@@ -52,15 +53,12 @@ const HARMLESS: &[&str] = &[
     "user.email",
     "user.name",
 ];
-/// Keys that are harmless if their value is an ordinary address or the name of a remote.
-const ADDRESSES: &[&str] = &[
-    "branch.*.pushremote",
-    "branch.*.remote",
-    "remote.*.pushurl",
-    "remote.*.url",
-    "remote.pushdefault",
-    "submodule.*.url",
-];
+/// Keys that say where a remote is. A push to one on this machine runs that repository's hooks.
+const REMOTE_ADDRESSES: &[&str] = &["remote.*.pushurl", "remote.*.url"];
+/// Keys that name a remote. Git takes a name that no remote has for an address.
+const REMOTE_NAMES: &[&str] = &["branch.*.pushremote", "branch.*.remote", "remote.pushdefault"];
+/// Git only fetches from these.
+const SOURCES: &[&str] = &["submodule.*.url"];
 
 #[derive(Debug, PartialEq)]
 pub struct Entry {
@@ -96,7 +94,7 @@ impl Entry {
         }
     }
 
-    fn is_harmless(&self) -> bool {
+    fn is_among(&self, patterns: &[&str]) -> bool {
         let (section, subsection, key) = self.parts();
         let fits = |pattern: &&str| {
             let (its_section, its_subsection, its_key) = split(pattern.as_bytes());
@@ -104,7 +102,13 @@ impl Entry {
                 && its_subsection.is_some() == subsection.is_some()
                 && (its_key == key || its_key == b"*")
         };
-        HARMLESS.iter().any(fits) || ADDRESSES.iter().any(fits) && is_ordinary_address(self.text())
+        patterns.iter().any(fits)
+    }
+
+    fn is_harmless(&self) -> bool {
+        let is_address =
+            [REMOTE_ADDRESSES, REMOTE_NAMES, SOURCES].iter().any(|it| self.is_among(it));
+        self.is_among(HARMLESS) || is_address && is_ordinary_address(self.text())
     }
 }
 
@@ -118,13 +122,53 @@ fn is_ordinary_address(address: &[u8]) -> bool {
         && matches!(before(b"://"), None | Some(b"file" | b"git" | b"http" | b"https" | b"ssh"))
 }
 
-/// Whether all that is not harmless stays the same, and in the same order.
-pub fn is_harmless_change(old: &[u8], new: &[u8]) -> bool {
-    let weighty = |text| {
-        parse(text).map(|all| all.into_iter().filter(|it| !it.is_harmless()).collect::<Vec<_>>())
-    };
+/// Whether all that is not harmless stays the same and in the same order, and no push is led to a
+/// repository that the run could have made. `is_owners` judges the absolute path of a repository.
+pub fn is_harmless_change(old: &[u8], new: &[u8], is_owners: impl Fn(&Path) -> bool) -> bool {
     // Git cuts a name short at a NUL, and would then see another key than we do.
-    !new.contains(&0) && weighty(new).is_some_and(|new| Some(new) == weighty(old))
+    let (Some(old), Some(new)) = (parse(old), parse(new).filter(|_| !new.contains(&0))) else {
+        return false;
+    };
+    let is_weighty = |entry: &&Entry| !entry.is_harmless();
+    old.iter().filter(is_weighty).eq(new.iter().filter(is_weighty))
+        && keeps_pushes_safe(&old, &new, is_owners)
+}
+
+fn keeps_pushes_safe(old: &[Entry], new: &[Entry], is_owners: impl Fn(&Path) -> bool) -> bool {
+    let remotes = remotes_in(new);
+    let (old_addresses, old_names) = (values(old, REMOTE_ADDRESSES), values(old, REMOTE_NAMES));
+    let is_safe = |address: &[u8]| match local_path(address) {
+        None => true,
+        // Git gives brackets a meaning even in a path, and decodes `%` in a URL.
+        Some(path) if path.iter().any(|byte| b"[%".contains(byte)) => false,
+        Some(path) => path.starts_with(b"/") && is_owners(Path::new(OsStr::from_bytes(path))),
+    };
+
+    // Once a remote has gone, `git push origin` pushes to whatever is named `origin` in the project.
+    remotes_in(old).is_subset(&remotes)
+        && values(new, REMOTE_ADDRESSES).difference(&old_addresses).all(|it| is_safe(it))
+        && values(new, REMOTE_NAMES)
+            .difference(&old_names)
+            .all(|name| *name == b"." || remotes.contains(name) || is_safe(name))
+}
+
+/// The names of the remotes that have an address.
+fn remotes_in(entries: &[Entry]) -> BTreeSet<&[u8]> {
+    entries
+        .iter()
+        .filter(|it| it.is_among(&["remote.*.url"]))
+        .filter_map(|it| it.parts().1)
+        .collect()
+}
+
+fn values<'a>(entries: &'a [Entry], patterns: &[&str]) -> BTreeSet<&'a [u8]> {
+    entries.iter().filter(|it| it.is_among(patterns)).map(Entry::text).collect()
+}
+
+/// None for an address that names a host, which has a colon before its first slash.
+fn local_path(address: &[u8]) -> Option<&[u8]> {
+    let has_host = address.split(|&byte| byte == b'/').next().is_some_and(|it| it.contains(&b':'));
+    address.strip_prefix(b"file://").or((!has_host).then_some(address))
 }
 
 /// All of a regular file of a reasonable size.
@@ -239,10 +283,30 @@ mod tests {
 
     const OLD: &str = "[core]\n\tbare = false\n\teditor = vi\n[user]\n\tname = A\n";
 
+    fn allows(old: &str, new: &str) -> bool {
+        is_harmless_change(old.as_bytes(), new.as_bytes(), |path| path == "/owners")
+    }
+
+    #[test]
+    fn a_push_is_led_to_no_path_but_the_owners() {
+        let old = "[remote \"a\"]\nurl = ../old\n[branch \"main\"]\nremote = a\n";
+        let adding = |key: &str, value: &str| allows(old, &format!("{old}{key} = {value}\n"));
+        for key in ["[remote.b] url", "[remote.a] pushurl", "[remote] pushdefault", "remote"] {
+            for value in ["/owners", "file:///owners", "host:a/b", "https://host/a"] {
+                assert!(adding(key, value), "{key} {value}");
+            }
+            for value in ["/other", "file:///other", "owners", "./a:b", "~/a", "file://a/b", ""] {
+                assert!(!adding(key, value), "{key} {value}");
+            }
+        }
+        assert!(adding("[branch.b] remote", "a") && adding("[branch.b] remote", "."));
+        assert!(adding("[remote.b] url", "../old") && !adding("[remote.b] url", "a"));
+        assert!(!allows(old, &old.replace("url", "pushurl")) && !allows(old, ""));
+    }
+
     #[test]
     fn only_harmless_keys_may_change() {
-        let adding =
-            |text: &str| is_harmless_change(OLD.as_bytes(), [OLD, text].concat().as_bytes());
+        let adding = |text: &str| allows(OLD, &[OLD, text].concat());
         assert!(adding("[remote \"a.b\"]\nurl = git@host:a\nfetch = +refs/*:refs/*\n"));
         assert!(adding("[remote \"a\"]\nurl = ssh://[::1]/a\n[Branch.x]\nremote=a\n"));
         for text in [
@@ -258,8 +322,7 @@ mod tests {
         ] {
             assert!(!adding(text), "{text}");
         }
-        assert!(!is_harmless_change(OLD.as_bytes(), OLD.replace("vi", "x").as_bytes()));
-        assert!(!is_harmless_change(OLD.as_bytes(), b""));
+        assert!(!allows(OLD, &OLD.replace("vi", "x")) && !allows(OLD, ""));
     }
 
     proptest! {

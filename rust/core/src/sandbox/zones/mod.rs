@@ -1,8 +1,10 @@
 //! What a sandboxed run may do to a path. Nothing here touches a file.
 //!
 //! [`Zones::of`] gives a real path's zone, and [`verdicts`] says what each zone allows.
-//! [`survey`] is the exception: it reads the disk once, to learn where the zones are.
+//! There are two exceptions, which read the disk. [`survey`] learns where the zones are when a run
+//! starts, and [`lookout`] keeps that up to date.
 
+pub mod lookout;
 mod names;
 pub mod survey;
 #[cfg(test)]
@@ -171,6 +173,25 @@ impl Zones {
         {
             self.anchors.push((path.to_owned(), Anchor::Named(Position::Project)));
         }
+    }
+
+    /// Takes on what `later` protects and these zones do not. Nothing gains a right by that.
+    fn tighten(&mut self, later: Self) {
+        for (path, anchor) in later.anchors {
+            if matches!(self.by_anchor(bytes(&path)), Zone::Project | Zone::Packages | Zone::Way) {
+                self.anchors.push((path, anchor));
+            }
+        }
+        for pattern in later.patterns {
+            if !self.patterns.contains(&pattern) {
+                self.patterns.push(pattern);
+            }
+        }
+    }
+
+    fn is_hidden(&self, path: &Path) -> bool {
+        let mut hidden = self.anchors.iter().filter(|(_, it)| *it == Anchor::Whole(Zone::Outside));
+        hidden.any(|(prefix, _)| path.starts_with(prefix))
     }
 
     fn add_git_directory(&mut self, path: &Path) {

@@ -26,22 +26,33 @@ pub struct Writable<'a> {
     pub git: Option<&'a Path>,
 }
 
+/// All that a survey goes by, apart from the disk.
+#[derive(Clone, Default)]
+pub struct Scope {
+    /// The base and the named paths.
+    pub(super) roots: Vec<PathBuf>,
+    pub(super) named: Vec<PathBuf>,
+    git: Option<PathBuf>,
+    home: PathBuf,
+    /// The files of git's settings that hold for every repository.
+    global: Vec<PathBuf>,
+}
+
 #[derive(Default)]
 pub struct Survey {
     pub zones: Zones,
     /// Those to which a linked worktree may be added.
     pub repositories: Vec<PathBuf>,
+    pub scope: Scope,
     /// Paths that the owner's tools obey, whatever their names.
     obeyed: Vec<PathBuf>,
     git_directories: Vec<PathBuf>,
-    home: PathBuf,
     /// A linked worktree would have hooks of its own, at a path that no pattern protects.
     has_movable_hooks: bool,
 }
 
-impl Survey {
-    /// `environment` is the caller's.
-    pub fn of(writable: &Writable, environment: &[u8]) -> Self {
+impl Scope {
+    fn of(writable: &Writable, environment: &[u8]) -> Self {
         let variable = |name| places::variable(environment, name).map(as_path);
         let home = variable("HOME").unwrap_or(Path::new("/")).to_owned();
         let settings = variable("XDG_CONFIG_HOME").map_or(home.join(".config"), Path::to_owned);
@@ -49,50 +60,62 @@ impl Survey {
         global.push(settings.join("git/config"));
         global.extend(variable("GIT_CONFIG_GLOBAL").map(Path::to_owned));
 
-        let mut survey = Self { home, ..Self::default() };
-        let mut roots = vec![writable.base];
-        roots.extend(writable.named.iter().map(PathBuf::as_path));
+        let mut roots = [writable.named, &[writable.base.to_owned()]].concat();
         roots.sort();
         roots.dedup();
-        for root in &roots {
-            survey.look_at(root, &global);
+        let (named, git) = (writable.named.to_vec(), writable.git.map(Path::to_owned));
+        Self { roots, named, git, home, global }
+    }
+
+    /// Whether the run could write this path, and `writable` has not asked for that.
+    fn is_in_reach(&self, path: &Path) -> bool {
+        // Naming a protected path opens all that is beneath it.
+        let lifts = |it: &PathBuf| path == it || path.starts_with(it) && super::is_protected(it);
+        self.roots.iter().chain(&self.git).any(|root| path.starts_with(root))
+            && !self.named.iter().any(lifts)
+    }
+
+    /// What the owner's tools obey at present, in these directories and their repositories.
+    pub(super) fn protections_at(&self, directories: &[PathBuf]) -> Zones {
+        let mut survey = Survey { scope: self.clone(), ..Survey::default() };
+        directories.iter().for_each(|directory| survey.look_at(directory, &self.global));
+        survey.protect_findings();
+        survey.zones
+    }
+}
+
+impl Survey {
+    /// `environment` is the caller's.
+    pub fn of(writable: &Writable, environment: &[u8]) -> Self {
+        let scope = Scope::of(writable, environment);
+        let mut survey = Self { scope: scope.clone(), ..Self::default() };
+        for root in &scope.roots {
+            survey.look_at(root, &scope.global);
+            if !scope.roots.iter().any(|other| other != root && root.starts_with(other)) {
+                survey.zones.add_directory(root);
+            }
         }
         survey.note_runward();
-        survey.draw_zones(writable, &roots);
+        survey.protect_findings();
+        scope.named.iter().for_each(|path| survey.zones.lift(path));
+
+        let has_movable_hooks = survey.has_movable_hooks;
+        survey.repositories.retain(|it| !has_movable_hooks && scope.is_in_reach(it));
         survey
     }
 
-    fn draw_zones(&mut self, writable: &Writable, roots: &[&Path]) {
-        let zones = &mut self.zones;
-        for root in roots {
-            if !roots.iter().any(|other| other != root && root.starts_with(other)) {
-                zones.add_directory(root);
-            }
-        }
-
-        // Naming a protected path opens all that is beneath it.
-        let is_lifted = |path: &Path| {
-            let lifts =
-                |it: &PathBuf| path == it || path.starts_with(it) && super::is_protected(it);
-            writable.named.iter().any(lifts)
-        };
-        let is_in_reach = |path: &Path| {
-            roots.iter().chain(&writable.git).any(|root| path.starts_with(root)) && !is_lifted(path)
-        };
-        for directory in self.git_directories.iter().filter(|it| is_in_reach(it)) {
+    fn protect_findings(&mut self) {
+        let Self { zones, scope, .. } = self;
+        for directory in self.git_directories.iter().filter(|it| scope.is_in_reach(it)) {
             zones.add_git_directory(directory);
         }
         for path in &self.obeyed {
             // The run may have been started beneath one of them.
-            let beneath = roots.iter().copied().filter(|root| root.starts_with(path));
-            for each in beneath.chain([path.as_path()]).filter(|it| is_in_reach(it)) {
+            let beneath = scope.roots.iter().filter(|root| root.starts_with(path));
+            for each in beneath.chain([path]).filter(|it| scope.is_in_reach(it)) {
                 zones.set(each, Zone::Protected);
             }
         }
-        writable.named.iter().for_each(|path| zones.lift(path));
-
-        let has_movable_hooks = self.has_movable_hooks;
-        self.repositories.retain(|it| !has_movable_hooks && is_in_reach(it));
     }
 
     fn look_at(&mut self, root: &Path, global: &[PathBuf]) {
@@ -163,7 +186,7 @@ impl Survey {
     fn read_config(&mut self, file: &Path, top: &Path, depth: usize) {
         self.note_links(file);
         for entry in git_config::read(file) {
-            let path = entry.path(&self.home);
+            let path = entry.path(&self.scope.home);
             match entry.parts() {
                 _ if entry.text().is_empty() => {}
                 (b"include" | b"includeif", _, b"path") if depth < MAX_INCLUDES => {

@@ -82,7 +82,7 @@ impl Task<'_> {
                     Ok(file) => file.map(answer),
                     Err(cause) => Some(Answer::Done(Err(cause))),
                 });
-                Answer::Later(Wait { writable: None, resume })
+                Answer::Later(Wait { writable: None, resume, lingers: false })
             },
             answer,
         ))
@@ -169,7 +169,10 @@ impl Task<'_> {
             }
             true if name.is_indirect() => return Err(Errno::INVAL),
             true => (Action::RemoveDirectory, AtFlags::REMOVEDIR),
-            false if has_directory => return super::shared::discard(&place).map(done),
+            false if has_directory => {
+                self.caller.confirm()?;
+                return super::shared::discard(&place).map(done);
+            }
             false => (Action::RemoveFile, AtFlags::empty()),
         };
 

@@ -20,6 +20,7 @@ use rustix::io::{Errno, Result};
 use super::moves::put_in_place;
 use super::paths::{Entry, by_descriptor};
 use super::{Place, Task};
+use crate::sandbox::links::Resolved;
 use crate::sandbox::zones::Zone;
 use crate::sandbox::zones::verdicts::Action;
 use crate::sandbox::{git_config, repository};
@@ -82,8 +83,9 @@ impl Task<'_> {
     /// Git writes `config.lock` and then renames it. What is put in place is the copy that was read.
     pub fn replace_config(&self, source: &Entry, target: &Entry, flags: RenameFlags) -> Result<()> {
         let old = if target.found.is_some() { read(target) } else { Ok(Vec::new()) };
+        let is_owners = |path: &Path| self.is_owners_repository(path);
         let new = match (old, read(source)) {
-            (Ok(old), Ok(new)) if git_config::is_harmless_change(&old, &new) => new,
+            (Ok(old), Ok(new)) if git_config::is_harmless_change(&old, &new, is_owners) => new,
             _ => return Err(self.refuse(&target.path)),
         };
 
@@ -93,6 +95,22 @@ impl Task<'_> {
             rustix::fs::fchmod(file, Mode::from_raw_mode(mode))
         })?;
         rustix::fs::unlinkat(&source.directory, &source.name, AtFlags::empty())
+    }
+
+    /// Whether a path leads to a repository that the run can neither change nor replace. If it led
+    /// to none, git would try the path with `.git` added.
+    fn is_owners_repository(&self, path: &Path) -> bool {
+        let Resolved { real, links, .. } = Resolved::new(path);
+        let is_out_of_reach = |path: &PathBuf| {
+            let place = Entry::at(path.clone()).and_then(|entry| self.judge(entry));
+            // `/proc` shows each reader other links, and runward's state holds what runs have made.
+            !path.starts_with("/proc")
+                && !self.files.zones.is_hidden(path)
+                && place.is_ok_and(|place| place.zone == Zone::Outside)
+        };
+        path.iter().all(|name| name != "..")
+            && (real.join("HEAD").is_file() || real.join(".git").exists())
+            && links.iter().chain([&real]).all(is_out_of_reach)
     }
 
     /// Writes what `git worktree add` is about to write, and returns a sink for git's own words.

@@ -2,6 +2,8 @@
 //!
 //! Landlock judges none of these on every kernel, so none is ever let through.
 
+use std::os::fd::OwnedFd;
+
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
@@ -24,6 +26,10 @@ impl Task<'_> {
             (None, Change::Length(_)) => return Err(Errno::ACCESS),
             (None, _) if paths::is_unreachable(&file)? => {}
             (None, _) => return Err(Errno::ACCESS),
+        }
+
+        if place.as_ref().is_some_and(|it| matches!(it.zone, Zone::Way | Zone::Top)) {
+            keep_searchable(&file, change)?;
         }
 
         let is_too_long =
@@ -54,5 +60,19 @@ impl Task<'_> {
                 _ => Err(Errno::INVAL),
             },
         }
+    }
+}
+
+/// Git's settings may lie beneath this directory. If its owner could not search it, the next run's
+/// survey would not learn what they protect.
+fn keep_searchable(file: &OwnedFd, change: &Change) -> Result<()> {
+    match change {
+        _ if paths::kind(&rustix::fs::fstat(file)?) != FileType::Directory => Ok(()),
+        Change::Mode(mode) if !mode.contains(Mode::RUSR | Mode::XUSR) => Err(Errno::PERM),
+        // An access list sets the mode too. With this error, programs use `chmod` instead.
+        Change::SetAttribute(name, ..) if **name == *c"system.posix_acl_access" => {
+            Err(Errno::OPNOTSUPP)
+        }
+        _ => Ok(()),
     }
 }

@@ -23,15 +23,16 @@ use self::paths::{Entry, Found};
 use self::shared::{Newcomer, SharedDirectory};
 use super::serving::{Answer, Caller};
 use crate::sandbox::Setting;
+use crate::sandbox::zones::Zone;
+use crate::sandbox::zones::lookout::Lookout;
 use crate::sandbox::zones::verdicts::{self, Action, Verdict};
-use crate::sandbox::zones::{Zone, Zones};
 use crate::status::DenialKind;
 use crate::sys::landlock::{Grant, Rules};
 use crate::sys::{processes, seccomp};
 
 /// What a run may do to files.
 pub struct Files {
-    zones: Zones,
+    zones: Lookout,
     /// Those to which a linked worktree may be added.
     repositories: Vec<PathBuf>,
     shared: Vec<SharedDirectory>,
@@ -76,6 +77,7 @@ impl Files {
             true => (Vec::new(), Some(temporary)),
             false => (SharedDirectory::all(setting.layout, &temporary, &mut zones, rules)?, None),
         };
+        let zones = Lookout::new(zones, survey.scope);
         Ok(Self { zones, repositories, shared, locks: git::Locks::default(), sealed })
     }
 
