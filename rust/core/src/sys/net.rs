@@ -136,8 +136,8 @@ pub fn owner_of_connection(from: SocketAddr, to: SocketAddr) -> Option<u32> {
     let tables = ["tcp", "tcp6"].map(|name| std::fs::read_to_string(format!("/proc/net/{name}")));
     tables.iter().flatten().flat_map(|table| table.lines()).find_map(|line| {
         let fields: Vec<&str> = line.split_ascii_whitespace().collect();
-        let [_, local, remote, _, _, _, _, user, ..] = fields[..] else { return None };
-        user.parse().ok().filter(|_| is_at(local, from) && is_at(remote, to))
+        let [_, local, remote, _, _, _, _, user, _, inode, ..] = fields[..] else { return None };
+        user.parse().ok().filter(|_| inode != "0" && is_at(local, from) && is_at(remote, to))
     })
 }
 
@@ -217,6 +217,23 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
+
+    #[test]
+    fn a_connection_that_has_been_closed_has_no_owner() {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = std::net::TcpStream::connect(server.local_addr().unwrap()).unwrap();
+        let (from, to) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
+        assert_eq!(owner_of_connection(from, to), Some(rustix::process::geteuid().as_raw()));
+
+        // Another test may fork, and its child has a copy of the socket until it executes.
+        drop(client);
+        std::io::copy(&mut server.accept().unwrap().0, &mut std::io::sink()).unwrap();
+        let is_ownerless = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            owner_of_connection(from, to).is_none()
+        };
+        assert!((0..100).any(is_ownerless));
+    }
 
     #[test]
     fn the_quick_list_and_proc_agree_on_more_listeners_than_one_reply_holds() {

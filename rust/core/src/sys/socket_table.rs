@@ -56,7 +56,8 @@ pub fn owner_of_connection(from: SocketAddr, to: SocketAddr) -> Option<u32> {
 
     // With no such connection, the kernel answers with a listener on that port if there is one.
     let parse = |body: &[u8]| {
-        let is_connection = u32::from(*body.get(1)?) != TCP_LISTEN;
+        // A socket that has been closed has no inode, and shows root as its user.
+        let is_connection = u32::from(*body.get(1)?) != TCP_LISTEN && field(body, 68)? != [0; 4];
         field(body, 64).map(u32::from_ne_bytes).filter(|_| is_connection)
     };
     ask(&[&request], false, parse)?.pop()
