@@ -165,6 +165,11 @@ def test_refusals_are_in_the_status_whatever_the_exit_code(sup, confined, projec
     batch.wait()
     assert [denied(batch.task(n).status()) for n in (0, 1)] == [[f"{project}/.idea"], []]
 
+    batch = sup.start_batch([["sh", "-c", "touch .idea; sleep 30"]], cwd=project, sandbox=True)
+    eventually(lambda: denied(batch.task(0).status()) == [f"{project}/.idea"])
+    assert batch.task(0).status().state == "running"
+    batch.stop()
+
 
 RACES = """
 import ctypes, os, sys, threading, time
@@ -249,7 +254,13 @@ def test_a_process_that_outlives_its_broker_can_write_nothing(sup, project):
     os.mkfifo(orders := project / "orders")
     os.mkfifo(reply := project / "reply")
     code = """
-import os, signal
+import ctypes, os, signal, struct
+def listen_in_its_place():
+    # With a listener of its own, a process could let all its calls through.
+    allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+    seccomp = {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+    if ctypes.CDLL(None).syscall(seccomp, 1, 8, struct.pack("HP", 1, ctypes.addressof(allow))) < 0:
+        raise OSError
 if os.fork() == 0:
     signal.alarm(30)
     os.setsid()
@@ -257,7 +268,8 @@ if os.fork() == 0:
     print("ready", flush=True)
     os.read(orders, 1)
     failed = 0
-    for call in (lambda: open("new", "w"), lambda: os.mkdir("new"), lambda: os.chmod(".", 0o500)):
+    writes = (lambda: open("new", "w"), lambda: os.mkdir("new"), lambda: os.chmod(".", 0o500))
+    for call in (*writes, listen_in_its_place):
         try:
             call()
         except OSError:
@@ -277,7 +289,7 @@ os.wait()
             assert select.select([ending], [], [], 30)[0]
             os.close(ending)
         orders.write_text("!")
-        assert replies.read() == b"3"
+        assert replies.read() == b"4"
     assert not (project / "new").exists()
 
 
@@ -366,6 +378,8 @@ def test_its_own_terminals_open_and_another_does_not(confined, each_landlock):
     own = "import os; _, it = os.openpty(); os.write(os.open(os.ttyname(it), os.O_RDWR), b'a')"
     lines = [f'{sys.executable} -c "{own}"', ": >/dev/tty", ": >$(tty)", ": </dev/stdin"]
     refused = [f"echo >{other}", f": <{other}", f"chmod 666 {other}"]
+    # This mode neither reads nor writes, so Landlock allows it. It is enough for an ioctl.
+    refused.append(f"{sys.executable} -c 'import os; os.open(\"{other}\", 3)'")
     try:
         assert those_that_work(confined, lines + refused, stdin="pty") == lines
     finally:

@@ -1,17 +1,19 @@
 """Each version of Landlock refuses the same, for root and for an ordinary user."""
 
 import ctypes
+import errno
 import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import runward
-from support import RUNWARD
+from support import RUNWARD, hosts
 from support.installation import ORDINARY_ID, Installation
 
 KERNEL_ABI = ctypes.CDLL(None).syscall(444, 0, 0, 1)
@@ -112,3 +114,37 @@ def test_doctor_says_what_is_missing(monkeypatch, abi, level, words):
     (finding,) = (each for each in checks if each["check"] == "landlock")
     assert finding["level"] == level
     assert words in finding["detail"]
+
+
+#: Executes its arguments under a filter that has a listener.
+WITH_LISTENER = """
+import ctypes, os, struct, sys
+libc = ctypes.CDLL(None)
+allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+seccomp = {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+assert libc.prctl(38, 1, 0, 0, 0) == 0
+os.set_inheritable(libc.syscall(seccomp, 1, 8, struct.pack("HP", 1, ctypes.addressof(allow))), True)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "words"),
+    [
+        ([sys.executable, "-c", WITH_LISTENER], "one seccomp listener"),
+        (hosts.failing(errno.EPERM, ["process_vm_readv"]), "denies process_vm_readv"),
+    ],
+    ids=["listener", "memory"],
+)
+def test_where_no_broker_can_work_the_sandbox_is_unsupported(prefix, words):
+    assert words in hosts.command(prefix, "doctor")
+    assert hosts.printed(prefix, "print(sup.targets()[0].capabilities['sandbox'])") == "False\n"
+
+
+def test_without_the_table_of_unix_sockets_a_refusal_names_its_cause(project):
+    code = "import socket as s; a = s.create_server('a', family=1); s.socket(1).connect('a')"
+    script = "print(sup.run(sys.argv[2:], cwd=sys.argv[1], sandbox=True).warnings)"
+    # The question for that table is sent with `sendto`.
+    prefix = hosts.failing(errno.EPERM, ["sendto"])
+    assert "unix_diag" in hosts.printed(prefix, script, project, "/usr/bin/python3", "-c", code)
+    assert "unix_diag" in hosts.command(prefix, "doctor")

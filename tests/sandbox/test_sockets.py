@@ -1,6 +1,7 @@
 """Which sockets and processes a sandbox reaches, under each version of Landlock."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -11,6 +12,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from support import hosts
 
 PYTHON = "/usr/bin/python3"
 PRELUDE = """
@@ -106,10 +109,12 @@ def test_no_socket_can_send_without_connecting(level, inside, stranger):
         kinds = [(2, 2), (10, 2), (1, 2), (1, 3), (2, 1, 262), (2, 1, 132), (40, 1)]
         say(*(outcome(socket.socket, *kind) for kind in kinds),
             outcome(socket.socketpair, 1, 2),
+            outcome(socket.socket, socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_USERSOCK),
+            outcome(socket.socket().setsockopt, 6, TCP_FASTOPEN_CONNECT := 30, 1),
             outcome(socket.socket().sendto, b"x", socket.MSG_FASTOPEN, tuple(given)),
             outcome(socket.socket().setsockopt, 0, socket.IP_OPTIONS, bytes([1, 1, 1, 1])))
     """
-    assert inside(code, stranger.getsockname())[0] == ["EACCES"] * 10
+    assert inside(code, stranger.getsockname())[0] == ["EACCES"] * 12
 
 
 def test_a_connection_keeps_its_manners(level, inside):
@@ -191,6 +196,29 @@ def test_swapping_the_address_or_a_link_during_the_call_gains_nothing(inside, st
         said, _ = inside(code, [stranger.getsockname()[1], f"{outside}/socket"])
         assert {"tcp 0", "tcp -1", "ok", "EACCES"} <= set(said)
         assert not was_reached(stranger) and not was_reached(server)
+
+
+def test_a_race_puts_no_socket_in_a_protected_directory(level, sup, inside, project):
+    for name in ("plain", ".claude"):
+        (project / name).mkdir()
+    (project / "other").symlink_to(".claude")
+    swap = """
+        import ctypes
+        libc, until = ctypes.CDLL(None), time.monotonic() + 30
+        say("ready")
+        while time.monotonic() < until:
+            libc.renameat2(-100, b"plain", -100, b"other", EXCHANGE := 2)
+    """
+    swapper = sup.start(argv_for(swap), cwd=project, sandbox=True)
+    swapper.wait(30, until_output="ready")
+    inside('say(*{outcome(serve, f"plain/{n}") for n in range(500)})')
+    swapper.stop()
+    assert list((project / ".claude").iterdir()) == []
+
+
+def test_with_no_network_it_listens_on_no_port_of_the_kernels_choice(level, inside):
+    code = 'say(outcome(socket.socket().listen), outcome(serve, ("127.0.0.1", 0), 2))'
+    assert inside(code, no_network=True, allow_ports=[9])[0] == ["EACCES"] * 2
 
 
 def test_the_projects_other_runs_and_services_are_reached(sup, inside, project, outside):
@@ -278,18 +306,15 @@ def test_signals_reach_its_own_tree_alone(level, sup, inside):
     assert other.stop(signal="SIGUSR2").status.signal == "SIGUSR2"
 
 
-WITHOUT_COPYING = """
-import ctypes, json, struct, sys, runward
-# As Docker's default profile does: pidfd_getfd fails with EPERM.
-steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 438), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-libc = ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0
-assert libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0) == 0
-with runward.Supervisor() as sup:
-    done = sup.run(sys.argv[1:], sandbox=True, timeout_s=50)
-sys.exit(0 if done.success and print(done.stdout.decode()) is None else str(done.stderr))
+def as_in_docker(project, code, given=None):
+    """Like `inside`, where `pidfd_getfd` fails as it does under Docker's default profile."""
+    script = """
+done = sup.run(sys.argv[2:], cwd=sys.argv[1], sandbox=True, timeout_s=40)
+assert done.success, done.stderr
+print(done.stdout.decode())
 """
+    prefix = hosts.failing(errno.EPERM, ["pidfd_getfd"])
+    return json.loads(hosts.printed(prefix, script, project, *argv_for(code, given)))
 
 
 def test_it_holds_where_descriptors_cannot_be_copied(project, stranger):
@@ -304,8 +329,7 @@ def test_it_holds_where_descriptors_cannot_be_copied(project, stranger):
         say(server.accept()[0].recv(1) == b"", again, dial("own"), dial(given),
             server.getsockopt(1, socket.SO_BINDTODEVICE, 16).decode())
     """
-    argv = [sys.executable, "-c", WITHOUT_COPYING, *argv_for(code, stranger.getsockname())]
-    said = json.loads(subprocess.check_output(argv, cwd=project, timeout=55))
+    said = as_in_docker(project, code, stranger.getsockname())
     assert said == [True, "EISCONN", "ok", "EACCES", "lo\0"]
     assert not was_reached(stranger)
 

@@ -24,6 +24,7 @@ _CALLS = {
     "getsockname": (51, 204),
     "getsockopt": (55, 209),
     "listen": (50, 201),
+    "process_vm_readv": (310, 270),
     "recvmmsg": (299, 243),
     "recvmsg": (47, 212),
     "sendmmsg": (307, 269),
@@ -34,6 +35,7 @@ _CALLS = {
     "statfs": (137, 43),
     "pidfd_send_signal": (424, 424),
     "pidfd_open": (434, 434),
+    "pidfd_getfd": (438, 438),
 }
 
 

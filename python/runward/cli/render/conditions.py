@@ -41,6 +41,8 @@ class Diagnosis(TypedDict):
     whole_tree: bool
     has_pidfds: bool
     landlock: int
+    sandbox_obstacle: str | None
+    knows_unix_listeners: bool
     hang_ups: str | None
     denied_socket_calls: list[str]
     in_other_containers: list[str]
@@ -115,6 +117,14 @@ def _landlock(diagnosis: Diagnosis) -> Iterator[Finding]:
     version = diagnosis["landlock"]
     if version == 0:
         detail = "this kernel has no Landlock, or it is turned off, so `sandbox` is unsupported"
+        yield Finding("landlock", "warning", detail)
+    elif obstacle := diagnosis["sandbox_obstacle"]:
+        yield Finding("landlock", "warning", f"`sandbox` is unsupported: {obstacle}")
+    elif not diagnosis["knows_unix_listeners"]:
+        detail = (
+            f"version {version}, but a sandbox cannot connect to its own Unix sockets: "
+            "load the kernel's module unix_diag"
+        )
         yield Finding("landlock", "warning", detail)
     else:
         detail = f"version {version}: a sandbox confines files, signals, sockets and hosts"

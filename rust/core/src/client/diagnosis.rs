@@ -24,6 +24,10 @@ pub struct Diagnosis {
     pub has_pidfds: bool,
     /// The version that a sandbox would use. 0 is none.
     pub landlock: u8,
+    /// Why no sandbox can start here, whatever the version of Landlock.
+    pub sandbox_obstacle: Option<&'static str>,
+    /// If not, a sandbox reaches only the Unix sockets that `writable` names.
+    pub knows_unix_listeners: bool,
     /// None where no FIFO can be made, which a trial run then explains.
     pub hang_ups: Option<HangUps>,
     pub denied_socket_calls: Vec<&'static str>,
@@ -62,6 +66,8 @@ impl Client {
             whole_tree: self.keeper_args.whole_tree,
             has_pidfds: self.has_pidfds,
             landlock: crate::sandbox::usable_abi(&host::environment()).0,
+            sandbox_obstacle: crate::sandbox::obstacle(),
+            knows_unix_listeners: crate::sandbox::knows_unix_listeners(),
             hang_ups: hangups::probe(self.home.root()).ok(),
             denied_socket_calls: channel::denied_calls(),
             in_other_containers,

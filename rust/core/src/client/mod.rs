@@ -106,6 +106,7 @@ impl Client {
     pub fn capabilities(&self) -> Capabilities {
         let whole_tree = self.keeper_args.whole_tree;
         let landlock = crate::sandbox::usable_abi(&host::environment());
+        let sandbox = landlock >= Abi::FILES && crate::sandbox::obstacle().is_none();
         Capabilities {
             whole_tree,
             pidfd: self.has_pidfds,
@@ -115,9 +116,9 @@ impl Client {
             max_processes: whole_tree,
             no_network: seccomp::is_available(),
             allow_ports: landlock >= Abi::TCP,
-            sandbox: landlock >= Abi::FILES,
-            sandbox_signals: landlock >= Abi::FILES,
-            sandbox_unix_sockets: landlock >= Abi::FILES,
+            sandbox,
+            sandbox_signals: sandbox,
+            sandbox_unix_sockets: sandbox,
             until_port: true,
             process_stop: self.has_pidfds,
             watch: crate::file_watch::IS_AVAILABLE,

@@ -31,7 +31,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::broker::Broker;
+pub(crate) use self::broker::{Broker, knows_unix_listeners, obstacle};
 pub use self::layout::Layout;
 use self::layout::show;
 use self::network::Reach;

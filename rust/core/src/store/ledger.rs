@@ -17,7 +17,7 @@ use super::origin::{self, Origin};
 use super::plan::{self, Plan, secrets};
 use super::record::{self, Added, Ended, Event, Line, Opened};
 use super::roster::{self, Roster};
-use super::run::Attempt;
+use super::run::{Attempt, History};
 use crate::Result;
 use crate::error::Context;
 use crate::inherited::Inherited;
@@ -99,6 +99,8 @@ pub struct Ledger {
     halts: HashMap<Position, (u64, Option<String>)>,
     /// For the tasks that have been retried in this round, the attempt that they began it with.
     first_attempts: HashMap<u32, u32>,
+    /// For the running tasks that a sandbox has refused something, the last line that says what.
+    denials: HashMap<u32, Position>,
     last_minute: LastMinute,
     replayed_bytes: u64,
 }
@@ -130,6 +132,7 @@ impl Ledger {
             inherited: Inherited::new(batch_id),
             inherited_names: BTreeSet::new(),
             first_attempts: HashMap::new(),
+            denials: HashMap::new(),
             last_minute: LastMinute::default(),
             replayed_bytes: 0,
         }
@@ -262,7 +265,11 @@ impl Ledger {
         if let Event::Ended(Ended { leftovers_run_id: Some(_), .. }) = &event {
             self.summary.leftovers_kept += 1;
         }
+        if matches!(event, Event::Started(_) | Event::Ended(_)) {
+            self.denials.remove(&task);
+        }
         match event {
+            Event::Denied(_) => _ = self.denials.insert(task, at),
             Event::Started(_) => (next.tally, next.started) = (Tally::Running, at),
             Event::Prioritized { priority } => _ = self.plan.priorities.insert(task, priority),
             Event::Stopping => next.stopping = true,
@@ -405,6 +412,10 @@ impl Ledger {
         if let Some(ended) = ended.as_mut().filter(|_| self.last_minute.is_in_doubt(task)) {
             ended.warnings.push(outage::TASK_WARNING.to_owned());
         }
+        let denied = match self.denials.get(&task).copied().unwrap_or_default().read(journal)? {
+            Some(Event::Denied(denied)) => denied,
+            _ => Vec::new(),
+        };
         let orphan = self.orphans.iter().find(|(_, address)| address.task == Some(task));
         let seat = started.as_ref().map(|started| &started.seat).or(orphan.map(|(seat, _)| seat));
         let mut spec =
@@ -426,7 +437,7 @@ impl Ledger {
             stopping: entry.stopping,
             input_closed: entry.input_closed,
             ended,
-            history: Default::default(),
+            history: History { denied, ..History::default() },
         })
     }
 }

@@ -106,6 +106,17 @@ mod linux {
         }
     }
 
+    /// Binds the calling thread for good.
+    pub fn make_sockets_only_beneath(directory: BorrowedFd) -> io::Result<()> {
+        let create = || {
+            let ruleset =
+                landlock::Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+            let created = ruleset.handle_access(AccessFs::MakeSock)?.create()?;
+            created.add_rule(PathBeneath::new(directory, AccessFs::MakeSock))
+        };
+        finish(create().map_err(io::Error::other)?, ABI::V1)?.restrict_self()
+    }
+
     pub struct Rules {
         created: RulesetCreated,
         /// The broker's. The tree's domain is nested in it, so it allows all that the tree's does.

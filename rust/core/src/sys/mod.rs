@@ -43,6 +43,8 @@ pub mod sockets;
 pub mod spawn;
 pub mod staging;
 pub mod stand_in;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub mod system_v;
 
 /// Converts C's "-1 and errno".
 fn check(result: libc::c_int) -> std::io::Result<libc::c_int> {

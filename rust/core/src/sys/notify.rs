@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 
+use super::processes;
+
 /// No page is smaller, so a read within such a block either works whole or fails whole.
 const BLOCK_BYTES: u64 = 4096;
 
@@ -84,6 +86,19 @@ impl Listener {
             Ok(value) => self.send(call, value, 0, 0),
             Err(cause) => self.send(call, 0, -cause.raw_os_error(), 0),
         }
+    }
+
+    /// If a signal waits for the caller, ends the call as the kernel ends a blocking one. It is then
+    /// repeated or fails with `EINTR`, as the handler asks. Returns whether it has ended.
+    pub fn yield_to_signal(&self, call: &Call) -> bool {
+        /// The kernel replaces it as it delivers a signal. Without one, the program would see it.
+        const ERESTARTSYS: i32 = 512;
+        // The thread sleeps in state S, until a signal that must wait for us moves it to state D.
+        let mut buffer = [0; 128];
+        let stat = processes::read_small(&format!("/proc/{}/stat", call.thread), &mut buffer);
+        let after_name = stat.and_then(|it| it.rsplit(|&byte| byte == b')').next());
+        after_name.is_some_and(|it| it.starts_with(b" D"))
+            && self.send(call, 0, -ERESTARTSYS, 0).is_ok()
     }
 
     /// Has the kernel make the call, with whatever the caller's memory holds by then.
@@ -175,4 +190,39 @@ impl Call {
     pub fn in_place_of(self, earlier: Self) -> Self {
         Self { seen: earlier.seen, ..self }
     }
+}
+
+/// Whether we may call `process_vm_readv`, which the filters of some containers deny.
+pub fn can_read_memory() -> bool {
+    let (thread, byte) = (std::process::id() as i32, 0_u8);
+    let own = Call { id: 0, thread, number: 0, arguments: [0; 6], seen: RefCell::default() };
+    own.peek((&raw const byte).expose_provenance() as u64, 1).is_ok()
+}
+
+/// Whether a filter around this process has a listener already. The kernel allows only one.
+pub fn is_listener_taken() -> bool {
+    // SAFETY: the call takes no pointer.
+    if unsafe { libc::prctl(libc::PR_GET_SECCOMP) } == 0 {
+        return false;
+    }
+
+    // Only installing a filter can tell. It binds one thread, and ends with that thread.
+    let install = || {
+        let code = (libc::BPF_RET | libc::BPF_K) as u16;
+        let mut step = libc::sock_filter { code, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+        let program = libc::sock_fprog { len: 1, filter: &raw mut step };
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        let _ = rustix::thread::set_no_new_privs(true);
+        // SAFETY: the kernel only reads the program, and the descriptor is new.
+        unsafe {
+            match libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) {
+                -1 => last_error() == Errno::BUSY,
+                listener => {
+                    libc::close(listener as i32);
+                    false
+                }
+            }
+        }
+    };
+    std::thread::Builder::new().spawn(install).is_ok_and(|it| it.join().unwrap_or(false))
 }

@@ -97,6 +97,25 @@ pub(super) fn last_pid_in(loadavg: &[u8]) -> Option<i32> {
     str::from_utf8(loadavg).ok()?.split_ascii_whitespace().last()?.parse().ok()
 }
 
+/// The half of all pids that the kernel gives out next. They wrap round, so it may have two parts.
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub fn next_pids() -> Vec<std::ops::Range<i32>> {
+    /// Where the kernel begins again.
+    const LOWEST: i32 = 300;
+    static LIMIT: std::sync::OnceLock<Option<i32>> = std::sync::OnceLock::new();
+    let read_limit =
+        || std::fs::read_to_string("/proc/sys/kernel/pid_max").ok()?.trim().parse().ok();
+    let Some((last, limit)) = last_pid().zip(*LIMIT.get_or_init(read_limit)) else {
+        return Vec::new();
+    };
+
+    let end = last + limit / 2;
+    [(last + 1).max(2)..end.min(limit), LOWEST..end - limit]
+        .into_iter()
+        .filter(|it| !it.is_empty())
+        .collect()
+}
+
 /// Linux cannot list one group, so the caller sorts out the rest.
 #[cfg(target_os = "linux")]
 fn pids_in_group(_: i32) -> impl Iterator<Item = i32> {

@@ -9,7 +9,8 @@ pub struct Forbidden {
     pub network: bool,
     /// With `network`: but for plain TCP, whose ports Landlock then judges.
     pub spares_tcp: bool,
-    /// The kernel's keyrings, another process's limits, and typing into a terminal.
+    /// The kernel's keyrings, another process's limits, typing into a terminal, and the other
+    /// things that Landlock does not see.
     pub meddling: bool,
     /// Emptying a file that is not opened for writing, which an old Landlock does not judge.
     pub truncation: bool,
@@ -37,9 +38,9 @@ mod filter {
         c_long, c_ulong, sock_filter,
     };
 
-    use self::Test::{Is, IsNot, Masked};
+    use self::Test::{Below, Is, IsNot, Masked, NotBelow};
     use super::{Brokered, Forbidden};
-    use crate::sys::{check, sockets};
+    use crate::sys::{check, processes, sockets};
 
     const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
     const X32_CALLS: u32 = 0x4000_0000;
@@ -115,8 +116,9 @@ mod filter {
     const CHANGING_REQUESTS: &[u32] = &[
         0x6602, 0x5820, 0x7211, // Flags, as `chattr` and `fatattr` set them.
         0x7602, 0x6604, // The generation number.
-        0x6613, 0x6685, // Encryption and fs-verity.
-        0x9401, 0x940e, 0x940f, 0x9417, 0x9418, 0x941a, 0x943f, // Btrfs's subvolumes.
+        0x6613, 0x6617, 0x6618, 0x6685, // Encryption, its keys, and fs-verity.
+        0x6609, // How ext4 maps a file's blocks.
+        0x9401, 0x940e, 0x940f, 0x9417, 0x9418, 0x941a, 0x9425, 0x943f, // Btrfs's subvolumes.
     ];
 
     pub fn opens(call: c_long) -> bool {
@@ -130,6 +132,40 @@ mod filter {
         libc::SYS_tgkill,
         libc::SYS_rt_sigqueueinfo,
         libc::SYS_rt_tgsigqueueinfo,
+    ];
+
+    /// The calls that change how a process is scheduled. They could starve the runner.
+    pub const SCHEDULING_CALLS: [c_long; 6] = [
+        libc::SYS_setpriority,
+        libc::SYS_ioprio_set,
+        libc::SYS_sched_setaffinity,
+        libc::SYS_sched_setattr,
+        libc::SYS_sched_setparam,
+        libc::SYS_sched_setscheduler,
+    ];
+    const SYSTEM_V_CALLS: [c_long; 11] = [
+        libc::SYS_shmget,
+        libc::SYS_shmat,
+        libc::SYS_shmctl,
+        libc::SYS_semget,
+        libc::SYS_semop,
+        libc::SYS_semtimedop,
+        libc::SYS_semctl,
+        libc::SYS_msgget,
+        libc::SYS_msgsnd,
+        libc::SYS_msgrcv,
+        libc::SYS_msgctl,
+    ];
+    const UNSEEN_BY_LANDLOCK: [c_long; 7] = [
+        libc::SYS_add_key,
+        libc::SYS_request_key,
+        libc::SYS_keyctl,
+        // Landlock keeps a queue from being opened, but not from being made or removed.
+        libc::SYS_mq_open,
+        libc::SYS_mq_unlink,
+        // In a user namespace, an overlay that is never mounted still writes in its directories.
+        libc::SYS_fsopen,
+        libc::SYS_fspick,
     ];
 
     const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
@@ -158,7 +194,14 @@ mod filter {
     enum Test {
         Is(u32, c_int),
         IsNot(u32, c_int),
-        Masked { position: u32, mask: c_int, value: c_int },
+        /// These two compare without a sign.
+        Below(u32, c_int),
+        NotBelow(u32, c_int),
+        Masked {
+            position: u32,
+            mask: c_int,
+            value: c_int,
+        },
     }
 
     /// For the second argument of `socket`.
@@ -184,6 +227,8 @@ mod filter {
             if let Some(brokered) = forbidden.brokered {
                 filter.send_sockets_to_broker(!forbidden.network || forbidden.spares_tcp, brokered);
                 filter.send_signals_to_broker(brokered);
+                filter.if_any_call(&[&SCHEDULING_CALLS[..], &SYSTEM_V_CALLS].concat(), NOTIFY);
+                filter.forbid_another_listener();
             } else if forbidden.network {
                 filter.forbid_network(forbidden.spares_tcp);
             }
@@ -234,7 +279,9 @@ mod filter {
                 self.rule(libc::SYS_socket, &tests, making);
                 self.rule(libc::SYS_socketpair, &tests, ALLOW);
             }
-            self.rule(libc::SYS_socket, &[Is(0, libc::AF_NETLINK)], making);
+            // In that one protocol, any process can send to any other.
+            let to_kernel = [Is(0, libc::AF_NETLINK), IsNot(2, libc::NETLINK_USERSOCK)];
+            self.rule(libc::SYS_socket, &to_kernel, making);
             if allows_tcp {
                 self.spare_tcp(making);
             }
@@ -246,8 +293,10 @@ mod filter {
             self.rule(libc::SYS_socket, &[], REFUSE);
             self.rule(libc::SYS_socketpair, &[], REFUSE);
 
-            // A source route sends packets to another host than the one that was judged.
+            // A source route sends packets to another host than the one that was judged. Fast Open
+            // puts the connection off until the first send, when another server may have the port.
             for (level, option) in [
+                (libc::IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
                 (libc::IPPROTO_IP, libc::IP_OPTIONS),
                 (libc::IPPROTO_IPV6, libc::IPV6_RTHDR),
                 (libc::IPPROTO_IPV6, libc::IPV6_2292PKTOPTIONS),
@@ -264,6 +313,12 @@ mod filter {
             const FIOSETOWN: c_int = 0x8901;
             const SIOCSPGRP: c_int = 0x8902;
             if !brokered.judges_signals {
+                // While a `kill` waits for the broker, the SIGCHLD of the last one can interrupt it.
+                for pids in processes::next_pids() {
+                    let (first, end) = (pids.start, pids.end);
+                    self.rule(libc::SYS_kill, &[NotBelow(0, first), Below(0, end)], ALLOW);
+                    self.rule(libc::SYS_kill, &[NotBelow(0, 1 - end), Below(0, 1 - first)], ALLOW);
+                }
                 // Only so that a refusal shows in the status, which signal 0 does not.
                 return self.rule(libc::SYS_kill, &[IsNot(0, 0), IsNot(1, 0)], NOTIFY);
             }
@@ -279,9 +334,21 @@ mod filter {
             self.rule(libc::SYS_ioctl, &[Is(1, SIOCSPGRP)], REFUSE);
         }
 
+        /// The kernel refuses a second listener only while the first is open. A process that has
+        /// outlived its broker could otherwise take the broker's place, and let its own calls through.
+        fn forbid_another_listener(&mut self) {
+            let flag = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int;
+            let tests = [Masked { position: 1, mask: flag, value: flag }];
+            self.rule(libc::SYS_seccomp, &tests, libc::SECCOMP_RET_ERRNO | libc::EBUSY as u32);
+        }
+
         fn forbid_meddling(&mut self) {
-            for call in [libc::SYS_add_key, libc::SYS_request_key, libc::SYS_keyctl] {
-                self.rule(call, &[], ABSENT);
+            self.if_any_call(&UNSEEN_BY_LANDLOCK, ABSENT);
+            // Landlock lets any file be opened for neither reading nor writing, and that is enough
+            // for an `ioctl` on another's terminal.
+            for &(call, position) in OPENS {
+                let neither = libc::O_WRONLY | libc::O_RDWR;
+                self.rule(call, &[Masked { position, mask: neither, value: neither }], REFUSE);
             }
             // A low limit on CPU time is as good as a signal.
             self.rule(libc::SYS_prlimit64, &[IsNot(0, 0)], REFUSE);
@@ -289,13 +356,9 @@ mod filter {
         }
 
         fn forbid_truncation(&mut self) {
-            const NEITHER_READ_NOR_WRITE: c_int = 3;
-            let mask = libc::O_TRUNC | NEITHER_READ_NOR_WRITE;
+            let mask = libc::O_TRUNC | libc::O_WRONLY | libc::O_RDWR;
             for &(call, position) in OPENS {
-                for access in [libc::O_RDONLY, NEITHER_READ_NOR_WRITE] {
-                    let value = libc::O_TRUNC | access;
-                    self.rule(call, &[Masked { position, mask, value }], REFUSE);
-                }
+                self.rule(call, &[Masked { position, mask, value: libc::O_TRUNC }], REFUSE);
             }
         }
 
@@ -310,7 +373,7 @@ mod filter {
             } else {
                 self.send_terminal_opens_to_broker();
             }
-            self.if_any(&calls.iter().map(|&call| call as u32).collect::<Vec<_>>(), NOTIFY);
+            self.if_any_call(&calls, NOTIFY);
 
             // Its flags are behind a pointer, so every read would have to go to the broker.
             self.rule(libc::SYS_openat2, &[], ABSENT);
@@ -342,6 +405,10 @@ mod filter {
             }
         }
 
+        fn if_any_call(&mut self, calls: &[c_long], verdict: u32) {
+            self.if_any(&calls.iter().map(|&call| call as u32).collect::<Vec<_>>(), verdict);
+        }
+
         /// Decides the call if what was last loaded is one of the values.
         fn if_any(&mut self, values: &[u32], verdict: u32) {
             for (position, &value) in values.iter().enumerate() {
@@ -355,12 +422,16 @@ mod filter {
         fn rule(&mut self, call: c_long, tests: &[Test], verdict: u32) {
             let mut reversed = vec![step(BPF_RET, verdict, 0, 0)];
             for &test in tests.iter().rev() {
-                let (Is(position, value) | IsNot(position, value) | Masked { position, value, .. }) =
-                    test;
                 let rest = reversed.len() as u8;
-                let (if_equal, otherwise) =
-                    if let IsNot(..) = test { (rest, 0) } else { (0, rest) };
-                reversed.push(step(BPF_JMP | BPF_JEQ, value as u32, if_equal, otherwise));
+                let (position, value, comparison, if_true, if_false) = match test {
+                    Is(position, value) | Masked { position, value, .. } => {
+                        (position, value, BPF_JEQ, 0, rest)
+                    }
+                    IsNot(position, value) => (position, value, BPF_JEQ, rest, 0),
+                    Below(position, value) => (position, value, BPF_JGE, rest, 0),
+                    NotBelow(position, value) => (position, value, BPF_JGE, 0, rest),
+                };
+                reversed.push(step(BPF_JMP | comparison, value as u32, if_true, if_false));
                 if let Masked { mask, .. } = test {
                     reversed.push(step(BPF_ALU | BPF_AND, mask as u32, 0, 0));
                 }

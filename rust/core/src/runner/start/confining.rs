@@ -8,14 +8,16 @@ use crate::runner::context::RunnerContext;
 use crate::runner::work::Work;
 use crate::sandbox::denials::{self, Denials};
 use crate::sandbox::network::proxy::Proxy;
-use crate::sandbox::{Confinement, variables};
-use crate::status::{Denial, Outcome, Tally};
+use crate::sandbox::{self, Confinement, variables};
+use crate::status::{Denial, DenialKind, Outcome, Tally};
 use crate::store::output::{self, Stored};
 use crate::store::record::{ATTEMPT_BYTES, Ended, Event, clip};
 use crate::sys::file;
 use crate::sys::poll::Poll;
 
 const LAST_OUTPUT_BYTES: u64 = 8192;
+/// A batch's journal keeps room for the results of its other tasks too.
+const ATTEMPTS_IN_A_JOURNAL: u64 = 512;
 /// In lower case: `EACCES` and `EPERM`, as C, Node and Python's tools word them.
 const REFUSALS: [&str; 5] =
     ["permission denied", "operation not permitted", "eacces", "eperm", "permissionerror"];
@@ -101,11 +103,9 @@ fn denials(runner: &RunnerContext) -> Option<&Denials> {
     Some(runner.confinement.as_ref()?.broker()?.denials())
 }
 
-/// Stores what the sandbox has refused so far, so that a service's status shows it while it runs.
-/// A task's status shows it at the task's end.
+/// Stores what the sandbox has refused so far, so that the status shows it while the work runs.
 fn record_denials(runner: &RunnerContext, work: &mut Work) {
     if let Some(denied) = denials(runner).and_then(Denials::take_news)
-        && work.row.address.task.is_none()
         && has_room_for(work, &denied)
     {
         let _ = work.record(Event::Denied(denied));
@@ -116,7 +116,8 @@ fn record_denials(runner: &RunnerContext, work: &mut Work) {
 /// The room that was set aside for the final status must not go to these.
 fn has_room_for(work: &Work, denied: &[Denial]) -> bool {
     let bytes = serde_json::to_vec(denied).map_or(0, |json| json.len() as u64);
-    let reserve = |end| file::reserve(work.log, end, bytes + 2 * ATTEMPT_BYTES);
+    let attempts = if work.row.address.task.is_some() { ATTEMPTS_IN_A_JOURNAL } else { 2 };
+    let reserve = |end| file::reserve(work.log, end, bytes + attempts * ATTEMPT_BYTES);
     work.log.metadata().and_then(|found| reserve(found.len())).is_ok()
 }
 
@@ -128,6 +129,7 @@ pub fn conclude(runner: &mut RunnerContext, work: &Work, ended: &mut Ended) {
     }
     let denied = denials(runner).map(Denials::take_all).unwrap_or_default();
     ended.warnings.extend(denials::warnings(&denied));
+    ended.warnings.extend(about_unix_sockets(&denied));
     if !denied.is_empty() && has_room_for(work, &denied) {
         ended.denied = denied;
     }
@@ -144,6 +146,13 @@ pub fn conclude(runner: &mut RunnerContext, work: &Work, ended: &mut Ended) {
     if ended.leftovers_run_id.is_none() && !(serves_again && confinement.is_unused()) {
         runner.confinement = None;
     }
+}
+
+fn about_unix_sockets(denied: &[Denial]) -> Option<String> {
+    let is_socket = |it: &Denial| it.kind == DenialKind::Connect && it.what.starts_with(['/', '@']);
+    let cause = "Without the kernel's module unix_diag, a sandbox cannot tell its own Unix sockets \
+                 from others, and refuses both.";
+    (denied.iter().any(is_socket) && !sandbox::knows_unix_listeners()).then(|| cause.to_owned())
 }
 
 fn explain_failure(runner: &RunnerContext, work: &Work, ended: &mut Ended) {

@@ -8,6 +8,14 @@ use crate::sys::landlock::Rules;
 use crate::sys::signal::Child;
 use crate::sys::spawn::{Failure, Launch};
 
+pub fn obstacle() -> Option<&'static str> {
+    None
+}
+
+pub fn knows_unix_listeners() -> bool {
+    false
+}
+
 pub enum Broker {}
 
 impl Broker {

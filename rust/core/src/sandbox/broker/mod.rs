@@ -3,18 +3,20 @@
 //! Landlock judges files and not names, and some calls it does not judge at all. So the tree's
 //! filter sends such calls here. `docs/design/broker.md` gives the reasons for each choice.
 //!
-//! This module is the broker's life, and [`serving`] is its loop. [`files`], [`sockets`] and
-//! [`signals`] are the families of calls.
+//! This module is the broker's life, and [`serving`] is its loop. [`files`], [`sockets`],
+//! [`signals`] and [`system_v`] are the families of calls.
 
 mod files;
 mod serving;
 mod signals;
 mod sockets;
+mod system_v;
 
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -25,11 +27,11 @@ use self::serving::{Answer, Caller, Server};
 use self::sockets::{Permits, Sockets};
 use super::Setting;
 use super::denials::Denials;
-use crate::sys::errands;
 use crate::sys::landlock::{self, Abi, Rules, Ruleset};
-use crate::sys::notify::Listener;
+use crate::sys::notify::{self, Listener};
 use crate::sys::signal::{self, Child};
 use crate::sys::spawn::{self, Failure, Launch};
+use crate::sys::{errands, host, socket_table};
 
 /// How long the runner waits for a broker to end. One that takes longer is stuck in a filesystem.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -48,11 +50,12 @@ struct Plan {
 struct Families {
     plan: Arc<Plan>,
     sockets: Sockets,
+    objects: system_v::Objects,
 }
 
 impl Families {
     fn new(plan: &Arc<Plan>) -> Self {
-        Self { plan: plan.clone(), sockets: Sockets::default() }
+        Self { plan: plan.clone(), sockets: Sockets::default(), objects: Default::default() }
     }
 
     /// A call that no family knows fails.
@@ -62,6 +65,7 @@ impl Families {
             .answer(caller)
             .or_else(|| self.sockets.answer(caller, permits, files))
             .or_else(|| signals::answer(caller, *abi >= Abi::SIGNALS))
+            .or_else(|| self.objects.answer(caller))
             .unwrap_or(Answer::Done(Err(Errno::NOSYS)))
     }
 }
@@ -77,13 +81,16 @@ struct Thread {
     /// The process that it is a thread of.
     pid: u32,
     errands: errands::Sender<Server>,
+    is_busy: Arc<AtomicBool>,
     handle: JoinHandle<()>,
 }
 
 impl Broker {
     /// Adds to the tree's `rules` what the broker's work needs. The error is for the run's status.
     pub fn new(setting: &Setting, rules: &mut Rules) -> Result<Self, String> {
-        check_access_to_callers()?;
+        if let Some(obstacle) = obstacle_to_reading_callers() {
+            return Err(obstacle.to_owned());
+        }
         let files = Files::new(setting, rules).map_err(|cause| cause.to_string())?;
         let ruleset = rules.finish_for_broker().map_err(|cause| cause.to_string())?;
         let permits = Permits::new(setting).map_err(|cause| cause.to_string())?;
@@ -125,20 +132,23 @@ impl Broker {
     fn start_thread(&self) -> io::Result<Thread> {
         let (errands, received) = errands::channel()?;
         let (plan, denials) = (self.plan.clone(), self.denials.clone());
+        let is_busy = Arc::new(AtomicBool::new(false));
+        let flag = is_busy.clone();
         let handle = signal::spawn_deaf_thread("runward-broker", move || {
             // Both hold for this thread alone. If either fails, no program is started.
             let confined = plan.ruleset.as_ref().map_or(Ok(()), Ruleset::restrict_self);
             if confined.and_then(|()| landlock::drop_capabilities()).is_ok() {
-                Server::new(denials).serve(&received);
+                Server::new(denials, flag).serve(&received);
             }
         })?;
-        Ok(Thread { pid: std::process::id(), errands, handle })
+        Ok(Thread { pid: std::process::id(), errands, is_busy, handle })
     }
 
-    /// Whether it can serve the next task as a new one would.
+    /// Whether it can serve the next task as a new one would. One that is still inside a call of the
+    /// last tree may be stuck there, and the runner would wait for it to start the next.
     pub fn is_unused(&self) -> bool {
-        let has_died = self.thread.borrow().as_ref().is_some_and(|it| it.handle.is_finished());
-        !has_died && self.plan.files.is_unused()
+        let is_unfit = |it: &Thread| it.handle.is_finished() || it.is_busy.load(Ordering::SeqCst);
+        !self.thread.borrow().as_ref().is_some_and(is_unfit) && self.plan.files.is_unused()
     }
 
     pub fn denials(&self) -> &Denials {
@@ -162,15 +172,36 @@ impl Drop for Broker {
     }
 }
 
-/// Without these, every write in the project would fail, with nothing to say why.
-fn check_access_to_callers() -> Result<(), String> {
-    let shown = std::fs::read_link("/proc/self").unwrap_or_default();
-    if shown.as_os_str() != &*std::process::id().to_string() {
-        return Err("/proc does not show this pid namespace; mount its own there".to_owned());
+/// Why no broker can work on this machine, if none can.
+pub fn obstacle() -> Option<&'static str> {
+    const TAKEN: &str = "a process can have one seccomp listener, and another sandbox around \
+                         runward has it, or WSL2's mirrored networking does";
+    // Each sandboxed request asks. An obstacle that appears later is still met by the start.
+    static IS_CLEAR: AtomicBool = AtomicBool::new(false);
+    if IS_CLEAR.load(Ordering::Relaxed) {
+        return None;
     }
+    let found =
+        obstacle_to_reading_callers().or_else(|| notify::is_listener_taken().then_some(TAKEN));
+    IS_CLEAR.store(found.is_none(), Ordering::Relaxed);
+    found
+}
+
+/// With one of these, every write in the project would fail, with nothing to say why.
+fn obstacle_to_reading_callers() -> Option<&'static str> {
     let scope = std::fs::read("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    if scope.first().is_some_and(|&digit| digit > b'1') {
-        return Err("it needs kernel.yama.ptrace_scope to be 0 or 1".to_owned());
+    if !host::has_own_proc() {
+        Some("/proc does not show this pid namespace; mount its own there")
+    } else if scope.first().is_some_and(|&digit| digit > b'1') {
+        Some("it needs kernel.yama.ptrace_scope to be 0 or 1")
+    } else if !notify::can_read_memory() {
+        Some("a seccomp profile around runward denies process_vm_readv")
+    } else {
+        None
     }
-    Ok(())
+}
+
+/// Whether a broker can tell a run's own Unix sockets from others. If not, it refuses both.
+pub fn knows_unix_listeners() -> bool {
+    socket_table::unix_listeners().is_some()
 }

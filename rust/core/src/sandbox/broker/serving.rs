@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
@@ -18,6 +19,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// Each holds a descriptor, and the runner needs some for a stop.
 const MAX_WAITING: usize = 512;
 const MAX_UNDELIVERED: usize = 64;
+/// How long a signal's handler may take before the call that it interrupted is repeated.
+const REPEATED_WITHIN: Duration = Duration::from_secs(1);
 
 /// A call, and all that a family needs to answer it.
 pub struct Caller<'a> {
@@ -56,6 +59,8 @@ pub struct Wait {
     /// If given, the call is also resumed as soon as this can be written.
     pub writable: Option<OwnedFd>,
     pub resume: Resume,
+    /// What `resume` holds must outlast an interruption, since the repeated call needs it.
+    pub lingers: bool,
 }
 
 /// Returns None to go on waiting.
@@ -63,6 +68,8 @@ type Resume = Box<dyn FnMut(&Caller) -> Option<Answer>>;
 
 pub struct Server {
     denials: Arc<Denials>,
+    /// True while a call is being worked on.
+    is_busy: Arc<AtomicBool>,
     tree: Option<Tree>,
 }
 
@@ -71,6 +78,8 @@ struct Tree {
     listener: Listener,
     families: Families,
     waiting: Vec<(Call, Wait)>,
+    /// Waits that have been interrupted, each with the time until which it is kept.
+    lingering: Vec<(Instant, Wait)>,
     retry_at: Instant,
     /// Before Linux 5.19, a signal can interrupt a call that the broker has already made. The
     /// caller then repeats the call, and must get the first answer and not, say, `EEXIST`.
@@ -85,15 +94,15 @@ enum Wake {
 }
 
 impl Server {
-    pub fn new(denials: Arc<Denials>) -> Self {
-        Self { denials, tree: None }
+    pub fn new(denials: Arc<Denials>, is_busy: Arc<AtomicBool>) -> Self {
+        Self { denials, is_busy, tree: None }
     }
 
     /// The last tree, if any of it is left, gets no more answers.
     pub fn adopt(&mut self, listener: Listener, families: Families) {
-        let (waiting, undelivered) = Default::default();
+        let (waiting, lingering, undelivered) = Default::default();
         let retry_at = Instant::now();
-        self.tree = Some(Tree { listener, families, waiting, retry_at, undelivered });
+        self.tree = Some(Tree { listener, families, waiting, lingering, retry_at, undelivered });
     }
 
     /// Returns when the runner has no more use for the broker.
@@ -115,16 +124,24 @@ impl Server {
                     },
                     // Every process that had the filter has gone.
                     (Wake::Call, _) if is_hung_up => self.tree = None,
-                    (Wake::Call, Some(tree)) => tree.answer_next(&self.denials),
+                    (Wake::Call, Some(tree)) => {
+                        while_busy(&self.is_busy, || tree.answer_next(&self.denials));
+                    }
                     (Wake::Writable, Some(tree)) => tree.retry_at = Instant::now(),
                     (_, None) => {}
                 }
             }
-            if let Some(tree) = &mut self.tree {
-                tree.resume_if_due(&self.denials);
+            if let Some(tree) = self.tree.as_mut().filter(|tree| tree.is_due()) {
+                while_busy(&self.is_busy, || tree.resume(&self.denials));
             }
         }
     }
+}
+
+fn while_busy(is_busy: &AtomicBool, work: impl FnOnce()) {
+    is_busy.store(true, Ordering::SeqCst);
+    work();
+    is_busy.store(false, Ordering::SeqCst);
 }
 
 impl Tree {
@@ -134,7 +151,15 @@ impl Tree {
         for descriptor in self.waiting.iter().filter_map(|(_, wait)| wait.writable.as_ref()) {
             poll.writable(Wake::Writable, descriptor);
         }
-        (!self.waiting.is_empty()).then_some(self.retry_at)
+        self.has_waits().then_some(self.retry_at)
+    }
+
+    fn has_waits(&self) -> bool {
+        !self.waiting.is_empty() || !self.lingering.is_empty()
+    }
+
+    fn is_due(&self) -> bool {
+        self.has_waits() && Instant::now() >= self.retry_at
     }
 
     fn answer_next(&mut self, denials: &Denials) {
@@ -153,16 +178,22 @@ impl Tree {
         self.deliver(call, answer);
     }
 
-    fn resume_if_due(&mut self, denials: &Denials) {
-        if self.waiting.is_empty() || Instant::now() < self.retry_at {
-            return;
-        }
-        self.retry_at = Instant::now() + RETRY_INTERVAL;
+    fn resume(&mut self, denials: &Denials) {
+        let now = Instant::now();
+        self.retry_at = now + RETRY_INTERVAL;
+        self.lingering.retain(|(until, _)| now < *until);
+
         for (call, mut wait) in std::mem::take(&mut self.waiting) {
             let caller = Caller { call: &call, denials, listener: &self.listener };
-            if caller.confirm().is_ok() {
-                let answer = (wait.resume)(&caller);
-                self.deliver(call, answer.unwrap_or(Answer::Later(wait)));
+            match caller.confirm().map(|()| (wait.resume)(&caller)) {
+                Ok(Some(answer)) => self.deliver(call, answer),
+                Ok(None) if !self.listener.yield_to_signal(&call) => {
+                    self.waiting.push((call, wait));
+                }
+                _ if wait.lingers && self.lingering.len() < MAX_WAITING => {
+                    self.lingering.push((now + REPEATED_WITHIN, wait));
+                }
+                _ => {}
             }
         }
     }

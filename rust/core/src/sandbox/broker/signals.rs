@@ -1,15 +1,16 @@
-//! The family of calls that send a signal, or that have a file send one.
+//! The family of calls that send a signal, that have a file send one, or that change how a process
+//! is scheduled.
 //!
 //! Each names its target in a register, which the caller cannot change while it waits. So the
-//! broker only judges, and the kernel makes the call. From Landlock 6 the kernel judges too, and
-//! the broker sees `kill` alone, to say in the status what was refused.
+//! broker only judges, and the kernel makes the call. From Landlock 6 the kernel judges signals
+//! too, and of those calls the broker sees only `kill`, to say in the status what was refused.
 
 use rustix::io::Errno;
 
 use super::serving::{Answer, Caller};
 use crate::status::DenialKind;
 use crate::sys::processes::{self, Process};
-use crate::sys::seccomp::SIGNAL_CALLS;
+use crate::sys::seccomp::{SCHEDULING_CALLS, SIGNAL_CALLS};
 use crate::sys::{process_details, sibling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,9 @@ enum Target {
 /// None if the call can reach only the caller's own group, or if the kernel rejects it.
 fn target_of(number: libc::c_long, [first, second, third]: [i32; 3]) -> Option<(Target, i32)> {
     let (pid, signal) = match number {
+        libc::SYS_setpriority => return Some((scheduled(first, second)?, 0)),
+        libc::SYS_ioprio_set => return Some((scheduled(first.wrapping_sub(1), second)?, 0)),
+        _ if SCHEDULING_CALLS.contains(&number) => (first.max(0), 0),
         libc::SYS_kill if first == -1 => return Some((Target::Everyone, second)),
         libc::SYS_kill => (first, second),
         libc::SYS_tkill | libc::SYS_rt_sigqueueinfo => (first.max(0), second),
@@ -37,11 +41,23 @@ fn target_of(number: libc::c_long, [first, second, third]: [i32; 3]) -> Option<(
     }
 }
 
+/// From the first two arguments of `setpriority`.
+fn scheduled(which: i32, who: i32) -> Option<Target> {
+    match (which, who) {
+        (0 | 1, ..=0) => None,
+        (0, _) => Some(Target::Thread(who)),
+        (1, _) => Some(Target::Group(who)),
+        _ => Some(Target::Everyone),
+    }
+}
+
 /// None for a call of another family.
-pub fn answer(caller: &Caller, kernel_judges: bool) -> Option<Answer> {
+pub fn answer(caller: &Caller, kernel_judges_signals: bool) -> Option<Answer> {
     let call = caller.call;
+    let schedules = SCHEDULING_CALLS.contains(&call.number);
+    let kernel_judges = kernel_judges_signals && !schedules;
     let sets_owner = (call.number, call.int(1)) == (libc::SYS_fcntl, libc::F_SETOWN);
-    if !SIGNAL_CALLS.contains(&call.number) && !sets_owner {
+    if !SIGNAL_CALLS.contains(&call.number) && !sets_owner && !schedules {
         return None;
     }
     let Some((target, signal)) = target_of(call.number, [0, 1, 2].map(|it| call.int(it))) else {
@@ -66,7 +82,7 @@ pub fn answer(caller: &Caller, kernel_judges: bool) -> Option<Answer> {
         },
     };
 
-    // Signal 0 only asks whether the process exists.
+    // Signal 0 only asks whether the process exists. It also stands for a change of schedule.
     if let Some(what) = refusal.as_ref().filter(|_| signal != 0) {
         caller.denials.note(DenialKind::Signal, what);
     }
@@ -112,6 +128,12 @@ mod tests {
             (libc::SYS_kill, [i32::MIN, 9, 0], None),
             (libc::SYS_tkill, [-1, 9, 0], None),
             (libc::SYS_tgkill, [7, 8, 9], Some((Thread(7), 9))),
+            (libc::SYS_setpriority, [0, 0, 19], None),
+            (libc::SYS_setpriority, [1, 7, 19], Some((Group(7), 0))),
+            (libc::SYS_setpriority, [2, 0, 19], Some((Everyone, 0))),
+            (libc::SYS_ioprio_set, [1, 7, 0], Some((Thread(7), 0))),
+            (libc::SYS_ioprio_set, [3, 0, 0], Some((Everyone, 0))),
+            (libc::SYS_sched_setaffinity, [7, 8, 9], Some((Thread(7), 0))),
             (libc::SYS_fcntl, [3, libc::F_SETOWN, -1], Some((Group(1), libc::SIGIO))),
         ] {
             assert_eq!(target_of(number, arguments), expected);

@@ -1,6 +1,7 @@
 //! Connecting a caller's socket without ever waiting inside the call.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Instant;
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
@@ -8,6 +9,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{self, Timeout};
 
 use crate::sandbox::broker::serving::{Answer, Caller, Wait};
+use crate::sys::sockets;
 
 /// Connects a socket to an address that has been allowed.
 pub type Dial = Box<dyn Fn(BorrowedFd) -> Result<()>>;
@@ -39,7 +41,7 @@ impl Attempt {
 }
 
 /// Dials again whenever there may be news. For TCP, that gives the outcome of the first attempt.
-pub fn wait(socket: OwnedFd, dial: Dial, is_tcp: bool) -> Result<Answer> {
+pub fn wait(socket: Rc<OwnedFd>, dial: Dial, is_tcp: bool) -> Result<Answer> {
     let patience = sockopt::socket_timeout(&socket, Timeout::Send)?;
     let until = patience.and_then(|patience| Instant::now().checked_add(patience));
     let timed_out = if is_tcp { Errno::INPROGRESS } else { Errno::AGAIN };
@@ -55,5 +57,6 @@ pub fn wait(socket: OwnedFd, dial: Dial, is_tcp: bool) -> Result<Answer> {
         };
         Some(Answer::Done(result.map(|()| 0)))
     };
-    Ok(Answer::Later(Wait { writable, resume: Box::new(resume) }))
+    let lingers = !sockets::can_copy_descriptors();
+    Ok(Answer::Later(Wait { writable, lingers, resume: Box::new(resume) }))
 }

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::{Rc, Weak};
 
 use rustix::io::{Errno, Result};
 
@@ -26,9 +27,15 @@ pub fn inode_in(caller: &Caller) -> Result<u32> {
     net::inode_in_name(&target).ok_or(Errno::NOTSOCK)
 }
 
-/// The sockets that the broker has made for a tree, by inode. None stands for a connected one.
+/// The sockets that the broker has made for a tree, by inode.
 #[derive(Default)]
-pub struct Made(VecDeque<(u32, Option<OwnedFd>)>);
+pub struct Made(VecDeque<(u32, Kept)>);
+
+enum Kept {
+    Unused(OwnedFd),
+    /// It is held only for as long as a `connect` waits on it.
+    Dialled(Weak<OwnedFd>),
+}
 
 impl Made {
     /// Answers `socket`.
@@ -43,7 +50,10 @@ impl Made {
         if is_for_loopback && family == libc::AF_INET {
             sockets::tie_to_loopback(socket.as_fd())?;
         }
-        self.0.push_front((inode_of(&socket)?, Some(rustix::io::fcntl_dupfd_cloexec(&socket, 0)?)));
+        self.0.push_front((
+            inode_of(&socket)?,
+            Kept::Unused(rustix::io::fcntl_dupfd_cloexec(&socket, 0)?),
+        ));
         self.0.truncate(MAX_REMEMBERED);
 
         let closes_on_exec = kind & libc::SOCK_CLOEXEC != 0;
@@ -57,17 +67,22 @@ impl Made {
         }
         let inode = inode_in(caller)?;
         match self.0.iter().find(|(known, _)| *known == inode) {
-            Some((_, Some(socket))) => rustix::io::fcntl_dupfd_cloexec(socket, 0),
-            Some((_, None)) => Err(Errno::ISCONN),
+            Some((_, Kept::Unused(socket))) => rustix::io::fcntl_dupfd_cloexec(socket, 0),
+            Some((_, Kept::Dialled(socket))) => {
+                rustix::io::fcntl_dupfd_cloexec(socket.upgrade().ok_or(Errno::ISCONN)?, 0)
+            }
             None => Err(Errno::OPNOTSUPP),
         }
     }
 
-    pub fn note_connected(&mut self, socket: &OwnedFd) {
+    pub fn note_dialled(&mut self, socket: &Rc<OwnedFd>) {
         if !self.0.is_empty()
             && let Ok(inode) = inode_of(socket)
         {
-            self.0.iter_mut().filter(|(known, _)| *known == inode).for_each(|it| it.1 = None);
+            self.0
+                .iter_mut()
+                .filter(|(known, _)| *known == inode)
+                .for_each(|it| it.1 = Kept::Dialled(Rc::downgrade(socket)));
         }
     }
 

@@ -13,6 +13,7 @@ mod verdict;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
@@ -109,6 +110,14 @@ impl Sockets {
             false => Ok(()),
         };
 
+        // The port of `bind` can be swapped after the verdict, and `listen` picks one if none is set.
+        if is_remote && permits.reach.is_closed {
+            let own = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?;
+            if !permits.reach.ports.contains(&own.port()) {
+                return Err(Errno::ACCESS);
+            }
+        }
+
         tie()?;
         self.marks.add(&permits.project, holding::inode_of(&socket)?);
         rustix::net::listen(&socket, caller.call.int(1))?;
@@ -118,7 +127,7 @@ impl Sockets {
     }
 
     fn connect(&mut self, caller: &Caller, permits: &Permits) -> Result<Answer> {
-        let socket = self.made.hold(caller)?;
+        let socket = Rc::new(self.made.hold(caller)?);
         let given = address_in(caller)?;
         let family = sockopt::socket_domain(&socket)?;
         let is_internet = [AddressFamily::INET, AddressFamily::INET6].contains(&family);
@@ -152,8 +161,10 @@ impl Sockets {
         caller.confirm()?;
         let first = Attempt::make(&socket, &dial)?;
         // A datagram socket can be connected again, and closing it tells nobody anything.
-        if (is_stream || !is_internet) && matches!(first.result, Ok(()) | Err(Errno::INPROGRESS)) {
-            self.made.note_connected(&socket);
+        let has_begun =
+            first.must_wait() || matches!(first.result, Ok(()) | Err(Errno::INPROGRESS));
+        if (is_stream || !is_internet) && has_begun {
+            self.made.note_dialled(&socket);
         }
         match first.must_wait() {
             true => dialling::wait(socket, dial, is_internet),

@@ -1,7 +1,7 @@
 //! The files of Unix sockets: making one, and finding who listens on one.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrUnix;
 
+use crate::sys::landlock;
 use crate::sys::socket_table::UnixListener;
 
 /// The C library tries these at each look-up of a user or a host, and does without them.
@@ -74,7 +75,7 @@ impl SocketFile {
 pub fn bind(socket: &OwnedFd, directory: &OwnedFd, name: &OsStr, is_bare: bool) -> Result<()> {
     let real = std::fs::read_link(by_descriptor(directory)).map_err(|_| Errno::NOENT)?;
     if let Some(whole) = SocketAddrUnix::new(real.join(name)).ok().filter(|_| !is_bare) {
-        return rustix::net::bind(socket, &whole);
+        return bind_beneath(directory, socket, &whole);
     }
 
     // The runner's other thread shares the working directory, but uses only absolute paths.
@@ -82,6 +83,20 @@ pub fn bind(socket: &OwnedFd, directory: &OwnedFd, name: &OsStr, is_bare: bool) 
     rustix::process::fchdir(directory)?;
     let bound = rustix::net::bind(socket, &bare);
     rustix::process::chdir("/").and(bound)
+}
+
+/// The kernel follows the path anew, and another run may have put a link on it since it was judged.
+/// So the call is made by a thread of its own, which Landlock keeps beneath `directory`. A directory
+/// that a run can replace holds nothing protected.
+fn bind_beneath(directory: &OwnedFd, socket: &OwnedFd, address: &SocketAddrUnix) -> Result<()> {
+    let bind = || {
+        landlock::make_sockets_only_beneath(directory.as_fd()).map_err(|_| Errno::ACCESS)?;
+        rustix::net::bind(socket, address)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, bind);
+        thread.map_err(|_| Errno::NOMEM)?.join().unwrap_or(Err(Errno::IO))
+    })
 }
 
 fn by_descriptor(file: &OwnedFd) -> String {
