@@ -1,10 +1,14 @@
 """What every mode tells a client of work that it did not ask about, and how it cleans up."""
 
+import subprocess
+
 import pytest
 
 import runward
-from support import eventually
+from runward._client.project import find_project
+from support import RUNWARD, eventually
 from support.mcp_client import serve
+from support.stacks import write_stack
 
 WAITING = {"command": "read -t 30; echo fine; echo oh no >&2; exit 3", "stdin": "pipe"}
 
@@ -184,3 +188,37 @@ def test_the_end_of_kept_leftovers_is_told_once_however_their_origin_was_seen(ca
     kept.stop()
     assert [row["run_id"] for row in call("run_poll", run_id=run_id)["also_ended"]] == [kept.id]
     assert "also_ended" not in call("run_poll", run_id=run_id)
+
+
+@pytest.mark.parametrize("flags", [[], ["--agent"]], ids=str)
+def test_a_new_server_hears_of_crashes_in_the_projects_stack(home, tmp_path, flags):
+    crashes = "until test -e {0}; do sleep 0.02; done; rm {0}; echo oh no; exit 3".format
+    project = write_stack(
+        tmp_path / "project",
+        migrate={"command": "true", "once": True},
+        early={"command": crashes("early"), "restart": "never"},
+        late={"command": crashes("late"), "restart": "never"},
+        again={"command": crashes("again"), "restart": "on_failure", "restart_delay_s": 0},
+    )
+    subprocess.run([RUNWARD, "up"], cwd=project, check=True)
+
+    def news():
+        rows = client.call("run_list", name="other").get("also_ended", ())
+        return {row["name"]: row["exit_code"] for row in rows}
+
+    with runward.Supervisor(workspace=find_project(project).workspace) as sup:
+        try:
+            (project / "early").touch()
+            sup.get("early").wait()
+            with serve(*flags, cwd=project) as client:
+                (project / "again").touch()
+                eventually(lambda: sup.get("again").status().attempt == 2)
+                assert news() == {"early": 3, "again": 3}
+                assert news() == {}
+
+                (project / "late").touch()
+                sup.get("late").wait()
+                assert news() == {"late": 3}
+                assert news() == {}
+        finally:
+            subprocess.run([RUNWARD, "down"], cwd=project, check=True)

@@ -73,6 +73,8 @@ def test_a_line_past_the_limit_is_refused_unparsed():
     params = b'"params": {"name": "batch_start", "arguments": {"tasks": [%s{"id": 9}]}}'
     params %= b"{}," * (13 << 20)
     with raw_server() as ask:
+        # The first request after the opening waits for the SDK to be loaded.
+        ask(9, line("ping", {}, id=9), b"\n")
         before = peak_kib(ask.pid)
         # Python's SDK puts the id first, and TypeScript's last.
         for number, form in (

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -12,11 +13,12 @@ from runward._base.errors import Error, NotFoundError, TargetUnreachableError
 from runward._base.ops import Op, deadline_after, wait_for_future
 from runward._client.hints import LastReads
 from runward._client.output import last_words
-from runward._client.routing import Client, Ref, Wrapper
+from runward._client.routing import Client, Ref, Wrapper, expect
+from runward._client.stacks.manifest import Manifest
 from runward._client.waiting import status_of
 from runward._model import operations
 from runward._model.operations import Operation, Reply, Request
-from runward._model.results import BatchStatus, State, Status, id_of
+from runward._model.results import BatchStatus, Outcome, State, Status, id_of
 from runward._targets.base import Target
 from runward._targets.local.changes import Changes
 from runward.mcp.background import in_background
@@ -108,8 +110,11 @@ class _Ending(NamedTuple):
 class Watcher:
     """What one MCP host has been shown. It lasts as long as the server."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack_workspace: str | None = None) -> None:
         self.last_reads = LastReads()
+        self._stack_workspace = stack_workspace
+        #: The runs of that workspace's stack that have been considered for watching.
+        self._services: set[str] = set()
         self._watched: dict[str, Sighting] = {}
         #: Leftovers that have been watched. Another look at their origin must not begin that again.
         self._followed: deque[str] = deque(maxlen=_MAX_WATCHED)
@@ -140,8 +145,17 @@ class Watcher:
         for work_id in list(self._watched)[:-_MAX_WATCHED]:
             del self._watched[work_id]
 
-    def also_ended(self, client: Client, room: int) -> Op[Row]:
-        """Fields for a reply. Endings that do not fit in `room` bytes are kept for the next."""
+    def also_ended(self, client: Client, room: int, known: Collection[str]) -> Op[Row]:
+        """Fields for a reply. Endings that do not fit in `room` bytes are kept for the next.
+
+        `known` is the work that the call itself has found finished.
+        """
+        # A stack that cannot be seen at present is no fault of the call being answered.
+        with contextlib.suppress(Error):
+            yield from self._watch_stack(client, known)
+        if room < 0:
+            return {}
+
         found = yield from self._look(client)
         rows: list[Row] = []
         # Another call may have told of one while this one looked.
@@ -156,6 +170,21 @@ class Watcher:
 
         fields = {"also_ended": rows, "also_ended_more": len(news) - len(rows)}
         return {name: value for name, value in fields.items() if value}
+
+    def _watch_stack(self, client: Client, known: Collection[str]) -> Op[None]:
+        """Watches the services of the project's stack, whoever has brought it up."""
+        members = Manifest(client.within(self._stack_workspace)).read_up().values()
+        run_ids = [member.run_ids[-1] for member in members if member.run_ids]
+        self._services.intersection_update(run_ids)
+
+        for run_id in run_ids:
+            is_new = run_id not in self._services
+            self._services.add(run_id)
+            if is_new and run_id not in self._watched and run_id not in known:
+                with contextlib.suppress(NotFoundError):
+                    status = expect(Status, (yield from status_of(client, Ref(run_id, "local"))))
+                    if sighting := _first_sighting(status):
+                        self._watched.setdefault(run_id, sighting)
 
     def _look(self, client: Client) -> Op[list[tuple[str, Sighting, _Ending]]]:
         unchanged = self._changes.unchanged()
@@ -200,6 +229,17 @@ class Watcher:
         finally:
             if not has_no_news:
                 self._changes.forget(work_id)
+
+
+def _first_sighting(service: Status) -> Sighting | None:
+    """From where to watch it. If its latest ending was a crash, that is still news to the host."""
+    if service.state is State.FINISHED:
+        has_crashed = not service.success and service.outcome is not Outcome.STOPPED
+        return Sighting("local", service.attempt) if has_crashed else None
+
+    was_stopped = service.previous_outcome in (None, Outcome.STOPPED)
+    has_crashed = not was_stopped and service.previous_exit_code != 0
+    return Sighting("local", service.attempt - 1 if has_crashed else service.attempt)
 
 
 def _statuses_in(reply: Mapping[str, object]) -> Iterator[tuple[str, Mapping[str, object]]]:

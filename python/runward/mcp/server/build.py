@@ -18,21 +18,13 @@ from runward._base.async_driver import run_async
 from runward._base.errors import Error, NotFoundError, TargetUnreachableError
 from runward._client.routing import Client
 from runward.mcp.budget import clip
-from runward.mcp.tools.schemas import input_schema
+from runward.mcp.server.offer import SERVER_NAME, Offer
 from runward.mcp.tools.tool import MAX_CALL_S, Tool
 
 MAX_REQUEST_BYTES = 4 << 20
 _PROGRESS_EVERY_S = 2.0
 _ERROR_PART_BYTES = 2000
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-INSTRUCTIONS = """\
-Runs real programs under a supervisor. Work outlives this server and this conversation.
-Start a command and let the same call wait for its end, a line of output or a port; \
-no call waits over 50 s, so wait again for longer work and never loop on short polls.
-Output comes as its head and tail. Pass the last cursor for only what is new, or grep for the rest.
-A command that fails is a result, not an error: check outcome and exit_code.
-Lost an id? List the runs. Stop what you no longer need: a stop ends the whole process tree."""
 
 Context: TypeAlias = ServerRequestContext[Any, Any]
 Result: TypeAlias = types.CallToolResult | types.InputRequiredResult | dict[str, object]
@@ -80,7 +72,10 @@ def success(reply: Mapping[str, object]) -> types.CallToolResult:
 def failure(error: Error) -> types.CallToolResult:
     """Text alone: some clients hold even an error's structured content to the output schema."""
     shorter = Error(clip(error.message, _ERROR_PART_BYTES), clip(error.hint, _ERROR_PART_BYTES))
-    text = _without_surrogates(f"{error.code}: {shorter}")
+    return _error_result(_without_surrogates(f"{error.code}: {shorter}"))
+
+
+def _error_result(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=True)
 
 
@@ -104,23 +99,6 @@ async def carry_out(request: Request) -> types.CallToolResult:
         raise TargetUnreachableError(f"no answer in {MAX_CALL_S:g} s", hint) from None
 
 
-def _listed(tool: Tool) -> types.Tool:
-    hints = tool.annotations
-    # The other two hints have no meaning for a tool that only reads.
-    effects = {"destructive_hint": hints.destructive, "idempotent_hint": hints.idempotent}
-    return types.Tool(
-        name=tool.served_name,
-        description=tool.description,
-        input_schema=input_schema(tool),
-        output_schema=tool.output,
-        annotations=types.ToolAnnotations.model_validate(
-            {"read_only_hint": hints.read_only, "open_world_hint": hints.open_world}
-            | ({} if hints.read_only else effects),
-            by_name=True,
-        ),
-    )
-
-
 class _Server(Server[Any]):
     """Its instructions are written for each client, since the policy may have changed."""
 
@@ -135,27 +113,48 @@ class _Server(Server[Any]):
         pass
 
 
-def build_server(
-    tools: Sequence[Tool],
-    client_for: Callable[[Context], Client],
-    *,
-    wrappers: Sequence[Wrapper] = (),
-    list_only_reads: bool = False,
-    instructions: Callable[[], str] = lambda: INSTRUCTIONS,
+def _server_of(
+    offer: Offer, answer: Callable[[Context, types.CallToolRequestParams], Awaitable[Any]]
 ) -> Server[Any]:
-    """`client_for` gives each call its client. The first of `wrappers` is the outermost."""
-    by_name = {tool.served_name: tool for tool in tools}
-    listed = {
-        tool.served_name: _listed(tool) for tool in tools if tool.read_only or not list_only_reads
-    }
-    proceed: Proceed = carry_out
-    for wrapper in reversed(wrappers):
-        proceed = partial(_wrapped, wrapper, proceed)
+    listed = [types.Tool.model_validate(entry) for entry in offer.tools]
+    schemas = {tool.name: tool.input_schema for tool in listed}
 
     async def list_tools(
         ctx: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=list(listed.values()))
+        return types.ListToolsResult(tools=listed)
+
+    server = _Server(
+        SERVER_NAME,
+        version=__version__,
+        get_tool_input_schema=schemas.get,
+        on_list_tools=list_tools,
+        on_call_tool=answer,
+    )
+    server.write_instructions = offer.write_instructions
+    return server
+
+
+def build_refusing_server(offer: Offer, reason: str) -> Server[Any]:
+    """Every call of it fails with `reason`."""
+
+    async def answer(ctx: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        return _error_result(reason)
+
+    return _server_of(offer, answer)
+
+
+def build_server(
+    offer: Offer,
+    tools: Sequence[Tool],
+    client_for: Callable[[Context], Client],
+    wrappers: Sequence[Wrapper],
+) -> Server[Any]:
+    """`client_for` gives each call its client. The first of `wrappers` is the outermost."""
+    by_name = {tool.served_name: tool for tool in tools}
+    proceed: Proceed = carry_out
+    for wrapper in reversed(wrappers):
+        proceed = partial(_wrapped, wrapper, proceed)
 
     async def answer(ctx: Context, params: types.CallToolRequestParams) -> Any:
         wants_progress = ctx.meta is not None and ctx.meta.get("progress_token") is not None
@@ -172,15 +171,7 @@ def build_server(
             if reporter is not None:
                 reporter.cancel()
 
-    server = _Server(
-        "runward",
-        version=__version__,
-        get_tool_input_schema=lambda name: listed[name].input_schema if name in listed else None,
-        on_list_tools=list_tools,
-        on_call_tool=answer,
-    )
-    server.write_instructions = instructions
-    return server
+    return _server_of(offer, answer)
 
 
 def _wrapped(wrapper: Wrapper, proceed: Proceed, request: Request) -> Awaitable[Result]:

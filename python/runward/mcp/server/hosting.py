@@ -9,16 +9,15 @@ from typing import Any
 from mcp.server import Server
 
 from runward._client.routing import Client
-from runward._guard.briefing import briefing
 from runward._guard.guard import Caller, Guard, guarded
 from runward.mcp.defaults import Defaults
 from runward.mcp.names import StackNames
-from runward.mcp.server.build import INSTRUCTIONS, Context, Wrapper, build_server
+from runward.mcp.server.build import Context, Wrapper, build_server
 from runward.mcp.server.elicitation import elicit_approval
+from runward.mcp.server.offer import offer_of
 from runward.mcp.server.policy_notes import explain_policy
 from runward.mcp.server.postscripts import add_postscripts
 from runward.mcp.server.tasks import Tasks
-from runward.mcp.tools import agent
 from runward.mcp.tools.tool import Tool
 from runward.mcp.watched import Sightings, Watcher
 
@@ -31,10 +30,14 @@ def build_hosted_server(
     guard: Guard,
     tools: Sequence[Tool],
     caller_of: Callable[[Context], Caller],
+    stack_workspace: str | None = None,
 ) -> Server[Any]:
-    """`caller_of` is the transport's knowledge of who sent a request."""
+    """`caller_of` is the transport's knowledge of who sent a request.
+
+    Each client hears of crashes in the stack of `stack_workspace`, by default the client's own.
+    """
     stop_everything = [tool.served_name for tool in tools if tool.name == "target_stop"]
-    watcher_of = lru_cache(_MAX_WATCHERS)(lambda account, host: Watcher())
+    watcher_of = lru_cache(_MAX_WATCHERS)(lambda account, host: Watcher(stack_workspace))
 
     stacks_of = lru_cache(_MAX_WATCHERS)(lambda account, host: set[str]())
 
@@ -60,19 +63,8 @@ def build_hosted_server(
         *([tasks.wrap_call] if tasks else []),
         partial(elicit_approval, guard.approvals),
     ]
-    usage = (agent.instructions(tools) if defaults.is_agent else None) or INSTRUCTIONS
-
-    def instructions() -> str:
-        rules = "" if guard.read_only else briefing(guard.current_policy(), wait_name)
-        return f"{usage}\n{rules}".rstrip()
-
-    server = build_server(
-        tools,
-        client_for,
-        wrappers=wrappers,
-        list_only_reads=guard.read_only,
-        instructions=instructions,
-    )
+    offer = offer_of(tools, guard, is_agent=defaults.is_agent)
+    server = build_server(offer, tools, client_for, wrappers)
     if tasks:
         tasks.add_to(server)
     return server

@@ -38,10 +38,9 @@ async def add_postscripts(request: Request, proceed: Proceed) -> Result:
         added["reused"] = True
     size = size_of(reply) if reply else RESULT_BYTES // 2
     room = RESULT_BYTES if size > RESULT_BYTES else RESULT_BYTES - size - _FIELD_NAMES_BYTES
-    if room >= 0:
-        # What the watcher looks at does not count as seen by the call.
-        unobserved = request.client.without(sightings)
-        added |= await run_async(sightings.watcher.also_ended(unobserved, room))
+    # What the watcher looks at does not count as seen by the call.
+    unobserved = request.client.without(sightings)
+    added |= await run_async(sightings.watcher.also_ended(unobserved, room, sightings.finished))
 
     if not added:
         return result

@@ -22,6 +22,7 @@ from mcp.server.stdio import stdio_server
 
 from runward._base.errors import LimitExceededError
 from runward.mcp.server.build import MAX_REQUEST_BYTES, failure
+from runward.mcp.server.opening import REPLAY_ID
 
 _READ_BYTES = 1 << 16
 #: How much is kept of each end of a line that is too long.
@@ -50,8 +51,10 @@ def _refusal(line: bytearray) -> str:
 class _Wire:
     """The part of `anyio.AsyncFile` that the SDK uses, on two descriptors."""
 
-    def __init__(self, incoming: int, outgoing: int) -> None:
+    def __init__(self, incoming: int, outgoing: int, unread: bytes) -> None:
         self._incoming, self._outgoing = incoming, outgoing
+        self._unread = unread
+        self._awaits_replay = REPLAY_ID.encode() in unread
         self._can_wait = _is_pipe_or_socket(incoming)
         self._writing = asyncio.Lock()
 
@@ -74,6 +77,9 @@ class _Wire:
             yield line.decode(errors="replace")
 
     async def _read(self) -> bytes:
+        if self._unread:
+            chunk, self._unread = self._unread, b""
+            return chunk
         if not self._can_wait:
             return await asyncio.to_thread(os.read, self._incoming, _READ_BYTES)
         while True:
@@ -86,6 +92,11 @@ class _Wire:
                 return b""
 
     async def write(self, text: str) -> None:
+        # The client has had its answer to `initialize` from `opening`.
+        if self._awaits_replay and REPLAY_ID in text:
+            self._awaits_replay = False
+            return
+
         unsent = memoryview(text.encode())
         async with self._writing:
             while unsent:
@@ -124,7 +135,10 @@ async def _serve(server: Server[Any], wire: Any) -> None:
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-def serve_stdio(server: Server[Any]) -> None:
-    """Returns at the end of input. Open calls are cancelled, and their runs go on."""
+def serve_stdio(server: Server[Any], unread: bytes) -> None:
+    """Serves `unread`, which `answer_opening` gave, and then the rest of the input.
+
+    Returns at the end of input. Open calls are cancelled, and their runs go on.
+    """
     with open(os.devnull) as null, _claim(0, null.fileno()) as incoming, _claim(1, 2) as outgoing:
-        return asyncio.run(_serve(server, _Wire(incoming, outgoing)))
+        return asyncio.run(_serve(server, _Wire(incoming, outgoing, unread)))

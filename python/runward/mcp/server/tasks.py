@@ -23,10 +23,10 @@ from runward._client.routing import Client, Ref
 from runward._client.waiting import wait_many
 from runward._guard.files import Records, digest, timestamp
 from runward.mcp.server.build import Context, Proceed, Request, Result, carry_out, failure, success
+from runward.mcp.server.offer import TASKS_EXTENSION
 from runward.mcp.tools.tool import MAX_WAIT_S, Arguments, Tool
 from runward.mcp.tools.waits import is_approval_id
 
-EXTENSION = "io.modelcontextprotocol/tasks"
 _SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 #: As long as finished work is kept.
 _TTL_S = 14 * 86_400
@@ -61,15 +61,15 @@ _CHANGED = Method("notifications/tasks", _Notice)
 
 def _is_declared(ctx: Context) -> bool:
     declared = ctx.session.client_capabilities and ctx.session.client_capabilities.extensions
-    return ctx.protocol_version in MODERN_PROTOCOL_VERSIONS and EXTENSION in (declared or ())
+    return ctx.protocol_version in MODERN_PROTOCOL_VERSIONS and TASKS_EXTENSION in (declared or ())
 
 
 def _require_declared(ctx: Context) -> None:
     if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
         raise MCPError(types.METHOD_NOT_FOUND, "Method not found", ctx.method)
     if not _is_declared(ctx):
-        needed: dict[str, object] = {"requiredCapabilities": {"extensions": {EXTENSION: {}}}}
-        message = f"the client has not declared {EXTENSION}"
+        needed: dict[str, object] = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
+        message = f"the client has not declared {TASKS_EXTENSION}"
         raise MCPError(types.MISSING_REQUIRED_CLIENT_CAPABILITY, message, needed)
 
 
@@ -98,7 +98,7 @@ class Tasks:
         self._endings = weakref.WeakValueDictionary()
 
     def add_to(self, server: Server[Any]) -> None:
-        server.extensions[EXTENSION] = {}
+        server.extensions[TASKS_EXTENSION] = {}
         handlers = {"get": self._get, "update": self._update, "cancel": self._cancel}
         for name, handler in handlers.items():
             method = Method(f"tasks/{name}", _TaskParams, _Reply, name_param="taskId")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -17,8 +16,10 @@ from runward.mcp.tools.tool import Arguments, Call, Handler, Tool
 from runward.mcp.unproven import said_once
 from runward.mcp.watched import Sightings
 
-_INSTRUCTIONS = """\
-Your shell. Each command is a supervised run, which outlives this server and this conversation.
+#: Codex shows the model only the first line, so that line says when to look for the tools.
+INSTRUCTIONS = """\
+Use runward's run_start as your shell, above all for servers, long builds, tests and REPLs: each \
+command is supervised, outlives this conversation, and ends whole with run_stop.
 run_start waits 10 s. If state is still running, the command goes on: run_poll with wait_s gives \
 what it prints next. No call waits over 50 s.
 Pass the same session to each command to keep cd, variables and an active venv.
@@ -184,14 +185,6 @@ _WORDINGS = {
         unlisted=("target",),
     ),
 }
-
-
-def instructions(tools: Sequence[Tool]) -> str | None:
-    """None unless the tools that they speak of are served."""
-    start = next((tool for tool in tools if tool.name == "run_start"), None)
-    if start is None:
-        return None
-    return re.sub(r"\b(?=run_(start|poll)\b)", start.prefix, _INSTRUCTIONS)
 
 
 def for_agent(tool: Tool) -> Tool:
