@@ -17,8 +17,9 @@ from runward.mcp.tools.tool import TaskList, Tool
 _INTRODUCTION = """\
 # MCP tools
 
-This page has every tool, with the descriptions that a model is given. [MCP](../mcp.md) is the
-introduction, and [MCP in detail](mcp.md) has the rules that all tools share.
+This page has every tool, with all of its arguments. A tool's schema [lists only the common
+ones](mcp.md#what-the-schemas-list). [MCP](../mcp.md) is the introduction, and
+[MCP in detail](mcp.md) has the rules that all tools share.
 
 `runward mcp` serves the set `core`. `--tools SET,SET` chooses the sets, and `--tools all` serves
 every one. The sets after `services` use [names that some hosts already

@@ -16,7 +16,7 @@ import runward
 import runward.aio
 import runward.subprocess
 from runward.cli import runward as command_line
-from support.mcp_client import serve
+from support.mcp_client import serve, whole_schemas
 
 RECORD = Path(__file__).with_name("surface.txt")
 
@@ -76,8 +76,9 @@ def of_commands():
 
 
 def of_schema(name, schema):
-    if "type" in schema:
-        yield f"{name} is {json.dumps(schema['type'])}"
+    kinds = schema.get("type", [])
+    for kind in [kinds] if isinstance(kinds, str) else kinds:
+        yield f"{name} is {json.dumps(kind)}"
     yield from (f"{name} may be {choice}" for choice in schema.get("enum", ()))
     for field, inner in schema.get("properties", {}).items():
         yield from of_schema(f"{name}.{field}", inner)
@@ -88,10 +89,11 @@ def of_schema(name, schema):
 def of_tools():
     with serve("--tools", "all") as client:
         tools = client.tools()
+    accepted = whole_schemas()
     for tool in tools.values():
         name = f"tool {tool['name']}"
         yield f"{name} needs {sorted(tool['inputSchema'].get('required', ()))}"
-        yield from of_schema(f"{name} in", tool["inputSchema"])
+        yield from of_schema(f"{name} in", accepted[tool["name"]])
         yield from of_schema(f"{name} out", tool["outputSchema"])
         hints = {hint: value for hint, value in tool["annotations"].items() if hint != "title"}
         yield from (f"{name} {hint} {value}" for hint, value in hints.items())

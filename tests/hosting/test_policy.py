@@ -5,6 +5,8 @@ import pytest
 
 from hosting import calls, owner
 from hosting.policies import ASK, DENY, is_denied, rule, runs
+from runward._guard.policy import read_policy
+from runward._targets.settings import load_settings
 from support import mcp_client
 
 
@@ -96,6 +98,33 @@ def test_an_allowed_program_is_that_file_in_its_own_place(guarded, tmp_path):
         assert runs(client, argv=[word]), word
     for word in ("copy/true", "link/true", "false", "absent"):
         assert is_denied(client, argv=[word]), word
+
+
+@pytest.mark.parametrize("default", [DENY, ASK], ids=["deny", "ask"])
+def test_a_refusal_says_why_a_rule_with_the_programs_name_does_not_allow_it(
+    guarded, home, tmp_path, default
+):
+    (tools := tmp_path / "venv").mkdir()
+    for name in ("linter", "tester", "true"):
+        shutil.copy(shutil.which("true"), tools / name)
+    programs = ("linter", tools / "tester", "true", tools / "absent")
+    client = guarded(default + "".join(rule("allow", program=each) for each in programs))
+
+    for word, number, why in (
+        ("venv/linter", 1, "linter is not on the server's PATH, so the rule needs its absolute"),
+        ("linter", 1, "linter is not on the server's PATH"),
+        ("tester", 2, f"the program must be called by the path {tools}/tester"),
+        ("venv/true", 3, "the rule is for the true on the server's PATH"),
+        ("venv/absent", 4, f"there is no program at {tools}/absent"),
+    ):
+        refusal = client.refusal("run_start", argv=[word])
+        assert f"rule {number} does not allow it because {why}" in refusal
+    assert "does not allow it" not in client.refusal("run_start", argv=["false"])
+    assert runs(client, argv=["venv/tester"])
+
+    warnings = read_policy(load_settings(str(home))).warnings()
+    assert [each.split()[2] for each in warnings] == ["4", "1"]
+    assert "cannot allow linter, which is not on the server's PATH" in warnings[1]
 
 
 @pytest.mark.parametrize("variable", ["PATH", "LD_PRELOAD", "LD_LIBRARY_PATH", "BASH_ENV"])

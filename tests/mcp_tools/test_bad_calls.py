@@ -8,6 +8,7 @@ from runward._client.routing import Client, Wrapper
 from runward.mcp.defaults import Defaults
 from runward.mcp.settings import load_mcp_settings
 from runward.mcp.tools.sets import select_tools
+from support.mcp_client import whole_schemas
 
 TRUE = {"argv": ["true"]}
 ABSENT = "r-000000000000"
@@ -77,8 +78,9 @@ def test_any_value_for_any_argument_gets_a_result_or_an_error_of_ours(client, su
     run, batch = sup.run(["true"]).id, sup.start_batch([["true"]])
     batch.wait()
     valid = {"run_id": run, "run": run, "id": run, "batch_id": batch.id, "ids": [run]}
+    schemas = whole_schemas()
     for name, tool in client.tools().items():
-        schema = tool["inputSchema"]
+        schema = schemas[name]
         if tool["annotations"]["readOnlyHint"]:
             required = {field: valid[field] for field in schema.get("required", ())}
             calls = [

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hosting import calls
+from support.mcp_client import whole_schemas
 from support.stacks import write_stack
 
 EMPTY = {"string": "", "array": [], "object": {}, "number": 0, "integer": 0, "boolean": False}
@@ -21,7 +22,8 @@ def era():
 def filled(schema, arguments):
     """With every unused field given, as a model under a strict schema does."""
     fields = schema["properties"]
-    unused = {name: EMPTY[fields[name]["type"]] for name in fields if name not in MEANT}
+    types = {name: field["type"] for name, field in fields.items() if name not in MEANT}
+    unused = {name: EMPTY[it if isinstance(it, str) else it[-1]] for name, it in types.items()}
     if "tasks" in arguments:
         tasks = [filled(fields["tasks"]["items"], task) for task in arguments["tasks"]]
         arguments = arguments | {"tasks": tasks}
@@ -35,10 +37,10 @@ def stringified(schema, arguments):
 
 @pytest.mark.parametrize("form", [filled, stringified])
 def test_every_tool_takes_what_a_host_sends(client, sup, workspace, tmp_path, form):
-    tools, called = client.tools(), set()
+    tools, schemas, called = client.tools(), whole_schemas(), set()
 
     def call(tool, arguments):
-        schema = tools[tool]["inputSchema"]
+        schema = schemas[tool]
         place = {"workspace": workspace} if "workspace" in schema["properties"] else {}
         called.add(tool)
         return client.call(tool, **form(schema, arguments | place), wait_for_previous=True)

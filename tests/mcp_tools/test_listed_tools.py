@@ -7,8 +7,10 @@ import subprocess
 import jsonschema
 import pytest
 
+from runward.mcp.settings import McpSettings
+from runward.mcp.tools.sets import select_tools
 from support import RUNWARD
-from support.mcp_client import serve
+from support.mcp_client import serve, whole_schemas
 
 SETS = {
     "core": "target_list run_start run_poll run_wait run_input run_stop run_list"
@@ -49,7 +51,7 @@ def test_core_is_the_default_and_fits_its_budget(home):
     assert list(tools) == SETS["core"].split()
     for tool in tools.values():
         del tool["outputSchema"]
-    assert len(json.dumps({"tools": list(tools.values())})) <= 19_000
+    assert len(json.dumps({"tools": list(tools.values())})) <= 13_000
     assert not home.exists(), "some clients start a server twice, so starting must change nothing"
 
 
@@ -61,7 +63,7 @@ def test_schemas_are_valid_flat_and_small(client):
             assert schema["type"] == "object"
             assert len(json.dumps(schema)) < 4000, name
             for part in subschemas(schema):
-                assert isinstance(part["type"], str)
+                assert isinstance(part["type"], str) or part["type"] == ["string", "integer"]
                 assert part.keys().isdisjoint(("$ref", "anyOf", "oneOf", "allOf")), name
 
 
@@ -70,6 +72,38 @@ def test_every_tool_and_argument_is_described(client):
         assert len(tool["description"]) > 40, name
         for part in subschemas(tool["inputSchema"]):
             assert all(field["description"] for field in part.get("properties", {}).values())
+
+
+@pytest.mark.parametrize("flags", [["--tools", "all"], ["--agent"]], ids=str)
+def test_an_argument_that_is_not_listed_is_named_and_passes_a_hosts_check(home, flags):
+    with serve(*flags) as client:
+        tools = client.tools()
+    accepted = whole_schemas()
+    for name, tool in tools.items():
+        schema, said = tool["inputSchema"], tool["description"]
+        unlisted = accepted[name]["properties"].keys() - schema["properties"].keys()
+        jsonschema.validate(dict.fromkeys(unlisted, 1), schema | {"required": []})
+
+        told = {"workspace", "target", *re.findall(r"\w+", said.partition("Also takes")[2])}
+        if "arguments of run_start" in said:
+            told |= accepted["run_start"]["properties"].keys()
+        assert unlisted <= told, name
+
+
+@pytest.mark.parametrize("flags", [[], ["--agent"]], ids=str)
+def test_a_start_lists_what_widens_a_sandbox_and_a_port_in_both_forms(home, flags):
+    with serve(*flags) as client:
+        schema = client.tools()["run_start"]["inputSchema"]
+    assert {"allow_hosts", "readable", "pass_env", "writable", "watch"} <= set(schema["properties"])
+    for port in (3000, "3000", "auto"):
+        jsonschema.validate({"command": "npm start", "port": port}, schema)
+
+
+def test_only_arguments_that_exist_are_listed():
+    # A misspelling would otherwise take the argument out of the schema unnoticed.
+    for for_agent in (False, True):
+        for tool in select_tools(["all"], McpSettings(), for_agent=for_agent):
+            assert set(tool.listed or ()) <= tool.fields.keys(), tool.name
 
 
 def test_annotations_are_true(client):

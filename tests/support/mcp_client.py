@@ -1,6 +1,7 @@
 """The SDK's client with a blocking face, which holds every result to what all results promise."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -11,11 +12,20 @@ import mcp
 from anyio.from_thread import start_blocking_portal
 from mcp.client.stdio import stdio_client
 
+from runward.mcp.settings import McpSettings
+from runward.mcp.tools.schemas import input_schema
+from runward.mcp.tools.sets import select_tools
 from support import RUNWARD, eventually, processes
 
 #: The client's `mode` for the revisions with `initialize`, and for the stateless one.
 ERAS = ("legacy", "auto")
 RESULT_BYTES = 8192
+
+
+def whole_schemas():
+    """Each tool's input schema as it would be if it listed every argument that the tool takes."""
+    tools = select_tools(["all"], McpSettings())
+    return {tool.name: input_schema(dataclasses.replace(tool, listed=None)) for tool in tools}
 
 
 class ToolError(Exception):

@@ -175,6 +175,28 @@ class _ResolvedRule(NamedTuple):
             reason += ", and on another machine any directory might be the one that it names"
         return Verdict(rule.decision, reason)
 
+    def near_miss(self, launch: Launch) -> str | None:
+        """Why this rule does not allow a launch of a program that has the name which it gives."""
+        rule, program = self.rule, self.rule.program
+        if rule.decision != "allow" or program is None or self._covers_program(launch):
+            return None
+        if os.path.basename(launch.word or "") != os.path.basename(program):
+            return None
+
+        if launch.directory is None and rule.target is None:
+            why = "the rule names no target, so it is for this machine only"
+        elif launch.directory is None:
+            why = f"on another machine the program must be called exactly {program}"
+        elif self.file is not None and os.path.isabs(program):
+            why = f"the program must be called by the path {program}"
+        elif self.file is not None:
+            why = f"the rule is for the {program} on the server's PATH, and this is another"
+        elif os.path.isabs(program):
+            why = f"there is no program at {program}"
+        else:
+            why = f"{program} is not on the server's PATH, so the rule needs its absolute path"
+        return f"rule {rule.number} does not allow it because {why}"
+
     def _covers_arguments(self, launch: Launch) -> bool:
         args = self.rule.args
         if self.rule.exact:
@@ -295,7 +317,7 @@ class Policy:
         return f"the policy's default is {self.default}, with {rules} rule{'s' * (rules != 1)}"
 
     def warnings(self) -> list[str]:
-        """About paths that do not exist. They may be made later, or be misspelled."""
+        """About paths and programs that do not exist. They may be made later, or be misspelled."""
         missing = (
             f"warning: rule {rule.number} names {path}, which does not exist"
             for rule in self.rules
@@ -305,7 +327,17 @@ class Policy:
             and os.path.isabs(path)
             and not os.path.exists(path)
         )
-        found = list(dict.fromkeys(missing))
+        off_path = (
+            f"warning: rule {rule.number} cannot allow {rule.program}, which is not on the server's"
+            " PATH; give its absolute path"
+            for rule in self.rules
+            if rule.target in (None, "local")
+            and rule.decision == "allow"
+            and rule.program is not None
+            and not os.path.isabs(rule.program)
+            and rule.resolved().file is None
+        )
+        found = list(dict.fromkeys([*missing, *off_path]))
         if self.bounds.require_sandbox and self.bounds.roots is None:
             found.append("warning: with no roots, a call may make any directory writable")
         absent = (root for root in self.bounds.roots or () if not os.path.isdir(root))
@@ -329,6 +361,9 @@ class Policy:
         doubt = "it is a shell command" if launch.word is None else launch.doubt
         if doubt and self.default != "allow" and self.allows_by_program:
             reason += f", and no rule for a program can allow it because {doubt}"
+        elif self.default != "allow":
+            misses = filter(None, (rule.near_miss(launch) for rule in rules))
+            reason = ", and ".join([reason, *itertools.islice(misses, 1)])
         return Verdict(self.default, reason)
 
 

@@ -113,8 +113,11 @@ class Watcher:
     def __init__(self, stack_workspace: str | None = None) -> None:
         self.last_reads = LastReads()
         self._stack_workspace = stack_workspace
-        #: The runs of that workspace's stack that have been considered for watching.
+        #: The runs of that workspace's stack, as of the manifest with this stamp.
         self._services: set[str] = set()
+        self._stamp: object = None
+        #: Those of them that have not yet been considered for watching.
+        self._new_services: list[str] = []
         self._watched: dict[str, Sighting] = {}
         #: Leftovers that have been watched. Another look at their origin must not begin that again.
         self._followed: deque[str] = deque(maxlen=_MAX_WATCHED)
@@ -173,18 +176,21 @@ class Watcher:
 
     def _watch_stack(self, client: Client, known: Collection[str]) -> Op[None]:
         """Watches the services of the project's stack, whoever has brought it up."""
-        members = Manifest(client.within(self._stack_workspace)).read_up().values()
-        run_ids = [member.run_ids[-1] for member in members if member.run_ids]
-        self._services.intersection_update(run_ids)
+        manifest = Manifest(client.within(self._stack_workspace))
+        if (stamp := manifest.stamp()) != self._stamp:
+            run_ids = [each.run_ids[-1] for each in manifest.read_up().values() if each.run_ids]
+            considered = self._services.difference(self._new_services)
+            self._new_services = [run_id for run_id in run_ids if run_id not in considered]
+            self._services, self._stamp = set(run_ids), stamp
 
-        for run_id in run_ids:
-            is_new = run_id not in self._services
-            self._services.add(run_id)
-            if is_new and run_id not in self._watched and run_id not in known:
-                with contextlib.suppress(NotFoundError):
+        for run_id in tuple(self._new_services):
+            # `up` notes a run before it starts it, so one that is not found is tried again.
+            with contextlib.suppress(NotFoundError):
+                if run_id not in self._watched and run_id not in known:
                     status = expect(Status, (yield from status_of(client, Ref(run_id, "local"))))
-                    if sighting := _first_sighting(status):
+                    if run_id in self._new_services and (sighting := _first_sighting(status)):
                         self._watched.setdefault(run_id, sighting)
+                self._new_services = [each for each in self._new_services if each != run_id]
 
     def _look(self, client: Client) -> Op[list[tuple[str, Sighting, _Ending]]]:
         unchanged = self._changes.unchanged()

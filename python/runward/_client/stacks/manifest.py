@@ -60,6 +60,14 @@ class Manifest:
     def has_been_used(self) -> bool:
         return os.path.exists(self._lock)
 
+    def stamp(self) -> tuple[int, int, int] | None:
+        """It changes with each write, and is far cheaper than a read. None if there is no file."""
+        try:
+            found = os.stat(self._path)
+        except OSError:
+            return None
+        return found.st_ino, found.st_mtime_ns, found.st_size
+
     def is_up(self) -> bool:
         return bool(self.read_up())
 

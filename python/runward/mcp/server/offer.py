@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from runward._guard.briefing import briefing
 from runward._guard.guard import Guard
 from runward.mcp.tools import agent
-from runward.mcp.tools.schemas import input_schema
+from runward.mcp.tools.schemas import description_of, input_schema
 from runward.mcp.tools.tool import Tool
 
 SERVER_NAME = "runward"
@@ -63,7 +63,7 @@ def entry_of(tool: Tool) -> dict[str, Any]:
 
     entry: dict[str, Any] = {
         "name": tool.served_name,
-        "description": tool.description,
+        "description": description_of(tool),
         "inputSchema": input_schema(tool),
         "annotations": annotations,
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from runward._base.errors import NotFoundError
 from runward._base.ops import Op
-from runward.mcp.tools import runs
+from runward.mcp.tools import arguments, runs
 from runward.mcp.tools.terse import terse
 from runward.mcp.tools.tool import Arguments, Call, Handler, Tool
 from runward.mcp.unproven import said_once
@@ -103,51 +103,36 @@ def _poll(handler: Handler, call: Call) -> Op[Reply]:
 
 class _Wording(NamedTuple):
     description: str
-    #: In place of those in `_HELPS`, and of the tool's own.
+    #: The fields that the schema shows, beside the required ones.
+    listed: tuple[str, ...]
+    #: In place of the tool's own.
     helps: Mapping[str, str] = {}
     wrap: Callable[[Handler, Call], Op[Reply]] | None = None
-    #: Taken, but not worth their room in every prompt.
-    unlisted: tuple[str, ...] = ()
 
 
-_PLACE = ("workspace", "target")
-_HELPS = {
-    "run_id": "Id or name.",
-    "until_output": "Wait for this regex.",
-    "until_port": "Wait until it listens here.",
-    "until_ready": "Wait until ready.",
-    "until_quiet_s": "Wait for this much silence.",
-}
+_UNTIL = ("wait_s", "until_output", "until_port", "until_ready")
 _WORDINGS = {
     "run_start": _Wording(
-        "Run a command: a build, test, server or REPL. Returns at its end or the wait's; it goes"
-        " on until run_stop. While a named run is unfinished, the same request returns it (reused)"
-        " and a different one is a conflict; once it has ended, the name starts a new run.",
+        "Run a command: a build, test, server or REPL. Returns when it ends or the wait does; it"
+        " goes on until run_stop. While a named run is unfinished, the same request returns it"
+        " (reused) and a different one is a conflict. Once it has ended, the name is free again.",
+        tuple(name for name in arguments.LISTED_FOR_ROOMY_START if name != "target"),
         {
-            "command": "A line for bash.",
-            "argv": "Or a program and arguments.",
-            "stop_signal": "Default {default}.",
-            "writable": "More that a sandbox may write, or @caches.",
+            "writable": "More paths a sandbox may write, or @caches.",
             "env": "Added for this run; $X is not expanded.",
             "env_file": "A dotenv file.",
             "session": "Any name. Keeps cd, variables and functions.",
-            "leftovers": "Processes left at exit (default keep).",
-            "linger_s": "Time for busy leftovers.",
-            "merge_output": "Default true.",
-            "stdin": "pipe or pty, for run_input.",
-            "input": "Its standard input.",
+            "merge_output": "False keeps stderr apart.",
+            "port": "Its $PORT: a number or auto. Waits until it listens.",
             "wait_s": "Default 10; 30 with until_*.",
             "workspace": "Default: this project's.",
         },
         _start,
-        (
-            *("rows", "cols", "clear_env", "lifetime", "stop_order", "view", "until_quiet_s"),
-            *("max_processes", "max_file_mb", "allow_ports", "hidden", "owner_pid"),
-        ),
     ),
     "run_poll": _Wording(
         "Wait for a run, and get the output that you have not been shown; else its tail. With"
         " view or grep, read all that it printed.",
+        (*_UNTIL, "cursor", "view", "grep", "max_bytes"),
         {
             "wait_s": "Default 0; 30 with until_*.",
             "until_output": "Wait for this regex in new output.",
@@ -155,34 +140,33 @@ _WORDINGS = {
             "view": "summary: both ends. page: all, in order. screen: of a pty.",
         },
         _poll,
-        ("target",),
     ),
     "run_input": _Wording(
         "Type into a run started with stdin pipe or pty, or signal any run. Returns its response.",
+        ("text", "keys", "eof", "signal", "wait_s", "until_output"),
         wrap=_answer,
-        unlisted=(*_PLACE, "until_port", "until_ready", "max_bytes"),
     ),
     "run_wait": _Wording(
         "Wait for several runs to end. Gives statuses and no output.",
+        ("mode", "wait_s"),
         {"ids": "Ids or names; an approval's id too."},
-        unlisted=_PLACE,
     ),
     "run_stop": _Wording(
-        "End the whole process tree of a run, or of several: TERM, then KILL. If not acknowledged,"
-        " the stop goes on.",
-        unlisted=("target", "idempotency_key"),
+        "End the whole process tree of a run, or of several: TERM, then KILL. If acknowledged is"
+        " false, it is still stopping.",
+        ("run_id", "ids", "kill_after_s"),
     ),
     "run_restart": _Wording(
         "Start a run's program again, as after an edit. The id may change. A service returns"
         " when ready.",
+        ("wait_s", "until_output"),
         {"wait_s": "Default 10; 30 with until_*."},
         _restart,
-        (*_PLACE, "until_quiet_s"),
     ),
     "run_list": _Wording(
         "Find this project's runs, newest first. unfinished_elsewhere counts live ones in other"
         " workspaces.",
-        unlisted=("target",),
+        ("state", "name", "cursor", "workspace", "all_workspaces"),
     ),
 }
 
@@ -192,9 +176,8 @@ def for_agent(tool: Tool) -> Tool:
     if wording is None:
         return dataclasses.replace(tool, output=None, handler=partial(_tersely, tool.handler))
 
-    helps = {**_HELPS, **wording.helps}
     fields = {
-        name: field._replace(help=helps.get(name, field.help))
+        name: field._replace(help=wording.helps.get(name, field.help))
         for name, field in tool.fields.items()
     }
     handler = tool.handler if wording.wrap is None else partial(wording.wrap, tool.handler)
@@ -202,7 +185,7 @@ def for_agent(tool: Tool) -> Tool:
         tool,
         description=wording.description,
         fields=fields,
-        unlisted=(*tool.unlisted, *wording.unlisted),
+        listed=wording.listed,
         output=None,
         handler=partial(_tersely, handler),
     )

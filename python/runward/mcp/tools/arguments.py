@@ -1,6 +1,7 @@
 """The arguments that tools share, as `runward._model.fields` defines them and as MCP limits them.
 
-A model reads each description in every conversation, so those that recur are cut to a few words.
+A model reads each listed description in every conversation, so the common ones are reworded here in
+fewer words. A field that no tool lists keeps its own help.
 """
 
 from __future__ import annotations
@@ -21,119 +22,95 @@ def renamed(field: Field, name: str, help: str | None = None) -> Field:
 
 
 def wait_field(default_s: float, name: str = "wait_s") -> Field:
-    help = "Default {default}, max 50."
+    help = "Seconds to wait (default {default})."
     return _fields.WAIT._replace(name=name, help=help, default=default_s)
 
 
 def waits(default_s: float) -> dict[str, Field]:
     return described(
         _fields.WAITS | table(wait_field(default_s)),
-        until_output="Wait for regex.",
-        until_port="Or its port.",
-        until_ready="Or ready.",
-        until_quiet_s="Or silence.",
+        until_output="Wait for this regex.",
+        until_port="Wait for this port.",
+        until_ready="Wait until it is ready.",
+        until_quiet_s="Wait for this much silence.",
     )
 
 
 def run_reference(name: str) -> Field:
-    return renamed(_fields.REFERENCE, name, "Id, name or BATCH_ID/TASK.")
+    return renamed(_fields.REFERENCE, name, "Id, name or BATCH/TASK.")
 
 
 BATCH_ID = renamed(_fields.REFERENCE, "batch_id", "Id or name.")
 #: For calls that name work, which is found without either.
 PLACE = described(
-    table(_fields.WORKSPACE, _fields.TARGET), workspace="Must match.", target="Optional."
+    table(_fields.WORKSPACE, _fields.TARGET),
+    workspace="The workspace that it is in.",
+    target="The machine that it is on.",
 )
-KEY = table(_fields.KEY._replace(help="Acts once."))
+KEY = table(_fields.KEY._replace(help="Makes a repeat safe."))
 GRACE = _fields.STOP["grace_s"]._replace(
-    help="Wait for the end (default {default}, max 50).", maximum=MAX_CALL_S
+    help="Seconds to wait for the end (default {default}, max 50).", maximum=MAX_CALL_S
 )
-_ORDER = described(_fields.STOP, kill_after_s="TERM to KILL; 0: at once.", signal="Sent first.")
+_ORDER = described(
+    _fields.STOP, kill_after_s="Seconds from TERM to KILL.", signal="The signal to send first."
+)
 STOP = _ORDER | table(GRACE) | KEY | PLACE
-PLACEMENT = described(_fields.PLACEMENT, workspace="Namespace.", target="Default {default}.") | KEY
-_PROGRAM = described(
-    _fields.PROGRAM,
-    argv="No shell.",
-    command="Or for bash.",
-    env="Variables.",
-    env_file="Dotenv.",
-    name="As an id.",
-    timeout_s="0: none.",
-    idle_timeout_s="Of silence.",
-    leftovers="Default: kept.",
-    linger_s="For leftovers.",
-    stop_signal="Default {default}.",
-    stop_order="Of signals.",
-    merge_output="Into stdout.",
-    rows="Of pty.",
-    cols="Of pty.",
-    max_output_bytes="Per stream.",
-    max_memory_mb="Per tree.",
-    max_cpu_s="Per tree.",
-    max_processes="Per tree.",
-    max_file_mb="Per file.",
-    cwd="Directory.",
-    clear_env="No others.",
-    kill_after_s="TERM to KILL.",
-    lifetime="owner: as server.",
-    owner_pid="Its owner.",
-    stdin="To type into.",
-    input="Its stdin.",
-    no_network="No IP sockets.",
-    allow_ports="Local TCP.",
-    sandbox="Write only cwd.",
-    writable="Paths or @caches.",
-    readable="Paths.",
-    hidden="Unreadable.",
-    pass_env="Names.",
-    allow_hosts="Names.",
+PLACEMENT = (
+    described(_fields.PLACEMENT, workspace="A namespace for names.", target="From target_list.")
+    | KEY
 )
-_SESSION = table(_fields.SESSION._replace(help="Shell state."))
+PROGRAM = described(
+    _fields.PROGRAM,
+    command="A line for bash.",
+    argv="Or a program and arguments.",
+    cwd="Working directory.",
+    env="Variables to add.",
+    name="Usable as its id.",
+    timeout_s="Stop it after this long.",
+    leftovers="For processes left at exit (default keep).",
+    stdin="pipe or pty, to type into it.",
+    input="Text for its stdin.",
+    max_memory_mb="Limit for all its processes.",
+    scratch="Run in a new, temporary cwd.",
+    files="{path: text} to put in a scratch cwd.",
+    sandbox="Write only in cwd, with no network.",
+    writable="More paths a sandbox may write.",
+    readable="More paths a sandbox may read.",
+    pass_env="Variables a sandbox inherits.",
+    allow_ports="More local ports a sandbox may reach.",
+    max_stack_mb="Stack size, for deep recursion.",
+    allow_hosts="Hosts a sandbox may reach.",
+)
+_SESSION = table(_fields.SESSION._replace(help="Any name. Keeps cd and variables."))
 _SERVICE = described(
     _fields.SERVICE,
-    restart="When it ends.",
-    restart_delay_s="Doubles.",
-    max_restarts="In a row.",
-    port="N or auto: $PORT.",
-    ready_output="Regex.",
-    ready_http="Path on port.",
-    ready_command="Must exit 0.",
-    ready_timeout_s="Default {default}.",
-    health_http="Repeated.",
-    health_command="Repeated.",
-    health_interval_s="Default {default}.",
-    stop_command="On stop.",
-    watch="Restart on edits.",
-    watch_ignore="Globs.",
+    restart="When to start it again.",
+    port="Its $PORT: a number or auto.",
+    watch="Restart when these globs change.",
 )
 _READ = described(
     _fields.READ,
-    cursor="The last one, for what is new.",
-    view="{default} (default): both ends. page: all, in order. screen: of a pty.",
-    grep="Regex: matching lines, with context.",
+    cursor="The last one, for only new output.",
+    view="Default {default}: head and tail.",
+    grep="Only lines that match this regex.",
 )
-#: For calls that read as a second job, and leave the explaining to those that poll.
-_VIEWING = described(
-    {name: _READ[name] for name in ("view", "max_bytes")},
-    view="As in poll.",
-    max_bytes="For output.",
-)
+_VIEWING = {name: _READ[name] for name in ("view", "max_bytes")}
 POLL = waits(0) | _READ | PLACE
-PAGE_CURSOR = _fields.LIST["cursor"]._replace(help="Next page.")
+PAGE_CURSOR = _fields.LIST["cursor"]._replace(help="For the next page.")
 LISTING = (
-    described(_fields.LIST, state="Only these.", name="Only this.", limit="At most.")
+    described(_fields.LIST, state="Only in this state.", name="Only with this name.")
     # It holds a position on each target, so it can outgrow a word.
     | table(PAGE_CURSOR._replace(kind="text"))
-    | described(PLACE, workspace="Which to list.", target="Default: all.")
+    | described(PLACE, workspace="The workspace to list.", target="Only on this machine.")
 )
 SEND = (
     described(
         _fields.INPUT,
         text="Sent as is; \\n ends a line.",
-        keys="Then enter, tab, escape, up, ctrl-c...",
-        signal="Then a signal, e.g. SIGINT.",
+        keys="Sent next: enter, up, ctrl-c...",
+        signal="Sent last, e.g. SIGINT.",
     )
-    | described(waits(0), wait_s="Default: until a pause.")
+    | described(waits(0), wait_s="Default: until output pauses.")
     | _VIEWING
     | PLACE
 )
@@ -141,17 +118,24 @@ SEND = (
 
 #: For the sets that take only some run fields. A warning may name one of these as the remedy.
 ENDINGS = {
-    name: _PROGRAM[name]
+    name: PROGRAM[name]
     for name in ("leftovers", "linger_s", "stop_signal", "stop_order", "merge_output")
 }
 
 
-#: A start takes these, and its schema has no room for them. The warning about a refusal names the
-#: one that would lift it, and so do the instructions of a server that requires the sandbox.
-WIDENING = ("readable", "pass_env", "allow_hosts")
-#: Nor has it room for these, which serve batches far more often than single runs.
-UNLISTED = (*WIDENING, "scratch", "files", "max_stack_mb")
+#: What every tool that starts a run lists. All of a run's fields would not fit in one schema.
+LISTED_FOR_START = (
+    "command", "argv", "cwd", "env", "name", "session", "timeout_s", "stdin", "max_memory_mb",
+    "sandbox", "writable", "readable", "pass_env", "allow_hosts", "port", "restart", "watch",
+    "wait_s", "until_output", "until_port", "until_ready", "workspace", "target", "idempotency_key",
+)  # fmt: skip
+#: What it lists outside the `core` set, whose thirteen tools must share their room.
+LISTED_FOR_ROOMY_START = (
+    *LISTED_FOR_START,
+    "input", "env_file", "leftovers", "merge_output", "idle_timeout_s", "allow_ports", "scratch",
+    "files", "ready_output", "ready_http", "stop_command", "max_bytes",
+)  # fmt: skip
 
 
 def start_fields(wait_s: float) -> dict[str, Field]:
-    return _PROGRAM | _SESSION | _SERVICE | PLACEMENT | waits(wait_s) | _VIEWING
+    return PROGRAM | _SESSION | _SERVICE | PLACEMENT | waits(wait_s) | _VIEWING

@@ -44,7 +44,7 @@ def coerce(field: Field, value: object) -> object:
     if field.kind == "ports":
         ports = _as_list(field, value)
         return list(map(decoded, ports)) if isinstance(ports, list) else ports
-    if field.kind in (*_NUMBERS, "values", "pool"):
+    if field.kind in (*_NUMBERS, "port", "values", "pool"):
         return decoded(value)
     if field.kind == "boolean":
         value = decoded(value)

@@ -1,4 +1,4 @@
-"""JSON Schemas that every host can take: flat, with no `$ref` and no unions."""
+"""JSON Schemas that every host can take: flat, with no `$ref`, no `anyOf` and no null."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ STRING: dict[str, object] = {"type": "string"}
 INTEGER: dict[str, object] = {"type": "integer"}
 NUMBER: dict[str, object] = {"type": "number"}
 BOOLEAN: dict[str, object] = {"type": "boolean"}
+#: Work is found by its id without these, so a tool that does not list them need not name them.
+_RARELY_NEEDED = ("workspace", "target")
 
 
 def array_of(items: dict[str, object]) -> dict[str, object]:
@@ -34,6 +36,8 @@ _TYPES: dict[Kind, dict[str, object]] = {
     "variables": array_of(STRING),
     "hosts": array_of(STRING),
     "ports": array_of(INTEGER),
+    # Gemini CLI checks arguments itself, and must pass both "auto" and 3000.
+    "port": {"type": ["string", "integer"]},
     "env": {"type": "object", "additionalProperties": STRING},
     "files": {"type": "object", "additionalProperties": STRING},
     "values": {"type": "object"},
@@ -58,7 +62,20 @@ def _properties(fields: Mapping[str, Field | TaskList]) -> dict[str, object]:
     return {name: _property(field) for name, field in fields.items()}
 
 
+def _unlisted(tool: Tool) -> list[str]:
+    listed = tool.fields if tool.listed is None else {*tool.required, *tool.listed}
+    return [name for name in tool.fields if name not in listed]
+
+
 def input_schema(tool: Tool) -> dict[str, object]:
-    listed = {name: field for name, field in tool.fields.items() if name not in tool.unlisted}
+    """It is left open if the tool takes more, so that a host which checks arguments passes them."""
+    unlisted = _unlisted(tool)
+    listed = {name: field for name, field in tool.fields.items() if name not in unlisted}
     schema = object_of(_properties(listed), *tool.required)
-    return schema if tool.unlisted else schema | {"additionalProperties": False}
+    return schema if unlisted else schema | {"additionalProperties": False}
+
+
+def description_of(tool: Tool) -> str:
+    """With the names of its unlisted fields. A name takes a sixth of the room of a property."""
+    names = [name for name in _unlisted(tool) if name not in (*tool.implied, *_RARELY_NEEDED)]
+    return f"{tool.description} Also takes {', '.join(names)}." if names else tool.description

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypedDict, cast
 
@@ -124,8 +124,11 @@ class Tool:
     description: str
     fields: Mapping[str, Field | TaskList]
     required: tuple[str, ...] = ()
-    #: Fields that a call may give, and that the schema leaves out.
-    unlisted: tuple[str, ...] = ()
+    #: The fields that the schema shows beside the required ones, or None for all of them. A call
+    #: may give the others too, and the description that is sent ends with their names.
+    listed: Collection[str] | None = None
+    #: Unlisted fields whose names are left out there, since `description` covers them as a group.
+    implied: Collection[str] = ()
     #: The JSON Schema of a result.
     output: dict[str, object] | None
     annotations: Annotations

@@ -17,7 +17,7 @@ TOOLS = [
             " is running or queued. It goes on until it ends or agent_runs_cancel is called."
         ),
         fields=arguments.start_fields(0),
-        unlisted=arguments.UNLISTED,
+        listed=arguments.LISTED_FOR_ROOMY_START,
         output=replies.polled_schema("run"),
         annotations=RUNS_CODE,
         handler=lambda call: runs.start(call, call.pick(fields.RUN), 0, "run"),

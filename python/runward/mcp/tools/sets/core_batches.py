@@ -126,62 +126,52 @@ def _stop(call: Call) -> Op[dict[str, object]]:
     return replies.stop_reply((yield from runs.stop(call, Ref.of(status))))
 
 
-_LISTED_FOR_TASKS = ("argv", "command", "name", "depends_on", "priority", "labels")
+_TASK_FIELDS = arguments.described(
+    fields.TASK | arguments.PROGRAM,
+    name="Default: its index.",
+    depends_on="Tasks to succeed first.",
+)
 _TASKS = TaskList(
-    "Each takes the fields marked Per task, too.",
-    arguments.described(
-        {name: fields.TASK[name] for name in _LISTED_FOR_TASKS},
-        argv="No shell.",
-        command="For bash.",
-        name="Default: its index.",
-        priority="Highest first.",
-        labels="Returned with it.",
-    ),
+    "Each may also have priority and labels.",
+    {name: _TASK_FIELDS[name] for name in ("command", "argv", "name", "depends_on", "files")},
     fields.TASK | fields.PLACEMENT,
+)
+_MORE_TASKS = _TASKS._replace(
+    help="As in batch_start, with the same fields.", item_fields=table(_TASK_FIELDS["command"])
 )
 _OPTIONS = arguments.described(
     fields.BATCH_OPTIONS,
-    concurrency="Default: the CPUs.",
-    retries="Per failed task.",
-    retry_lost="Even if it may have run.",
-    max_failures="Then skip the rest.",
-    max_successes="Likewise.",
-    halt="now: also stop what runs.",
-    retry_delay_s="Doubling.",
-    start_delay_s="Between starts.",
-    pool="Each running task holds one value.",
-    open="Wait for batch_add.",
+    concurrency="Tasks at once (default: CPUs).",
+    retries="For each failed task.",
+    open="Stay open for batch_add.",
     name="Usable as its id.",
 )
 _RETRY = arguments.described(
     {name: fields.RETRY[name] for name in (*fields.RETUNE, "tasks")}
     # So that a 0 which only fills the field in does not lift the batch's deadline.
     | table(fields.RETRY["timeout_s"]._replace(minimum=0.001)),
-    concurrency="New value.",
-    timeout_s="New value.",
-    max_failures="New value.",
-    open="Take more tasks.",
-    accept_env="May have changed.",
+    timeout_s="A new deadline for each task.",
 )
-_DEFAULTS = {
-    name: field._replace(help="Per task")
-    for name, field in fields.BATCH_DEFAULTS.items()
-    # Not worth their room in every prompt. A task that needs them gives its own.
-    if name not in ("rows", "cols")
-}
+_LISTED_FOR_START = (
+    "concurrency", "retries", "max_failures", "open", "cwd", "timeout_s", "sandbox", "scratch",
+    "max_stack_mb", "wait_s", "idempotency_key",
+)  # fmt: skip
+_DEFAULTS = {name: arguments.PROGRAM[name] for name in fields.BATCH_DEFAULTS}
 
 TOOLS = [
     Tool(
         name="batch_start",
         description=(
-            "Run many commands in parallel, with dependencies and retries. Returns"
-            " counts and the first failures."
+            "Run many commands in parallel. Returns counts and the first failures. The program"
+            " arguments of run_start (env, limits...) go in a task, or beside tasks as defaults."
         ),
         fields={"tasks": _TASKS}
         | _OPTIONS
         | _DEFAULTS
         | arguments.PLACEMENT
         | table(arguments.wait_field(_START_WAIT_S)),
+        listed=_LISTED_FOR_START,
+        implied=_DEFAULTS,
         required=("tasks",),
         output=_SUMMARY,
         annotations=RUNS_CODE,
@@ -191,6 +181,7 @@ TOOLS = [
         name="batch_poll",
         description="Wait for a batch, ended or not, and page its tasks. run_poll reads a task.",
         fields=_BATCH_ID | table(arguments.wait_field(0)) | _PAGING | arguments.PLACE,
+        listed=("wait_s", "filter", "cursor"),
         required=("batch_id",),
         output=object_of(
             replies.BATCH_PROPERTIES | {"tasks": _TASK_ROWS, "cursor": STRING}, *_REQUIRED, "tasks"
@@ -202,10 +193,11 @@ TOOLS = [
         name="batch_add",
         description="Add tasks, all or none, to a batch that is open or still running.",
         fields=_BATCH_ID
-        | {"tasks": _TASKS._replace(help="As for batch_start.")}
+        | {"tasks": _MORE_TASKS}
         | table(fields.CLOSE._replace(help="These are the last."), arguments.wait_field(0))
         | arguments.KEY
         | arguments.PLACE,
+        listed=("close", "idempotency_key"),
         required=("batch_id", "tasks"),
         output=_SUMMARY,
         annotations=RUNS_CODE,
@@ -216,8 +208,9 @@ TOOLS = [
         description="Set a batch's concurrency or a queued task's priority, or close the batch.",
         fields=_BATCH_ID
         | fields.TUNE
-        | table(fields.TASK["name"]._replace(name="task", help="Whose priority."))
+        | table(fields.TASK["name"]._replace(name="task", help="The task to give priority."))
         | arguments.PLACE,
+        listed=("concurrency", "close", "task", "priority"),
         required=("batch_id",),
         output=object_of(replies.BATCH_PROPERTIES, *_REQUIRED),
         annotations=RUNS_CODE,
@@ -227,6 +220,7 @@ TOOLS = [
         name="batch_stop",
         description="End a batch's running tasks and start no more. Ended ones are unchanged.",
         fields=_BATCH_ID | arguments.STOP,
+        listed=("idempotency_key",),
         required=("batch_id",),
         output=object_of(
             replies.BATCH_PROPERTIES | replies.STOP_PROPERTIES, *_REQUIRED, "acknowledged"
@@ -242,6 +236,7 @@ TOOLS = [
         | table(arguments.wait_field(_START_WAIT_S))
         | arguments.KEY
         | arguments.PLACE,
+        listed=("wait_s", "idempotency_key"),
         required=("batch_id",),
         output=_SUMMARY,
         annotations=RUNS_CODE,

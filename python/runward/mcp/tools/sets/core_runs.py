@@ -43,6 +43,7 @@ RUN_POLL = Tool(
     name="run_poll",
     description="Wait for a run, ended or not, and read its status and output.",
     fields=_RUN_ID | arguments.POLL,
+    listed=("wait_s", "until_output", "until_port", "cursor", "view", "grep"),
     required=("run_id",),
     output=replies.polled_schema(),
     annotations=READS,
@@ -54,6 +55,7 @@ TOOLS = [
         name="target_list",
         description="List where work may run and what each place can enforce.",
         fields=table(arguments.PAGE_CURSOR),
+        listed=(),
         output=object_of({"targets": TARGET_ROWS, "cursor": STRING}, "targets"),
         annotations=READS,
         handler=lambda call: target_page(call, "targets", {}),
@@ -65,7 +67,7 @@ TOOLS = [
             " and output at its end or the wait's; it goes on until run_stop."
         ),
         fields=arguments.start_fields(_START_WAIT_S),
-        unlisted=arguments.UNLISTED,
+        listed=arguments.LISTED_FOR_START,
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
         handler=lambda call: runs.start(call, call.pick(fields.RUN), _START_WAIT_S),
@@ -75,12 +77,13 @@ TOOLS = [
         name="run_wait",
         description="Wait for several runs or batches. Ended ones count at once.",
         fields=table(
-            Field("ids", "words", "Runs, batches or approvals."),
+            Field("ids", "words", "Of runs, batches or approvals."),
             fields.MODE._replace(help="Default {default}."),
             arguments.wait_field(waits.DEFAULT_WAIT_S),
             arguments.PAGE_CURSOR,
         )
         | arguments.PLACE,
+        listed=("mode", "wait_s"),
         required=("ids",),
         output=object_of(
             each(STRING, ("woke_on", "cursor"))
@@ -96,9 +99,10 @@ TOOLS = [
         name="run_input",
         description=(
             "Type into a run started with stdin pipe or pty, or signal any run. Returns its"
-            " response. An error once ended."
+            " response."
         ),
         fields=_RUN_ID | arguments.SEND,
+        listed=("text", "keys", "eof", "signal", "until_output", "wait_s"),
         required=("run_id",),
         output=replies.polled_schema(),
         annotations=RUNS_CODE,
@@ -111,6 +115,7 @@ TOOLS = [
             " on. An ended run is unchanged."
         ),
         fields=_RUN_ID | table(Field("ids", "words", "Or several, batches too.")) | arguments.STOP,
+        listed=("run_id", "ids", "idempotency_key"),
         output=object_of(
             replies.RUN_PROPERTIES
             | replies.STOP_PROPERTIES
@@ -123,7 +128,8 @@ TOOLS = [
     Tool(
         name="run_list",
         description="Find runs and batches, ended ones too, newest first.",
-        fields=arguments.LISTING | table(Field("all_workspaces", "boolean", "List them all.")),
+        fields=arguments.LISTING | table(Field("all_workspaces", "boolean", "In every workspace.")),
+        listed=("state", "workspace", "all_workspaces", "cursor"),
         output=listing.schema("runs", "batches"),
         annotations=READS,
         handler=lambda call: listing.list_work(call, ("runs", "batches")),

@@ -72,7 +72,7 @@ def tools(prefix: str) -> list[Tool]:
             name=name,
             description=description,
             fields=arguments.described(arguments.start_fields(wait_s), stdin=stdin),
-            unlisted=arguments.UNLISTED,
+            listed=arguments.LISTED_FOR_ROOMY_START,
             output=_POLLED,
             annotations=RUNS_CODE,
             handler=partial(_start, interactive, prefix + other, wait_s),
