@@ -15,6 +15,7 @@ from mcp.client.stdio import stdio_client
 from runward.mcp.settings import McpSettings
 from runward.mcp.tools.schemas import input_schema
 from runward.mcp.tools.sets import select_tools
+from runward.mcp.tools.tool import TaskList
 from support import RUNWARD, eventually, processes
 
 #: The client's `mode` for the revisions with `initialize`, and for the stateless one.
@@ -24,8 +25,14 @@ RESULT_BYTES = 8192
 
 def whole_schemas():
     """Each tool's input schema as it would be if it listed every argument that the tool takes."""
-    tools = select_tools(["all"], McpSettings())
-    return {tool.name: input_schema(dataclasses.replace(tool, listed=None)) for tool in tools}
+    schemas = {}
+    for tool in select_tools(["all"], McpSettings()):
+        fields = {
+            name: it._replace(item_fields=it.accepted) if isinstance(it, TaskList) else it
+            for name, it in tool.fields.items()
+        }
+        schemas[tool.name] = input_schema(dataclasses.replace(tool, fields=fields, listed=None))
+    return schemas
 
 
 class ToolError(Exception):
