@@ -23,12 +23,13 @@ from runward._client.details import with_details
 from runward._client.exact import Follower, exact_output
 from runward._client.handles import Handle, Holder, refs_of
 from runward._client.listing import list_newest, list_processes, next_finished, page_of_tasks
+from runward._client.namesakes import stop_as_named
 from runward._client.output import poll_output, read_output
 from runward._client.routing import Client, Ref, expect
 from runward._client.runs import launch, restart_run, run_to_end
 from runward._client.sending import deliver, send_input
 from runward._client.stacks.handle import StackHandle, bring_up
-from runward._client.stopping import end, stop_work
+from runward._client.stopping import end
 from runward._client.waiting import run_status, status_of, wait_for, wait_many
 from runward._model.fields import DEFAULT_GRACE_S, DEFAULT_RESTART_GRACE_S
 from runward._model.requests import Args, Task, with_program
@@ -135,6 +136,9 @@ class Run(Handle):
         Each process gets the run's `stop_signal`, and whatever is left gets KILL after
         `kill_after_s`. A queued run never starts. It is no error to stop a run that has finished.
 
+        If `Supervisor.get` found the run by its name, the stop also ends the leftovers of earlier
+        work with that name.
+
         Args:
             grace_s: How long this call waits for the end. The stop goes on after that.
             kill_after_s: The time until KILL, in place of the run's own. 0 kills at once.
@@ -156,7 +160,7 @@ class Run(Handle):
             "signal": signal,
             "idempotency_key": idempotency_key,
         }
-        return run_blocking(stop_work(self._client, self._ref, given))
+        return run_blocking(stop_as_named(self._client, self._ref, self._found_as, given))
 
     def restart(self, grace_s: float = DEFAULT_RESTART_GRACE_S) -> Run:
         """Ends the tree as a stop would, and starts the program again.
@@ -580,7 +584,8 @@ class Batch(Handle):
         """Ends all running tasks together, and any leftovers that the batch has kept.
 
         Queued tasks never start, and the results of finished tasks stay. It is no error to stop a
-        batch that has finished.
+        batch that has finished. If `Supervisor.get_batch` found the batch by its name, the stop
+        also ends the leftovers of earlier work with that name.
 
         Args:
             grace_s: How long this call waits for the end. The stop goes on after that.
@@ -603,7 +608,7 @@ class Batch(Handle):
             "signal": signal,
             "idempotency_key": idempotency_key,
         }
-        return run_blocking(stop_work(self._client, self._ref, given))
+        return run_blocking(stop_as_named(self._client, self._ref, self._found_as, given))
 
     def retry(
         self, *, idempotency_key: str | None = None, **fields: Unpack[RetryFields]
@@ -990,7 +995,7 @@ class Supervisor(Holder):
             b'hello\n'
         """
         status = run_blocking(status_of(self._client.within(workspace), Ref(run_id, target)))
-        return Run(self._client, expect(Status, status))
+        return Run(self._client, expect(Status, status), run_id)
 
     def get_batch(
         self, batch_id: str, *, workspace: str | None = None, target: str | None = None
@@ -1017,7 +1022,7 @@ class Supervisor(Holder):
             completed
         """
         status = run_blocking(status_of(self._client.within(workspace), Ref(batch_id, target)))
-        return Batch(self._client, expect(BatchStatus, status))
+        return Batch(self._client, expect(BatchStatus, status), batch_id)
 
     def list(
         self,

@@ -73,6 +73,24 @@ def test_a_stop_by_name_ends_what_every_earlier_run_of_that_name_has_kept(cli, s
     cli("stop", "other")
 
 
+def test_a_stop_from_python_reaches_as_far_only_if_the_work_was_found_by_name(sup):
+    first = sup.run("setsid sleep 40 &", shell=True, name="db")
+    second = sup.start_batch([{"command": "setsid sleep 40 &"}], name="db", leftovers="keep")
+    second.wait()
+    latest = sup.run(["true"], name="db")
+
+    assert not sup.get(latest.id).stop().was_running
+    assert len(sup.list("unfinished")) == 2
+
+    stop = sup.get("db").stop()
+    assert (stop.status.id, stop.acknowledged, stop.was_running) == (latest.id, True, True)
+    assert sorted(stop.status.warnings) == [
+        f"What {each.id} left running under the same name has been stopped too."
+        for each in (second, first)
+    ]
+    assert sup.list("unfinished") == []
+
+
 def test_a_stack_is_reached_by_name_by_ps_and_by_stop_all(cli, sup, tmp_path):
     cli("run", "--name", "web", "--", "echo", "old")
     (tmp_path / "runward.toml").write_text('[services.web]\ncommand = "sleep 30"\n')

@@ -186,3 +186,12 @@ def test_calls_leave_the_server_with_the_descriptors_that_it_had(client):
         after = cycle()
     assert after[0] <= descriptors + 2
     assert after[1] == children
+
+
+@pytest.mark.parametrize("naming", [{"run_id": "db"}, {"ids": ["db"]}])
+def test_a_stop_by_name_ends_the_leftovers_of_earlier_runs(client, sup, workspace, naming):
+    sup.run("setsid sleep 40 &", shell=True, name="db")
+    sup.run(["true"], name="db")
+    assert len(sup.list("unfinished")) == 1
+    assert client.call("run_stop", workspace=workspace, **naming)["acknowledged"]
+    assert sup.list("unfinished") == []

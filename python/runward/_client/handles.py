@@ -18,9 +18,13 @@ def client_of(holder: Holder) -> Client:
 
 
 class Handle(Holder):
-    def __init__(self, client: Client, work: Ref | Status | BatchStatus) -> None:
+    def __init__(
+        self, client: Client, work: Ref | Status | BatchStatus, found_as: str | None = None
+    ) -> None:
         self._client = client
         self._ref = work if isinstance(work, Ref) else Ref.of(work)
+        #: The id or name that the caller gave. A stop by name reaches further.
+        self._found_as = found_as or self._ref.id
 
     @property
     def id(self) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Sequence
 
 import click
@@ -18,18 +17,10 @@ from runward._base.errors import (
     TargetUnreachableError,
 )
 from runward._base.ops import Op
-from runward._client.listing import list_kind
+from runward._client.namesakes import is_name
 from runward._client.routing import Client, Ref, Wrapper
 from runward._client.waiting import status_of, wait_until_gone
 from runward._model.results import BatchStatus, State, Status
-
-_ID = re.compile(r"[rb]-[0-9a-f]{12}")
-
-
-def _is_name(reference: str) -> bool:
-    """Whether it is a name, or a task of a batch that is given by its name."""
-    head = reference.partition("/")[0]
-    return head[:1] not in ("", ".") and not _ID.fullmatch(head)
 
 
 def project_workspace() -> str | None:
@@ -66,7 +57,7 @@ def in_reach(client: Client) -> list[str]:
 
 def with_replicas(client: Client, references: Sequence[str], target: str | None) -> tuple[str, ...]:
     """The same references, with its replicas in place of the name of a service that has some."""
-    if target not in (None, "local") or not any(map(_is_name, references)):
+    if target not in (None, "local") or not any(map(is_name, references)):
         return tuple(references)
 
     from runward._client.stacks.manifest import replicas_of
@@ -90,7 +81,7 @@ class ProjectNames(Wrapper):
 
     def resolve(self, client: Client, ref: Ref) -> Op[tuple[Client, Ref]]:
         has_one_place = client.scope["strict"] and ref.target is not None
-        if has_one_place or not _is_name(ref.id):
+        if has_one_place or not is_name(ref.id):
             return client, ref
 
         found = yield from _find(client.without(self), ref, self._warn)
@@ -139,25 +130,6 @@ def _with_running_leftovers(
             if not is_gone:
                 keeping.append(work)
     return keeping
-
-
-def earlier_with_leftovers(
-    client: Client, reference: str, latest: Status | BatchStatus
-) -> Op[list[Ref]]:
-    """If `reference` is the name of `latest`: earlier work of that name whose leftovers run."""
-    can_keep = client.target(latest.target).keeps_leftovers
-    if not (can_keep and _is_name(reference)) or "/" in reference:
-        return []
-
-    scope = client.within(latest.workspace)
-    unfinished = yield from list_kind(scope, Status, latest.target, "unfinished", None)
-    origins = {each.leftovers_of.partition("/")[0] for each in unfinished if each.leftovers_of}
-    found = []
-    for origin in sorted(origins - {latest.id}):
-        found += yield from _look_up(scope, Ref(origin, latest.target))
-    # A repeat with a key must not reach work that has taken the name since.
-    earlier = (each for each in found if each.created_at <= latest.created_at)
-    return [Ref.of(each) for each in earlier if each.name == reference]
 
 
 def _look_up(client: Client, ref: Ref) -> Op[list[Status | BatchStatus]]:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 _MAX_AT_ONCE = 1024
 #: Past this many in the queue, or four for each slot, the input waits.
 _LEAST_QUEUE = 2048
+#: Tasks with a large `input` are added, and queued, by their bytes and not by their number.
+_MAX_BYTES_AT_ONCE = 4 << 20
+_LEAST_QUEUED_BYTES = 64 << 20
 _LOOK_AGAIN_S = 0.1
 _HINT_AFTER_S = 2.0
 
@@ -53,6 +56,7 @@ class Feeder:
         self._client, self._on_added = client, on_added
         self._batch: BatchStatus | None = None
         self._pending: list[wire.Spec] = []
+        self._pending_bytes = 0
         self.added = 0
         #: Why it ended before its input did.
         self.failure: BaseException | None = None
@@ -71,7 +75,8 @@ class Feeder:
                 if self._batch.total + len(self._pending) >= _native.MAX_TASKS:
                     raise requests.too_many_tasks()
                 self._pending.append(spec)
-                if len(self._pending) >= size:
+                self._pending_bytes += len(spec.get("input", ""))
+                if len(self._pending) >= size or self._pending_bytes >= _MAX_BYTES_AT_ONCE:
                     self._add(close=False)
                     size = min(2 * size, _MAX_AT_ONCE)
         except Error:
@@ -124,12 +129,14 @@ class Feeder:
     def _add(self, *, close: bool, is_last: bool = False) -> None:
         assert self._batch is not None
         ref, specs = Ref.of(self._batch), self._pending
-        self._pending = []
+        bytes_each = self._pending_bytes // max(len(specs), 1)
+        least_queue = min(_LEAST_QUEUE, _LEAST_QUEUED_BYTES // max(bytes_each, 1))
+        self._pending, self._pending_bytes = [], 0
         self._is_done |= is_last
         self._send(ref, specs, close=close)
 
         while not is_last and self._batch.state is not State.FINISHED:
-            if self._batch.queued <= max(_LEAST_QUEUE, 4 * self._batch.concurrency):
+            if self._batch.queued <= max(least_queue, 4 * self._batch.concurrency):
                 break
             self._batch = self._look_again(ref)
 

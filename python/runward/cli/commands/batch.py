@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import sys
@@ -113,6 +114,13 @@ def _group_size(given: str) -> int | Literal["auto"]:
     return int(given)
 
 
+def _block_size(given: str) -> int:
+    size = flags.as_typed({"block_bytes": given})["block_bytes"]
+    if not isinstance(size, float) or not 1 <= size < math.inf:
+        raise click.BadParameter("it takes a size such as 4096, 64K or 10M.")
+    return int(size)
+
+
 def _line_range(given: str) -> range:
     if not (parts := re.fullmatch(r"([1-9][0-9]{0,17})(-([0-9]{0,18}))?", given)):
         raise click.BadParameter("it takes a line's number, or a range such as 2-5 or 2-.")
@@ -127,6 +135,12 @@ def _line_range(given: str) -> range:
 @click.option("-c", "--command", metavar="LINE", help="A shell line in place of PROGRAM.")
 @click.option("--stream", is_flag=True, help="Start tasks as the input arrives.")
 @click.option(
+    "--pipe", is_flag=True, help="Cut the input at line ends, and give each task a part on stdin."
+)
+@click.option(
+    "--block", type=_block_size, metavar="SIZE", help="With --pipe: a part's size (default 1M)."
+)
+@click.option(
     "-0", "--null", is_flag=True, help="NULs separate the input's values, in place of newlines."
 )
 @click.option(
@@ -140,7 +154,8 @@ def _line_range(given: str) -> range:
     "--max-args",
     type=_group_size,
     metavar="N|auto",
-    help="Give each task N values, or with auto as many as fit a command line.",
+    help="Give each task N values, or with auto as many as fit a command line."
+    " With --pipe, N lines.",
 )
 @click.option(
     "-I",
@@ -225,6 +240,7 @@ def batch(
     find . -print0 | runward batch -0 -- gzip   a task for each value
     runward batch rows.csv -- curl -o {name} {url}
     runward batch -- convert {} {.}.png ::: *.jpg
+    runward batch --pipe big.log -- grep -c GET   a part on each task's stdin
 
     {} is the value, {.} lacks its extension, {/} is its file name, {//} its directory, {/.} its
     bare name, {#} the task's number and {%} its slot. They also work in -e, --cwd and --input. A
@@ -238,6 +254,9 @@ def batch(
     recipe = Recipe(file=paths[0] if paths else None, **values)
     _check_input(recipe, paths)
     _check_modes(dry_run=dry_run, stream=stream, add_to=add_to, close=close, resume=resume)
+    _check_pipe(recipe, fields)
+    # Otherwise all of the input would wait in memory. One key, though, stands for one request.
+    stream |= recipe.pipe and not (resume or dry_run or (add_to and "idempotency_key" in fields))
     check_all(BATCH, fields)
     has_values = bool(recipe.words or recipe.command)
     own = options.take(
@@ -296,6 +315,24 @@ def _check_input(recipe: Recipe, paths: Sequence[str]) -> None:
             raise click.UsageError("--literal takes one pair of braces, as in --literal '{id}'.")
     if not paths and set(MARKS).isdisjoint(recipe.words) and os.isatty(0):
         raise click.UsageError("Give a FILE, or pipe the tasks in. To type them, give - as FILE.")
+
+
+def _check_pipe(recipe: Recipe, fields: dict[str, Any]) -> None:
+    if not recipe.pipe:
+        if recipe.block:
+            raise click.UsageError("--block needs --pipe.")
+        return
+
+    if recipe.max_args == "auto" or (recipe.max_args and recipe.block):
+        raise click.UsageError("With --pipe, give either -n LINES or --block SIZE.")
+    if "input" in fields or fields.get("stdin", "closed") != "closed":
+        raise click.UsageError(
+            "With --pipe, a task's input is its part: give no --input or --stdin."
+        )
+    if recipe.is_table or recipe.skip_line or recipe.keep_line or recipe.encoding:
+        raise click.UsageError(
+            "--pipe passes bytes on as they are, and reads no table or encoding."
+        )
 
 
 def _check_modes(**modes: object) -> None:

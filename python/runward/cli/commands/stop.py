@@ -9,6 +9,7 @@ import click
 from runward._base.errors import Error
 from runward._base.ops import run_blocking
 from runward._client import listing
+from runward._client.namesakes import earlier_with_leftovers
 from runward._client.routing import Client, Ref
 from runward._client.stopping import Stopped, stop_many
 from runward._model import fields
@@ -67,7 +68,7 @@ def stop(
         earlier = []
         for given, result in zip(ids, results, strict=False):
             if not isinstance(result, Error):
-                earlier += run_blocking(names.earlier_with_leftovers(client, given, result.status))
+                earlier += run_blocking(earlier_with_leftovers(client, given, result.status))
         results += run_blocking(stop_many(client, earlier, order, grace_s=grace_s))
 
     for result in results:

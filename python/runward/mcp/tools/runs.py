@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from runward._base.errors import Error, InvalidArgumentError
 from runward._base.frozen import replaced
 from runward._base.ops import Op
 from runward._client.details import detailed
+from runward._client.namesakes import stop_as_named
 from runward._client.output import poll_output
 from runward._client.routing import Ref, expect
 from runward._client.runs import launch
 from runward._client.sending import send_input
-from runward._client.stopping import stop_work
 from runward._client.waiting import status_of
 from runward._model import requests
 from runward._model.fields import DEFAULT_GRACE_S, POLL, SEND, STOP, WAITS
@@ -18,6 +20,9 @@ from runward._model.results import BatchStatus, Status, StopResult
 from runward.mcp.defaults import Defaults, with_agent_defaults
 from runward.mcp.tools.replies import output_reply, stop_reply
 from runward.mcp.tools.tool import Call
+
+if TYPE_CHECKING:
+    from runward._model import shapes
 
 #: For input that is sent with an `until_` condition and no `wait_s`.
 RESPONSE_WAIT_S = 10.0
@@ -95,6 +100,7 @@ def stop_and_report(call: Call, name: str, *id_names: str) -> Op[dict[str, objec
 
 
 def stop(call: Call, ref: Ref) -> Op[StopResult[Status | BatchStatus]]:
-    """Stops a run, a task or a batch."""
+    """Stops a run, a task or a batch. A name also stands for its earlier work's leftovers."""
     grace_s = call.seconds("grace_s", DEFAULT_GRACE_S)
-    return stop_work(call.client, ref, {**STOP.pick(call.arguments), "grace_s": grace_s})
+    given: shapes.Stop = {**STOP.pick(call.arguments), "grace_s": grace_s}
+    return stop_as_named(call.client, ref, ref.id, given)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from runward._base.errors import Error, InvalidArgumentError, LimitExceededError
-from runward._base.ops import Op
+from runward._base.ops import Op, deadline_after, earliest
+from runward._client.namesakes import with_earlier_stopped
 from runward._client.routing import Ref
 from runward._client.stopping import stop_many
 from runward._guard.files import digest
@@ -30,14 +31,23 @@ def stop(call: Call) -> Op[dict[str, object]]:
 
 def _stop_several(call: Call, ids: list[str]) -> Op[dict[str, object]]:
     key = call.arguments.get("idempotency_key")
+    order = fields.STOP.pick(call.arguments)
+    grace_s = call.seconds("grace_s", fields.DEFAULT_GRACE_S)
     results = yield from stop_many(
         call.client,
         [Ref(work_id, call.arguments.get("target")) for work_id in ids],
-        fields.STOP.pick(call.arguments),
-        grace_s=call.seconds("grace_s", fields.DEFAULT_GRACE_S),
+        order,
+        grace_s=grace_s,
         until=call.deadline,
         key_of=lambda ref: key and digest(key, ref.id),
     )
+    until = earliest(deadline_after(grace_s), call.deadline)
+    for place, (work_id, result) in enumerate(zip(ids, results, strict=True)):
+        if not isinstance(result, Error):
+            results[place] = yield from with_earlier_stopped(
+                call.client, work_id, result, order, until
+            )
+
     refusals = {
         work_id: result
         for work_id, result in zip(ids, results, strict=True)

@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     no_header: bool
     encoding: str | None
     delimiter: str | None = None
+    pipe: bool = False
+    block: int | None = None
     literal: Sequence[str] = ()
     header_line: int | None = None
     skip_line: Sequence[range] = ()
@@ -84,6 +86,9 @@ def make_plan(
     if listed and (recipe.is_table or (recipe.skip_line and not files)):
         raise click.UsageError("The flags for a table or its lines need one FILE, and no :::.")
 
+    if recipe.pipe and (listed or not words):
+        raise click.UsageError("--pipe needs a command after --, and a file or standard input.")
+
     source = source_of("-" if recipe.file is None else recipe.file)
     if not words:
         if listed or recipe.max_args or recipe.replace or recipe.is_table:
@@ -100,6 +105,9 @@ def make_plan(
         literals=recipe.literal,
         options=recipe.options,
     )
+    if recipe.pipe:
+        return _in_parts(recipe, source, command)
+
     names = command.names(*Intent)
     positions = _positions_in_group(recipe, names)
     if listed:
@@ -121,6 +129,31 @@ def make_plan(
             template, rows, columns, None if listed else source, is_one_value=is_one_value
         )
     return Filled(template, _grouped(recipe, rows, template, words, positions), [])
+
+
+def _in_parts(recipe: Recipe, source: Source, command: Command) -> Plan:
+    from runward.cli.batch.plans import parts
+
+    for name in command.names(Intent.CERTAIN):
+        text = next(pair.text for pair in command.all_pairs if pair.name == name)
+        message = f"{text:.80} stands for no value: with --pipe, a task reads its standard input"
+        raise InvalidArgumentError(message, f"{{#}} is its number. {how_to_keep(text)}")
+
+    ending = common.exact_bytes(recipe.separator or "\n")
+    if len(ending) > 1:
+        raise click.UsageError("With --pipe, --delimiter takes an ASCII character.")
+    if (recipe.block or 0) > parts.MAX_PART_BYTES:
+        raise click.UsageError(f"--block can be at most {parts.MAX_PART_BYTES >> 20}M.")
+
+    chunks = source.chunks
+    if recipe.file not in (None, "-"):
+        # A file that cannot be read is then refused before there is a batch.
+        chunks = itertools.chain([next(chunks, b"")], chunks)
+    if isinstance(recipe.max_args, int):
+        cut = parts.by_count(chunks, ending, recipe.max_args)
+    else:
+        cut = parts.by_size(chunks, ending, recipe.block or parts.DEFAULT_BLOCK_BYTES)
+    return parts.Parts(Template(command, ()), cut, ending)
 
 
 def _refuse_options(options: Sequence[Option]) -> None:

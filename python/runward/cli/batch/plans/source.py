@@ -51,7 +51,9 @@ class Source:
         #: The line of the value or row that was handed out last.
         self.current = 0
 
-        self.lines = self._split(self._texts(self._chunks(path), encoding))
+        #: The bytes as they arrive. Take either these or `lines`.
+        self.chunks = self._chunks(path)
+        self.lines = self._split(self._texts(self.chunks, encoding))
         if skipped:
             self.lines = ((n, "" if self.is_skipped(n) else line) for n, line in self.lines)
 

@@ -46,7 +46,7 @@ class Plan(ABC):
         return requests.within_task_limit(self._as_given())
 
 
-class _Rewritten(dict[str, object]):
+class Rewritten(dict[str, object]):
     """A task whose fields do not read as its author would have typed it."""
 
     __slots__ = ("as_typed",)
@@ -55,14 +55,14 @@ class _Rewritten(dict[str, object]):
 
 def as_typed(task: Any) -> str:
     """One of a plan's `tasks`, as a line for a shell."""
-    if isinstance(task, _Rewritten):
+    if isinstance(task, Rewritten):
         return task.as_typed
     if isinstance(task, dict):
         return task.get("command") or shlex.join(task["argv"])
     return shlex.join(task)
 
 
-def _checked(task: Any, index: int, placement: Mapping[str, object]) -> wire.Spec:
+def checked_task(task: Any, index: int, placement: Mapping[str, object]) -> wire.Spec:
     try:
         return requests.check_tasks([task], placement)[0]
     except Error as error:
@@ -83,7 +83,7 @@ class Spelled(Plan):
         for index, task in enumerate(self._tasks):
             # A task that is only a shell line needs no further check.
             if not (type(task) is dict and len(task) == 1 and task.get("command", "").strip()):
-                task = _checked(task, index, self._placement)
+                task = checked_task(task, index, self._placement)
                 self.is_self_contained &= SELF_CONTAINED.issuperset(task)
             yield task
 
@@ -130,7 +130,7 @@ class Filled(Plan):
             values = self._values(number, row)
             task = self._fill(values)
             if self._template.is_rewritten:
-                task = _Rewritten(task if isinstance(task, dict) else {"argv": task})
+                task = Rewritten(task if isinstance(task, dict) else {"argv": task})
                 task.as_typed = self._template.as_typed(values)
             yield task
 
@@ -139,7 +139,7 @@ class Filled(Plan):
         task = self._fill(values)
         spec: Any = task if isinstance(task, dict) else {"argv": task}
         if self._template.fields or ("argv" in spec and not spec["argv"][0]):
-            spec = _checked(task, number - 1, {})
+            spec = checked_task(task, number - 1, {})
 
         spec["labels"] = row.labels if isinstance(row, Cells) else values.columns
         if title := self._template.title(values):

@@ -125,7 +125,7 @@ class _Cut(NamedTuple):
 
 class Template:
     def __init__(self, command: Command, names: Collection[str]) -> None:
-        """Only braces around one of `names` are places. With no place, the value goes last."""
+        """Only braces around one of `names` are places. With no place, any value goes last."""
         self._is_line = command.is_line
         self._words = [
             _Cut.of(word, (pair for pair in command.pairs if pair.word == at), names)
@@ -138,7 +138,7 @@ class Template:
         self.uses_slot = SLOT in in_options or any(place.name == SLOT for place in places)
         self.fields = {option.field for option in command.options}
         # `-e GPU={%}` says nothing of where the value goes, so the value is still added.
-        if not places and not in_options - {NUMBER, SLOT}:
+        if names and not places and not in_options - {NUMBER, SLOT}:
             self._append_value(command.words)
 
         self._in_code = [
