@@ -98,9 +98,11 @@ assert not os.path.lexists(done.scratch_path)
 assert [os.stat(outside + it).st_mode & 0o777 for it in ("", "/precious")] == [0o550, 0o440]
 os.chmod(outside, 0o700)
 """
-    with Installation() as installed:
-        with installed.python(code, "/usr/bin/python3", MESS, ordinary_user=True) as process:
-            assert process.wait(60) == 0
+    with (
+        Installation() as installed,
+        installed.python(code, "/usr/bin/python3", MESS, ordinary_user=True) as process,
+    ):
+        assert process.wait(60) == 0
 
 
 @pytest.mark.parametrize(

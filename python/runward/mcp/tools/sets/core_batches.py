@@ -67,8 +67,9 @@ def _summarize(
 
 
 def _start(call: Call) -> Op[dict[str, object]]:
-    options = with_agent_defaults(call.client, call.pick(fields.BATCH))
-    status = yield from start_batch(call.client, call.arguments["tasks"], options)
+    tasks = call.arguments["tasks"]
+    options = with_agent_defaults(call.client, call.pick(fields.BATCH), tasks)
+    status = yield from start_batch(call.client, tasks, options)
     return (yield from runs.once_started(Ref.of(status), _summarize(call, status)))
 
 
