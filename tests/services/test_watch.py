@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -231,6 +232,17 @@ def test_nor_does_one_that_writes_files_with_random_names(watched, project, writ
 
     write(project, {"app/last.py": "x"})
     eventually(lambda: run.status().attempt > settled.attempt and run.status().warnings, 30)
+
+
+@pytest.mark.parametrize("edits", [3, 4, 7])
+def test_the_last_of_several_evenly_spaced_edits_is_not_lost(watched, project, edits):
+    # Like most programs, it writes something somewhere.
+    run = watched(f"echo x >/dev/null; cat app/main.py; {IDLE}")
+    started(run, 1)
+    for number in range(1, edits + 1):
+        time.sleep(0.3)
+        write(project, {"app/main.py": f"edit {number}\n"})
+    assert run.wait(15, until_output=f"edit {edits}").woke_on == "output"
 
 
 def test_it_ends_rather_than_restart_with_the_old_values_of_its_env_file(watched, project):

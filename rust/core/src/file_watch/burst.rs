@@ -104,6 +104,12 @@ impl Burst {
         times.map(|times| times.not_before = until).is_some()
     }
 
+    /// Makes the burst last until then, and begins one if there is none.
+    pub fn hold(&mut self, now: Instant, until: Instant) {
+        let first = Times { began: now, last_file: now, last_report: now, not_before: until };
+        self.times.get_or_insert(first).not_before = until;
+    }
+
     /// A file that is still open will be a change when it is closed.
     pub fn forget_changes(&mut self) {
         self.take();

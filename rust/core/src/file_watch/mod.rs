@@ -99,6 +99,15 @@ impl FileWatch {
     pub fn attempt_ended(&mut self) {
         self.read();
         self.own_writes.attempt_ended(Instant::now());
+        self.hold_for_trial();
+    }
+
+    /// No attempt starts during a burst, so an empty one delays the next.
+    fn hold_for_trial(&mut self) {
+        let now = Instant::now();
+        if let Some(until) = self.own_writes.trial_start().filter(|&until| until > now) {
+            self.burst.hold(now, until);
+        }
     }
 
     /// Takes in what the kernel has reported.
@@ -129,6 +138,7 @@ impl FileWatch {
         // A new `.gitignore` may have come after the files that it covers.
         changes.retain(|change| change.len.is_none() || self.directories.covers(&change.path));
         let own = self.own_writes.take_out(&mut changes, written);
+        self.hold_for_trial();
         for path in own {
             self.warn(format!(
                 "watch: {} or a file like it changes in every attempt, so the program seems to \

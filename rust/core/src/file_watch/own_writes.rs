@@ -1,8 +1,9 @@
 //! Breaking the loop of a program that writes a watched file each time that it starts. Pure.
 //!
-//! The kernel does not say who wrote a file. A file is taken for the program's own only on two
-//! pieces of evidence. It has changed at the same moment of several attempts in a row, and the tree
-//! has written something besides its output. Files with random names count as one file.
+//! The kernel does not say who wrote a file. A file is suspected when it has changed at the same
+//! moment of several attempts in a row, and the tree has written something besides its output.
+//! Evenly spaced edits look the same, so a trial follows: the next attempt starts late. Only the
+//! program's own write keeps its moment then. Files with random names count as one file.
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
@@ -20,6 +21,8 @@ const ATTEMPTS_WITH_NEW_NAMES: u32 = 8;
 const RANDOM_PLACES: usize = 4;
 /// Two moments are the same if they differ by at most this, and a twentieth.
 const JITTER: Duration = Duration::from_millis(50);
+/// A trial's attempt starts this much later, and a tenth of the moment. That is well over the jitter.
+const TRIAL_DELAY: Duration = Duration::from_secs(1);
 
 /// A file that has changed during the present attempt, or during the one before.
 struct Suspect {
@@ -27,6 +30,8 @@ struct Suspect {
     /// From the start of that attempt to the file's first change in it.
     moment: Duration,
     in_a_row: u32,
+    /// The attempt after which its trial was held.
+    tried_after: Option<u32>,
     is_own: bool,
     /// How much the tree had written at the file's last change.
     written: u64,
@@ -36,20 +41,26 @@ struct Suspect {
 
 impl Suspect {
     fn new(attempt: u32, moment: Duration) -> Self {
-        Self { attempt, moment, in_a_row: 1, is_own: false, written: 0, rose_in: None }
+        let (tried_after, rose_in) = (None, None);
+        Self { attempt, moment, in_a_row: 1, tried_after, is_own: false, written: 0, rose_in }
     }
 
     fn note(&mut self, attempt: u32, moment: Duration) {
         if self.attempt != attempt {
             // A program's start can be slow once, which must not clear a file that is known.
-            let slack = if self.is_own { self.moment + 20 * JITTER } else { JITTER };
+            let slack = match self.tried_after {
+                _ if self.is_own => self.moment + 20 * JITTER,
+                Some(_) => 4 * JITTER,
+                None => JITTER,
+            };
             let is_same = moment.abs_diff(self.moment) <= slack + moment / 20;
-            let in_a_row = if is_same { self.in_a_row + 1 } else { 1 };
-            *self = Self { in_a_row, ..Self::new(attempt, moment) };
+            let (in_a_row, tried_after) =
+                if is_same { (self.in_a_row + 1, self.tried_after) } else { (1, None) };
+            *self = Self { in_a_row, tried_after, ..Self::new(attempt, moment) };
         }
     }
 
-    /// For a file that has changed often enough: whether the tree can have made this change.
+    /// For a file that has changed often enough: whether the tree has made this change.
     fn convict(&mut self, change: &Change, burst: u64, written: Option<u64>) -> bool {
         let needs_no_write = change.len.is_none_or(|len| len == 0);
         if written.is_none_or(|written| written > self.written) {
@@ -57,7 +68,11 @@ impl Suspect {
         }
         let has_written = self.rose_in == Some(burst);
         self.written = written.unwrap_or_default();
-        self.is_own = has_written || needs_no_write || self.in_a_row >= ATTEMPTS_WITHOUT_WRITES;
+        let is_able = has_written || needs_no_write || self.in_a_row >= ATTEMPTS_WITHOUT_WRITES;
+        // A trial compares moments, so it can tell nothing about a series whose moments differ.
+        let needs_trial = self.in_a_row >= ATTEMPTS_IN_A_ROW;
+        self.is_own = is_able
+            && (!needs_trial || *self.tried_after.get_or_insert(self.attempt) < self.attempt);
         self.is_own
     }
 }
@@ -130,6 +145,14 @@ impl OwnWrites {
         self.ended = Some(now);
     }
 
+    /// When the next attempt may start, if the one that has ended calls for a trial.
+    pub fn trial_start(&self) -> Option<Instant> {
+        let ended = self.ended?;
+        let all = self.suspects.values().chain(self.series.values().map(|it| &it.suspect));
+        let tried = all.filter(|suspect| suspect.tried_after == Some(self.attempt));
+        tried.map(|suspect| ended + TRIAL_DELAY + suspect.moment / 10).max()
+    }
+
     /// Takes the program's own writes out of a burst's changes, and returns their paths.
     pub fn take_out(
         &mut self,
@@ -144,7 +167,12 @@ impl OwnWrites {
 
     fn judge(&mut self, change: &Change, written: impl Fn() -> Option<u64>) -> bool {
         let is_during = self.ended.is_none_or(|ended| change.at <= ended);
-        let Some(began) = self.began.filter(|_| is_during) else { return false };
+        let key = (change.path.as_os_str().len(), change.path.components().count());
+        let Some(began) = self.began.filter(|_| is_during) else {
+            self.suspects.remove(&likeness(&change.path));
+            self.series.remove(&key);
+            return false;
+        };
         let (attempt, moment) = (self.attempt, change.at.saturating_duration_since(began));
         let first = || Suspect::new(attempt, moment);
 
@@ -154,7 +182,6 @@ impl OwnWrites {
             return true;
         }
 
-        let key = (change.path.as_os_str().len(), change.path.components().count());
         let series = self.series.entry(key).or_insert_with(|| Series::new(&change.path, first()));
         if !series.take_in(change, attempt, moment) {
             *series = Series::new(&change.path, first());
@@ -187,9 +214,15 @@ mod tests {
     }
 
     #[test]
-    fn a_file_is_the_programs_own_from_the_third_time_until_it_changes_at_another_moment() {
-        let found = verdicts(&[200, 230, 210, 900, 9000], Some(5), 60_000);
-        assert_eq!(found, [false, false, true, true, false]);
+    fn a_file_is_the_programs_own_from_the_fourth_time_until_it_changes_at_another_moment() {
+        let found = verdicts(&[200, 230, 210, 350, 900, 9000], Some(5), 60_000);
+        assert_eq!(found, [false, false, false, true, true, false]);
+    }
+
+    #[test]
+    fn evenly_spaced_edits_come_early_in_the_attempt_of_a_trial() {
+        let found = verdicts(&[5000, 5000, 5000, 3500].repeat(3), Some(5), 60_000);
+        assert!(!found.contains(&true));
     }
 
     #[test]
@@ -213,7 +246,7 @@ mod tests {
     #[test]
     fn random_names_count_as_one_file_and_a_name_of_another_pattern_does_not() {
         let names = ["t/abcde.db", "t/fghij.db", "t/klmno.db", "t/pqrst.db", "t/views.py"];
-        assert_eq!(verdicts_on(&names, |_| 200), [false, false, true, true, false]);
+        assert_eq!(verdicts_on(&names, |_| 200), [false, false, false, true, false]);
     }
 
     #[test]
@@ -230,6 +263,6 @@ mod tests {
     #[test]
     fn a_tree_that_has_written_nothing_is_suspected_only_after_a_long_loop() {
         let found = verdicts(&[200; 30], Some(0), 60_000);
-        assert_eq!(found.iter().position(|&is_own| is_own), Some(24));
+        assert_eq!(found.iter().position(|&is_own| is_own), Some(25));
     }
 }

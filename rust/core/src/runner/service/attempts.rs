@@ -278,7 +278,7 @@ fn pause(
 ) -> Option<Ended> {
     let (now, began_us) = (Instant::now(), now_us());
     let instant = |at_us: u64| now + Duration::from_micros(at_us.saturating_sub(began_us));
-    let start_at = (!restarting.awaits_change).then(|| instant(restarting.at_us));
+    let mut start_at = (!restarting.awaits_change).then(|| instant(restarting.at_us));
     let deadline = work.deadline_us.map(instant);
     let is_cut_off = work.deadline_us.is_some_and(|deadline| deadline <= restarting.at_us);
     let has_come = |at: Option<Instant>| at.is_some_and(|at| at <= Instant::now());
@@ -308,7 +308,7 @@ fn pause(
                 let _ = work.record(Event::Changed { files });
             }
             restarting.in_a_row = 0;
-            return None;
+            start_at = Some(now);
         }
         let is_due = has_come(start_at) && burst_end(runner).is_none();
         if is_due || orders.contains(&Action::Restart { attempt: work.attempt }) {
