@@ -34,6 +34,22 @@ def test_the_record_has_the_result_and_on_request_what_was_piped(sup, capfd):
     assert caught.value.run_id == done.run_id
 
 
+def test_a_wait_does_not_need_the_output_to_have_been_read():
+    # More than the caller's pipe holds, so the runner still has the rest when the program ends.
+    with subprocess.Popen(["head", "-c", "100000", "/dev/zero"], stdout=PIPE) as process:
+        assert process.wait(20) == 0
+        assert len(process.stdout.read()) == 100_000
+
+
+def test_a_run_that_was_pruned_before_its_wait_is_not_found(sup):
+    with runward.Supervisor() as other:
+        run = sup.start(["true"], max_output_bytes=0)
+        other.get(run.id).wait()
+        eventually(lambda: other.prune(older_than_s=0, keep_status_s=0).removed)
+    with pytest.raises(runward.NotFoundError):
+        run.wait()
+
+
 def test_no_copy_is_kept_of_what_the_caller_has_been_given(home, tmp_path):
     (token := tmp_path / "token").write_text("hush-1")
     assert subprocess.check_output(["cat", token]) == b"hush-1"

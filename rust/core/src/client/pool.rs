@@ -11,6 +11,7 @@ use crate::error::{Code, Context, is_exhaustion};
 use crate::ids::{Place, Scope};
 use crate::protocol::{Job, Report, ToKeeper, ToRunner};
 use crate::store::address::{Address, Seat};
+use crate::store::home::Home;
 use crate::store::prune;
 use crate::sys::channel::Channel;
 use crate::sys::{executable, fifo, host, limits, poll};
@@ -24,6 +25,7 @@ pub struct Followed {
     pub address: Address,
     pub place: Place,
     pub seat: Seat,
+    pub stores_output: bool,
 }
 
 /// A socket that is hung up when dropped, but only by the process that made it: a forked child
@@ -98,7 +100,7 @@ impl Pool {
         }
     }
 
-    pub fn take_running(&mut self, scope: &Scope, run_id: &str) -> Option<Link> {
+    pub fn take_running(&mut self, home: &Home, scope: &Scope, run_id: &str) -> Option<Link> {
         let has_it = |runner: &Link| {
             runner
                 .run
@@ -106,8 +108,12 @@ impl Pool {
                 .is_some_and(|run| run.address.id == run_id && scope.admits(&run.place))
         };
         let at = self.runners.iter().rposition(has_it)?;
-        // A report that has lain there may be out of date: the run may have been pruned.
-        (!poll::is_readable(&self.runners[at].channel)).then(|| self.runners.remove(at))?
+        let Link { channel, run, .. } = &self.runners[at];
+
+        // A report that has lain there may be out of date: the run or its output may have been pruned.
+        let is_unpruned = |run: &Followed| !run.stores_output && home.run_record(run_id).exists();
+        let is_current = !poll::is_readable(channel) || run.as_ref().is_some_and(is_unpruned);
+        is_current.then(|| self.runners.remove(at))?
     }
 
     fn take_idle(&mut self) -> Option<Link> {

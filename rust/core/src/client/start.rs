@@ -119,12 +119,11 @@ impl Start {
     fn answer(&self, client: &Client, mut link: Link, is_there: bool) -> Result<Option<String>> {
         let report = if is_there { link.channel.receive() } else { None };
         let answer = match (report.map(|frame| frame.message), &self.order) {
-            (Some(Report::Taken(seat)), Order::Run { job, descriptors }) => {
+            (Some(Report::Taken(seat)), Order::Run { job, .. }) => {
                 let address = Address { id: job.run_id.clone(), task: None, attempt: 1 };
-                // In the foreground, a runner is idle only once the caller has read all output.
-                if descriptors.len() == usize::from(job.has_staged_input) {
-                    link.run = Some(Followed { address, place: job.place.clone(), seat });
-                }
+                let stores_output = job.spec.max_output_bytes() > 0;
+                link.run =
+                    Some(Followed { address, place: job.place.clone(), seat, stores_output });
                 Ok(Some(job.run_id.clone()))
             }
             (Some(Report::Accepted(id)), _) => Ok(Some(id)),

@@ -48,7 +48,7 @@ impl Watcher {
     /// turns readable when the run is over or the runner has died, with no look at the store.
     pub fn follow(&mut self, client: &Client) -> Option<&Followed> {
         if std::mem::take(&mut self.may_follow) {
-            self.followed = lock(&client.pool).take_running(&self.scope, &self.id);
+            self.followed = lock(&client.pool).take_running(&client.home, &self.scope, &self.id);
         }
         self.followed.as_ref()?.run.as_ref()
     }

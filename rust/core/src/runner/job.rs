@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use super::context::RunnerContext;
 use super::ending::conclusion::Conclusion;
 use super::ending::kept;
-use super::io::streams::{self, Streams};
+use super::io::streams::Streams;
 use super::service::attempts;
 use super::start::accept::{self, Acceptance};
 use super::start::attachments::Attachments;
@@ -20,6 +20,7 @@ use crate::store::output::{self, OutputFile};
 use crate::store::record::{self, Event, Line};
 use crate::store::roster::{Activity, Row};
 use crate::store::run;
+use crate::sys::fifo;
 
 /// Returns whether the runner can take another run.
 pub fn run(
@@ -177,6 +178,10 @@ fn finish(
         runner.report_with(&Report::Idle, &json.unwrap_or_default());
     }
     runner.bells.state_changed();
+    // A caller may wait for the end before it reads the output. The shell waits for both.
+    if !reusable && !runner.serves_shell {
+        runner.hang_up();
+    }
 
     for tee in conclusion.streams.into_iter().flat_map(Streams::into_unsent) {
         tee.flush(&runner.inbox);
@@ -187,6 +192,6 @@ fn finish(
     }
 
     let missing = runner.spare_pipes.len()..2;
-    runner.spare_pipes.extend(missing.filter_map(|_| streams::output_pipe().ok()));
+    runner.spare_pipes.extend(missing.filter_map(|_| fifo::pipe().ok()));
     reusable
 }

@@ -5,7 +5,7 @@
 //! which every waiter sees as a hang-up. The runner keeps no list of waiters and never blocks.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
@@ -215,10 +215,9 @@ impl Mailbox {
     /// Reads a bounded amount, so that a flood of messages cannot starve the caller's loop.
     pub fn collect(&mut self) -> Vec<Message> {
         let mut bytes = std::mem::take(&mut self.partial_line);
-        // Or one message would take three reads.
-        bytes.reserve(libc::PIPE_BUF);
-        // It ends in `WouldBlock`, having kept what was read.
-        let _ = (&self.fifo).take(1 << 16).read_to_end(&mut bytes);
+        // One read takes all that a FIFO holds. It fails if that is nothing.
+        bytes.reserve_exact(1 << 16);
+        let _ = rustix::io::read(&self.fifo, rustix::buffer::spare_capacity(&mut bytes));
         let whole = memchr::memrchr(b'\n', &bytes).map_or(0, |at| at + 1);
         if bytes.len() - whole <= libc::PIPE_BUF {
             self.partial_line = bytes[whole..].to_vec();

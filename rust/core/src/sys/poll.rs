@@ -44,6 +44,17 @@ impl<Label: Copy> Poll<Label> {
         mut self,
         until: Option<Instant>,
     ) -> impl Iterator<Item = (Label, bool)> {
+        self.sleep(until);
+        self.into_ready()
+    }
+
+    pub(super) fn entry_of(&mut self, descriptor: impl AsFd) -> Option<*mut libc::pollfd> {
+        let wanted = descriptor.as_fd().as_raw_fd();
+        let at = self.descriptors.iter().position(|entry| entry.fd == wanted)?;
+        Some(self.descriptors.as_mut_ptr().wrapping_add(at))
+    }
+
+    pub(super) fn sleep(&mut self, until: Option<Instant>) {
         let timeout_ms = until.map_or(-1, |until| {
             let left = until.saturating_duration_since(Instant::now());
             left.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as i32
@@ -52,6 +63,9 @@ impl<Label: Copy> Poll<Label> {
         unsafe {
             libc::poll(self.descriptors.as_mut_ptr(), self.descriptors.len() as _, timeout_ms)
         };
+    }
+
+    pub(super) fn into_ready(self) -> impl Iterator<Item = (Label, bool)> {
         let ready = self.descriptors.into_iter().zip(self.labels);
         ready
             .filter(|(descriptor, _)| descriptor.revents != 0)

@@ -1,9 +1,13 @@
 //! Sending signals, all through [`send`], and receiving our own.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering};
+use std::time::Instant;
 
+use super::poll::Poll;
 use super::processes::{Process, look_up};
 use super::{check, fifo};
 
@@ -148,7 +152,7 @@ pub fn spawn_deaf_thread(
         // The thread inherits the mask.
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut usual);
         let spawned = thread.spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const usual, std::ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const usual, null_mut());
         spawned
     }
 }
@@ -159,6 +163,8 @@ pub fn is_crash(signal: i32) -> bool {
 
 static WAKE: AtomicI32 = AtomicI32::new(-1);
 static TOLD_TO_QUIT: AtomicBool = AtomicBool::new(false);
+/// The inbox's entry in the array that [`Inbox::wait`] is polling, until a signal takes it.
+static POLLED_ENTRY: AtomicPtr<libc::pollfd> = AtomicPtr::new(null_mut());
 
 extern "C" fn on_signal(signal: i32) {
     match signal {
@@ -167,6 +173,15 @@ extern "C" fn on_signal(signal: i32) {
         // Programs send these to their parent, taking it for a shell or a server's master.
         _ => return,
     }
+
+    let entry = POLLED_ENTRY.swap(null_mut(), Ordering::SeqCst);
+    if !entry.is_null() {
+        // This signal interrupts the `poll`. If that has yet to begin, it returns at once, because
+        // no descriptor has this number.
+        // SAFETY: only the thread that polls takes signals, so its array is still there.
+        return unsafe { (&raw mut (*entry).fd).write_volatile(i32::MAX) };
+    }
+
     // SAFETY: the descriptor is never closed. On Linux, rustix leaves `errno` alone.
     let pipe = unsafe { BorrowedFd::borrow_raw(WAKE.load(Ordering::Relaxed)) };
     // SAFETY: the address is that of this thread's `errno`, which the interrupted code may need.
@@ -184,7 +199,11 @@ extern "C" fn on_signal(signal: i32) {
 }
 
 /// Turns readable when a child exits or stops, or the process is told to quit.
-pub struct Inbox(OwnedFd);
+pub struct Inbox {
+    pipe: OwnedFd,
+    /// The last wait was ended by a signal that did not go through the pipe.
+    was_bypassed: Cell<bool>,
+}
 
 impl Inbox {
     /// Also forgets every signal that the host had blocked or ignored. We ignore none ourselves,
@@ -205,20 +224,45 @@ impl Inbox {
             for signal in 1..=64 {
                 if FAULTS.contains(&signal) {
                     libc::signal(signal, libc::SIG_DFL);
-                } else if libc::sigaction(signal, &raw const action, std::ptr::null_mut()) != 0 {
+                } else if libc::sigaction(signal, &raw const action, null_mut()) != 0 {
                     #[cfg(target_os = "linux")]
                     catch_like(signal, libc::SIGHUP);
                 }
             }
             let nothing = &raw const action.sa_mask;
-            check(libc::sigprocmask(libc::SIG_SETMASK, nothing, std::ptr::null_mut()))?;
+            check(libc::sigprocmask(libc::SIG_SETMASK, nothing, null_mut()))?;
         }
-        Ok(Self(reader))
+        Ok(Self { pipe: reader, was_bypassed: Cell::new(false) })
+    }
+
+    /// As [`Poll::wait`], for a `poll` that has this inbox. The signal that ends the wait skips the
+    /// pipe, which saves each task a write, a read and a second `poll`.
+    pub fn wait<Label: Copy>(
+        &self,
+        mut poll: Poll<Label>,
+        until: Option<Instant>,
+    ) -> impl Iterator<Item = Label> + use<Label> {
+        let entry = poll.entry_of(self).expect("the caller watches the inbox");
+        POLLED_ENTRY.store(entry, Ordering::SeqCst);
+        poll.sleep(until);
+        let was_signalled = POLLED_ENTRY.swap(null_mut(), Ordering::SeqCst).is_null();
+
+        // SAFETY: the entry is in the array of `poll`, and no handler has its address any more.
+        let events = unsafe { &mut (*entry).revents };
+        self.was_bypassed.set(was_signalled && *events & libc::POLLIN == 0);
+        if was_signalled {
+            *events = libc::POLLIN;
+        }
+        poll.into_ready().map(|(label, _)| label)
     }
 
     pub fn clear(&self) {
+        // Any byte that is in the pipe all the same wakes the next wait.
+        if self.was_bypassed.take() {
+            return;
+        }
         let mut bytes = [0; 256];
-        while rustix::io::read(&self.0, &mut bytes) == Ok(bytes.len()) {}
+        while rustix::io::read(&self.pipe, &mut bytes) == Ok(bytes.len()) {}
     }
 
     pub fn told_to_quit(&self) -> bool {
@@ -240,7 +284,7 @@ fn catch_like(signal: i32, caught: i32) {
 
 impl AsFd for Inbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.pipe.as_fd()
     }
 }
 

@@ -138,7 +138,7 @@ impl Supervision<'_, '_> {
             checks.watch(&mut poll, Wake::Probe);
         }
 
-        for wake in poll.wait(self.next_timer()) {
+        for wake in self.runner.inbox.wait(poll, self.next_timer()) {
             match wake {
                 Wake::Probe => {}
                 Wake::Sandbox => confining::attend(self.runner, self.work),

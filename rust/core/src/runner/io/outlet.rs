@@ -104,6 +104,8 @@ pub(super) struct Outlet {
     /// The stream behaves like one pipe from the program to the caller. Each learns when the other
     /// closes its end, and the output of leftovers still reaches the caller.
     pub is_transparent: bool,
+    /// Our end is made non-blocking before its first read, which a silent stream never has.
+    pub has_been_read: bool,
     pub widened: bool,
     pub tee: Option<Tee>,
     pub spool: Option<File>,

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::time::Instant;
 
 use super::inlet::Inlet;
 use super::outlet::{Outlet, Tee, WIDE_PIPE_BYTES};
@@ -81,7 +82,7 @@ impl Streams {
             let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
             (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
         } else {
-            let mut pipe = || runner.spare_pipes.pop().map_or_else(output_pipe, Ok);
+            let mut pipe = || runner.spare_pipes.pop().map_or_else(fifo::pipe, Ok);
             let mut outlet =
                 |stream: usize, given| match (spec.routes.map(|all| all[stream]), given) {
                     (Some(Route::Direct), Some(given)) => Ok(Outlet::direct(given)),
@@ -229,6 +230,11 @@ impl Streams {
     fn read(&mut self, stream: usize, home: &Home, work: &mut Work) -> usize {
         let outlet = &mut self.outlets[stream];
         let Some(pipe) = &outlet.pipe else { return 0 };
+        if !outlet.has_been_read && fifo::set_nonblocking(pipe).is_err() {
+            return 0;
+        }
+        outlet.has_been_read = true;
+
         self.buffer.clear();
         // The buffer is reserved and not filled, so that a quiet run touches none of its pages.
         self.buffer.reserve(if outlet.widened { WIDE_PIPE_BYTES } else { DEFAULT_PIPE_BYTES });
@@ -270,7 +276,17 @@ impl Streams {
 
     /// Stores what has been written so far.
     pub fn drain(&mut self, runner: &RunnerContext, work: &mut Work) {
-        for stream in 0..self.outlets.len() {
+        // One call shows that both pipes are empty, as they nearly always are.
+        let mut poll = Poll::new();
+        for (stream, outlet) in self.outlets.iter().enumerate() {
+            outlet.pipe.iter().for_each(|pipe| poll.readable(stream, pipe));
+        }
+        let unread = match self.terminal {
+            Some(_) => vec![0],
+            None => poll.wait(Some(Instant::now())).collect(),
+        };
+
+        for stream in unread {
             let mut drained = 0;
             while let len @ 1.. = self.read(stream, &runner.home, work)
                 && drained + len < DRAIN_BYTES
