@@ -126,6 +126,18 @@ def test_a_sandboxed_agent_has_no_unconfined_stop_command_run(project, cli, sand
     assert events(project) == ["stopping"] * 2
 
 
+def test_a_sandboxed_agent_has_no_unconfined_service_started_again(project, cli, sandboxed):
+    write_stack(project, db={}, api={"depends_on": ["db"]})
+    cli("up")
+    assert "approv" in sandboxed.refusal("run_input", run_id="api", signal="KILL")
+
+    reply = sandboxed.call("run_restart", run_id="api")
+    assert reply["warnings"] == [
+        "api has a new run, because its sandbox, defaults or ports differ."
+    ]
+    assert "sandbox_enforced" in cli("status", "api").stdout
+
+
 def test_the_owner_is_not_led_to_a_file_that_a_sandboxed_agent_named(project, cli, sandboxed):
     write_stack(project, db={"env": {"FROM": "owner"}})
     (project / "other.toml").write_text((project / "runward.toml").read_text())

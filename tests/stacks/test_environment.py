@@ -1,6 +1,7 @@
 """`runward exec` and `runward env`."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -16,10 +17,13 @@ VALUES = [
 PRINT = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
 
 
-@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize("shell", ["sh", "bash", "zsh"])
 def test_what_env_prints_is_safe_to_eval(project, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
     values = {f"V{n}": value for n, value in enumerate(VALUES)}
     odd = {'"A;touch it-ran"': "1", "RANDOM": "a[$(touch it-ran)]", "UID": "7"}
+    odd |= {"ZLE_RPROMPT_INDENT": "path[$(touch it-ran)]", "ARGC": "1"}
     write_stack(project, web={"env": values | odd})
 
     line = f'set -e; eval "$({RUNWARD} env web)"; exec "$@"'

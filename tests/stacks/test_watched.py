@@ -71,3 +71,4 @@ def test_up_does_not_wait_for_the_dependant_of_a_service_that_has_ceased_to_be_r
     cli("wait", "api", "--until-ready", "--wait-s", "0.1", code=124)
     said = cli("up", code=1).stderr
     assert "api is running, and is not ready" in said and "web has not started yet" in said
+    assert "not ready" in cli("ps").stdout

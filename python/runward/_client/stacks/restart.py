@@ -79,5 +79,9 @@ class _Restart(up.Submission):
         reason = self._change_in(name, found) or "its sandbox, defaults or ports differ"
         return ready(self._with_followers({name: reason}, present))
 
+    def _about_outdated(self, present: Mapping[str, up.Present], started: list[str]) -> list[str]:
+        """The others were only looked at as its dependencies, and nobody asked about them."""
+        return []
+
     def _leaders(self, name: str, status: Status) -> Iterable[str]:
         return self._file.services[name].depends_on if up.awaits_first_start(status) else ()

@@ -98,9 +98,7 @@ def logs(
         ids = names.with_replicas(client, work_id, target)
         is_merged = len(ids) != 1 or is_tagged
         if is_merged and (raw or reading):
-            raise click.UsageError(
-                f"--raw, views and searches take one replica: {', '.join(ids)}."
-            )
+            raise click.UsageError(f"--raw, views and searches take one replica: {', '.join(ids)}.")
         if not ids:
             client = client.within(workspace or names.project_workspace())
         found = _find(client, ids, target)

@@ -26,7 +26,7 @@ def phase(status: Status | BatchStatus) -> str:
         if status.restart_at:
             return "restarting"
         if status.state is State.RUNNING and status.ready is not None:
-            return "ready" if status.ready else "starting"
+            return "ready" if status.ready else "not ready" if status.error else "starting"
     return wording.brief(status)
 
 

@@ -28,7 +28,12 @@ from runward.cli.top.survey import Row, Survey
 _REFRESH_S = 1.0
 _COMMAND_WIDTH = 36
 _HEADERS = ("NAME", "WORKSPACE", "STATE", "↻", "PORTS", "CPU", "MEM", "LAST LINE")
-_STYLES = {"ready": "green", "running": "green", "starting": "yellow", "restarting": "yellow"}
+#: By the first word of a phase.
+_STYLES = {
+    **dict.fromkeys(("ready", "running"), "green"),
+    **dict.fromkeys(("starting", "restarting"), "yellow"),
+    **dict.fromkeys(("not", "failed,"), "red"),
+}
 
 
 def _label(status: Status | BatchStatus) -> str:
