@@ -319,6 +319,15 @@ class BatchFields(_SharedFields, total=False):
     holds one value alone, as that variable. Several variables need equally many values, and a
     task gets those at one position.
     """
+    warm: bool | None
+    """A task that is a Python running a script, `-c`, `-m` or `-` gets a warm start. Any other
+    task starts cold, and a warning counts those and says why.
+    """
+    preload: Sequence[str] | None
+    """Modules that are imported once, before tasks are forked, as in `["numpy", "pandas"]` or
+    `--preload numpy,pandas`. It implies `warm`. If an import fails, the batch stops with that
+    error.
+    """
     open: bool | None
     """An open batch does not finish when it is empty. It waits for more tasks until it is
     closed.

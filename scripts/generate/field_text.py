@@ -18,6 +18,7 @@ _TYPES: dict[Kind, str] = {
     "paths": "a list of paths",
     "variables": "a list of names",
     "hosts": "a list of hosts",
+    "modules": "a list of modules",
     "ports": "a list of ports",
     "env": "a mapping of names to text",
     "files": "a mapping of paths to text",

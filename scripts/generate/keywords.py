@@ -25,6 +25,7 @@ _TYPES: dict[Kind, tuple[str, str]] = {
     "words": ("Sequence[str]", "list[str]"),
     "paths": ("Sequence[Word]", "list[str]"),
     "variables": ("Sequence[str]", "list[str]"),
+    "modules": ("Sequence[str]", "list[str]"),
     "hosts": ("Sequence[str]", "list[str]"),
     "ports": ("Sequence[int]", "list[int]"),
     "env": ("Mapping[str, Word]", "list[str]"),

@@ -19,6 +19,7 @@ from runward._guard.launch import (
     Launch,
     defaults_of,
     doubt_about_variables,
+    imports_of,
     launches_of,
     variables_of,
 )
@@ -213,6 +214,10 @@ class Examiner:
         decisive: wire.Spec = spelled[position] if spelled else {}
         if options is not None:
             verdict = _naming_task(verdict, decisive.get("name", position))
+        preload = options.get("preload", []) if options else []
+        if preload and not self._policy.allows_everything:
+            on_imports = yield from self._judge_preload(target, specs, defaults, doubt, preload)
+            verdict = strictest([verdict, on_imports])
 
         reach = None
         if self._bounds:
@@ -223,7 +228,9 @@ class Examiner:
             )
             reach = measure() if len(specs) <= _QUICK_TASKS else (yield from blocking(measure))
             verdict = strictest([verdict, self._verdict_on(reach)])
-        remember = partial(self._remember, request["id"], specs, defaults, reach, is_addition)
+        remember = partial(
+            self._remember, request["id"], specs, defaults, reach, is_addition, bool(preload)
+        )
 
         env = variables_of(decisive, defaults)
         summary = {"id": request["id"], **summary_of({**defaults, **decisive, "env": env})}
@@ -238,7 +245,7 @@ class Examiner:
         return Action(
             verdict,
             _without({**exact, "tasks": spelled}, "exact_paths"),
-            {**summary, "tasks": len(specs)},
+            {**summary, "tasks": len(specs), "preload": preload or None},
             max(len(specs), int(not is_addition and options.get("open", False))),
             choices=self._granting(reach) if verdict.decision == "ask" else {},
             remember=remember,
@@ -313,6 +320,21 @@ class Examiner:
                 verdicts.append(own._replace(reason=f"for {name}, {own.reason}"))
         return strictest(verdicts)
 
+    def _judge_preload(
+        self,
+        target: Target,
+        specs: list[wire.Spec],
+        defaults: wire.Spec,
+        doubt: str | None,
+        preload: list[str],
+    ) -> Op[Verdict]:
+        """It is judged as `python -c "import ..."` would be, with each task's Python and place."""
+        imports = [found for spec in specs if (found := imports_of(spec, preload))]
+        if not imports:
+            return _ALLOWED
+        verdict, _, _ = yield from self._judge(target, imports, defaults, doubt)
+        return verdict._replace(reason=f"for preload, {verdict.reason}")
+
     def _remember(
         self,
         work_id: str,
@@ -320,6 +342,7 @@ class Examiner:
         defaults: wire.Spec,
         reach: Reach | None,
         is_addition: bool,
+        has_preload: bool,
     ) -> None:
         if reach is not None:
             (self._marks.widen_reach if is_addition else self._marks.note_reach)(work_id, reach)
@@ -328,7 +351,8 @@ class Examiner:
         if not is_addition and not self._policy.allows_by_program:
             return
 
-        is_steered = any(
+        # A retry is judged by the tasks' statuses, which do not show a preload.
+        is_steered = has_preload or any(
             each.get("clear_env") or doubt_about_variables(each, {}) for each in (defaults, *specs)
         )
         if is_steered:

@@ -106,6 +106,17 @@ def defaults_of(options: wire.BatchOptions) -> wire.Spec:
     return {**defaults, "env": [*defaults.get("env", ()), *pooled]} if pooled else defaults
 
 
+def imports_of(spec: wire.Spec, preload: Sequence[str]) -> wire.Spec | None:
+    """The command that does what `preload` does for this task, if the task is a Python."""
+    words = spec.get("argv") or _QUOTING.sub("", spec.get("command") or "").split(maxsplit=1)
+    if not words or not os.path.basename(words[0]).startswith("python"):
+        return None
+
+    imports: wire.Spec = {**spec, "argv": [words[0], "-c", f"import {', '.join(preload)}"]}
+    imports.pop("command", None)
+    return imports
+
+
 def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
     """Why its variables or files could make a program's name stand for other code, if they could."""
     if found := next(filter(None, map(_STEERING.match, variables_of(spec, defaults))), None):

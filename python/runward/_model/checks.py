@@ -16,7 +16,7 @@ from runward._base.errors import InvalidArgumentError, LimitExceededError
 Kind: TypeAlias = Literal[
     "text", "data", "word", "name", "pattern", "argv", "names", "words", "env",
     "signal", "port", "url_path", "boolean", "number", "integer", "choice",
-    "label", "values", "pool", "paths", "ports", "variables", "hosts", "files",
+    "label", "values", "pool", "paths", "ports", "variables", "hosts", "files", "modules",
 ]  # fmt: skip
 
 _NAME = re.compile(r"(?![rba]-[0-9a-f]{12}\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
@@ -232,6 +232,17 @@ def _variables(field: Field, value: object) -> list[str]:
     return names
 
 
+def _modules(field: Field, value: object) -> list[str]:
+    """In the order given, which is that of their imports."""
+    names = list(dict.fromkeys(_bounded(field, item, 255) for item in _items(field, value)))
+    if len(names) > _MAX_WORDS:
+        raise LimitExceededError(f"{field.name} takes at most {_MAX_WORDS} items", "Give fewer.")
+    if odd := [name for name in names if not all(map(str.isidentifier, name.split(".")))]:
+        hint = "Give one item for each module, written as after `import`, such as scipy.stats."
+        raise field.refuse(odd[0], "a list of modules' names", hint)
+    return names
+
+
 def _hosts(field: Field, value: object) -> list[str]:
     return sorted({_host(field, word) for word in _word_set(field, value)})
 
@@ -390,6 +401,7 @@ _CHECKS: dict[Kind, Callable[[Field, object], Any]] = {
     "paths": _paths,
     "variables": _variables,
     "hosts": _hosts,
+    "modules": _modules,
     "ports": lambda field, value: sorted({_integer(field, item) for item in _items(field, value)}),
     "env": _env,
     "files": _files,

@@ -560,6 +560,18 @@ BATCH_OPTIONS = _core_table(
         values, and a task gets those at one position.""",
     ),
     Field(
+        "warm", "boolean", "Fork Python tasks from an interpreter that is already running.",
+        details="""A task that is a Python running a script, `-c`, `-m` or `-` gets a
+        [warm start](../warm-starts.md). Any other task starts cold, and a warning counts those and
+        says why.""",
+    ),
+    Field(
+        "preload", "modules", "Modules to import once for all Python tasks. It implies warm.",
+        details="""Modules that are imported once, before tasks are forked, as in
+        `["numpy", "pandas"]` or `--preload numpy,pandas`. It implies `warm`. If an import fails,
+        the batch stops with that error.""",
+    ),
+    Field(
         "open", "boolean", "Wait for more tasks until it is closed.",
         details="""An [open batch](../open-batches.md) does not finish when it is empty. It waits
         for more tasks until it is closed.""",

@@ -151,6 +151,7 @@ class Status(Record):
         command: The line for the shell, if it was given as one.
         cwd: Its working directory, unless it has a `scratch_path`.
         scratch_path: The directory that this attempt started in, for work with `scratch`.
+        warm: For a task of a warm batch, whether this attempt had a warm start.
         stdin: Its kind of input: "closed", "pipe" or "pty".
         workspace: The workspace that it belongs to.
         target: Where it runs.
@@ -228,6 +229,7 @@ class Status(Record):
     labels: dict[str, Any] | None = None
     title: str | None = None
     scratch_path: str | None = None
+    warm: bool | None = None
     shell_host: str | None = None
     owner_pid: int | None = None
     attempt: int = 1

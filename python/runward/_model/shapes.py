@@ -78,6 +78,8 @@ class CheckedBatchOptions(TypedDict, total=False):
     retry_delay_s: float
     start_delay_s: float
     pool: dict[str, list[str]]
+    warm: bool
+    preload: list[str]
     open: bool
     name: str
 

@@ -43,6 +43,7 @@ _KIND_METAVARS = {
     "ports": "PORT",
     "variables": "NAME",
     "hosts": "HOST",
+    "modules": "MODULE,...",
     "pool": "NAME=A,B",
     "pattern": "REGEX",
     "integer": "N",
@@ -156,6 +157,12 @@ def _read_pool(
     return pool or None
 
 
+def _read_modules(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> list[str] | None:
+    return [name.strip() for entry in entries for name in entry.split(",")] or None
+
+
 def read_workspace(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
     return text and workspace_of(text)
 
@@ -181,6 +188,8 @@ def _option(field: Field) -> Callable[[Command], Command]:
         settings |= {"multiple": True, "callback": _read_env}
     elif field.kind == "files":
         settings |= {"multiple": True, "callback": _read_files}
+    elif field.kind == "modules":
+        settings |= {"multiple": True, "callback": _read_modules}
     elif field.kind == "pool":
         settings |= {"multiple": True, "callback": _read_pool}
     elif field.kind in ("words", "names", "paths", "ports", "variables", "hosts"):

@@ -151,6 +151,13 @@ pub enum Report {
     Ended(Box<Ended>),
     /// A task that was `limited` has started.
     Admitted,
+    /// In a warm batch: the runner knows how its task starts. It says so for its first task, and
+    /// for the first that has a template.
+    Planned {
+        has_template: bool,
+    },
+    /// The task has not started, because `preload` has failed for this reason.
+    ImportFailed(String),
     Done {
         tally: Tally,
         again: bool,
@@ -160,5 +167,8 @@ pub enum Report {
         warning: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         remains: Option<Remains>,
+        /// Why a task of a warm batch was started cold.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cold: Option<String>,
     },
 }

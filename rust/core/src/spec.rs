@@ -481,12 +481,18 @@ batch_options! {
     start_delay_s: Option<f64>,
     max_successes: Option<u32>,
     halt: Option<Halt>,
+    warm: bool,
+    preload: Vec<String>,
     // runward sets these two itself. A retry sets the first, in place of every task's own.
     overriding_timeout_s: Option<f64>,
     hides_slot: bool,
 }
 
 impl BatchOptions {
+    pub(crate) fn is_warm(&self) -> bool {
+        self.warm || !self.preload.is_empty()
+    }
+
     pub(crate) fn pool_size(&self) -> Option<u32> {
         self.pool.values().map(|values| values.len() as u32).min()
     }

@@ -101,6 +101,8 @@ run_status! {
     command: OsText,
     cwd: OsText,
     scratch_path: OsText,
+    /// For a task of a warm batch: whether this attempt was forked from a template.
+    warm: bool,
     outcome: Outcome,
     exit_code: i32,
     signal: String,

@@ -175,7 +175,7 @@ class Dispatcher:
 
             self._fleet.use(member, core.slots(chunk) - slots)
             if report.seconds_each:
-                member.learn(report.seconds_each)
+                member.learn(report.seconds_each, report.imports_s)
             if report.refusal:
                 self._fleet.dismiss(member, report.refusal)
             self._due.set()

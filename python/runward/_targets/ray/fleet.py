@@ -16,6 +16,8 @@ from runward._targets.ray.node import remote_node
 _CHUNK_S = 0.5
 #: Slower tasks go one to a slot, so that a dead node loses only what it was running.
 _QUICK_TASK_S = 0.04
+#: Each chunk of a warm batch does the imports anew, so it should take this many times as long.
+_CHUNK_PER_IMPORTS = 10
 _MAX_DEPTH, _MAX_GROWTH = 1000, 16
 _SURVEY_S, _ANXIOUS_SURVEY_S = 5.0, 0.5
 #: A call stays open to every node, so that its death is heard of before it is given more work.
@@ -39,8 +41,10 @@ class Member:
         self.spent: list[str] = []
         self.vigil: asyncio.Task[None] | None = None
 
-    def learn(self, seconds_each: float) -> None:
-        depth = int(_CHUNK_S / seconds_each) if seconds_each < _QUICK_TASK_S else 1
+    def learn(self, seconds_each: float, imports_s: float) -> None:
+        chunk_s = max(_CHUNK_S, imports_s * _CHUNK_PER_IMPORTS)
+        is_quick = seconds_each < max(_QUICK_TASK_S, imports_s * _CHUNK_PER_IMPORTS / 2)
+        depth = int(chunk_s / seconds_each) if is_quick else 1
         self.depth = min(depth, self.depth * _MAX_GROWTH, _MAX_DEPTH)
 
     def take_spent(self) -> list[str]:

@@ -56,3 +56,5 @@ class Report(NamedTuple):
     seconds_each: float | None = None
     #: Why the node cannot run chunks.
     refusal: str | None = None
+    #: How long the chunk's templates took to start, in a warm batch.
+    imports_s: float = 0.0

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _GATHER_S = 0.025
 #: Past this age, a chunk gives back what it has not started: its tasks are slower than was thought.
 _DRAIN_AFTER_S = 1.0
+#: A warm chunk gets this many times what its imports took, if that is longer.
+_DRAIN_AFTER_IMPORTS = 20
 _REMEMBERED_CHUNKS = 10_000
 OWNER: wire.Scope = {"workspace": "default", "account": None, "strict": False}
 _OWNER_TEXT = json.dumps(OWNER)
@@ -57,6 +59,8 @@ class Node(actors.Actor):
         #: Each with the time that its chunk arrived.
         self._logs: dict[str, tuple[_native.ChunkLog, float]] = {}
         self._starts: dict[str, asyncio.Task[str | None]] = {}
+        #: How long each warm chunk took to start, which is the time of its imports.
+        self._imports_s: dict[str, float] = {}
         #: Chunks that are done with, so that an order which arrives late starts nothing.
         self._spent: OrderedDict[str, None] = OrderedDict()
 
@@ -104,11 +108,14 @@ class Node(actors.Actor):
         request.update(id=inquiry.chunk_id, tasks=tasks, options=json.loads(options))
         request["options"]["defaults"]["lifetime"] = "owner"
         _choose_leftovers(request["options"]["defaults"], tasks)
+        asked = time.monotonic()
         try:
             await run_async(self._local.call(operations.START_BATCH, OWNER, request))
         except Error as error:
             if not self._store.size(inquiry.chunk_id, JOURNAL):
                 return error.message
+        if request["options"].get("warm") or request["options"].get("preload"):
+            self._imports_s[inquiry.chunk_id] = time.monotonic() - asked
         return None
 
     def _status(self, chunk_id: str) -> wire.BatchStatus:
@@ -116,7 +123,10 @@ class Node(actors.Actor):
         return status
 
     def _news(self, inquiry: Inquiry, log: _native.ChunkLog, began: float) -> Op[Report]:
-        yield from self._await_empty_queue(inquiry, began)
+        imports_s = self._imports_s.get(inquiry.chunk_id, 0.0)
+        began += imports_s
+        patience_s = max(_DRAIN_AFTER_S, imports_s * _DRAIN_AFTER_IMPORTS)
+        yield from self._await_empty_queue(inquiry, began, patience_s)
         positions = [position for position, *_ in inquiry.stops]
         stopped = inquiry.held if None in positions else inquiry.held.intersection(positions)
         reports: list[Report] = []
@@ -132,17 +142,17 @@ class Node(actors.Actor):
             is_timed = is_finished or status["skipped"]
             if results or is_last:
                 timing = seconds_each if is_timed else None
-                reports.append(Report(results, pieces, is_last, timing, log.fault()))
+                reports.append(Report(results, pieces, is_last, timing, log.fault(), imports_s))
             return bool(reports)
 
         while not reports and not has_news():
             yield from until(self._local.core, _OWNER_TEXT, inquiry.chunk_id, has_news)
         return reports[0]
 
-    def _await_empty_queue(self, inquiry: Inquiry, began: float) -> Op[None]:
+    def _await_empty_queue(self, inquiry: Inquiry, began: float, patience_s: float) -> Op[None]:
         """While tasks are queued every slot is in use, so there is nothing to report yet."""
         wait: wire.Wait = {"id": inquiry.chunk_id, "wait_s": 0 if inquiry.drain else _GATHER_S}
-        drain_at = 0 if inquiry.drain else began + _DRAIN_AFTER_S
+        drain_at = 0 if inquiry.drain else began + patience_s
         while True:
             status = (yield from self._local.call(operations.WAIT, OWNER, wait))["status"]
             if "run_id" in status or not (queued := status["queued"]):
@@ -158,6 +168,7 @@ class Node(actors.Actor):
         for chunk_id in chunk_ids:
             self._logs.pop(chunk_id, None)
             self._starts.pop(chunk_id, None)
+            self._imports_s.pop(chunk_id, None)
             self._spent[chunk_id] = None
             shutil.rmtree(os.path.join(self._home, "batches", chunk_id), ignore_errors=True)
         while len(self._spent) > _REMEMBERED_CHUNKS:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from runward._model.fields import Field
 
 _NUMBERS = ("number", "integer")
-_LISTS = ("argv", "names", "words", "paths", "variables", "hosts")
+_LISTS = ("argv", "names", "words", "paths", "variables", "hosts", "modules")
 
 
 def decoded(value: object) -> object:

@@ -35,6 +35,7 @@ _TYPES: dict[Kind, dict[str, object]] = {
     "paths": array_of(STRING),
     "variables": array_of(STRING),
     "hosts": array_of(STRING),
+    "modules": array_of(STRING),
     "ports": array_of(INTEGER),
     # Gemini CLI checks arguments itself, and must pass both "auto" and 3000.
     "port": {"type": ["string", "integer"]},

@@ -162,7 +162,9 @@ impl Client {
     fn members(&self, attempt: &Attempt) -> Result<Vec<Process>> {
         self.check_pids_are_ours(attempt)?;
         let Some(started) = &attempt.started else { return Ok(Vec::new()) };
-        Ok(processes::of_run(started.runner_pid, started.pid, started.whole_tree))
+        let mut members = processes::of_run(started.runner_pid, started.pid, started.whole_tree);
+        members.retain(|member| !started.templates.contains(&member.pid));
+        Ok(members)
     }
 
     pub(super) fn check_pids_are_ours(&self, attempt: &Attempt) -> Result<()> {

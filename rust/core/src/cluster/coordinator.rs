@@ -210,6 +210,8 @@ impl Coordinator {
             overriding_timeout_s: summary.controls.options(&plan.header).overriding_timeout_s,
             // Each chunk would count its own from 1.
             hides_slot: true,
+            warm: plan.header.options.warm,
+            preload: plan.header.options.preload.clone(),
             ..BatchOptions::default()
         };
         Ok(Some((lines, to_json(&options))))

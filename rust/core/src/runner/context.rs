@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use super::start::scratch::ScratchPlace;
+use super::warm::templates::Templates;
 use crate::Result;
 use crate::error::Context;
 use crate::file_watch::FileWatch;
@@ -17,10 +18,10 @@ use crate::store::record::Started;
 use crate::store::roster::{Activity, Roster, Row};
 use crate::store::{index, troubles};
 use crate::sys::channel::{Channel, Frame};
-use crate::sys::daemon;
 use crate::sys::exit_watch::ExitWatch;
 use crate::sys::poll::{self, Poll};
 use crate::sys::signal::Inbox;
+use crate::sys::{aside, daemon};
 
 /// The places that an order can come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +34,8 @@ pub enum OrderSource {
 }
 
 pub struct RunnerContext {
+    /// Present in a warm batch. It comes first, so that the templates end before their sandbox does.
+    pub templates: Option<Box<Templates>>,
     pub args: RunnerArgs,
     pub pid: i32,
     pub home: Home,
@@ -103,6 +106,7 @@ impl RunnerContext {
             })?;
         let (link, owner) = (Some(link), Some(owner));
         Ok(Self {
+            templates: None,
             args,
             pid: std::process::id() as i32,
             home,
@@ -207,6 +211,8 @@ impl RunnerContext {
             printed_before: None,
             cwd: None,
             scratch_path: self.scratch.directory().map(Into::into),
+            warm: None,
+            templates: aside::pids().collect(),
             enforced: self.confinement.as_ref().map(|it| it.enforced.clone()).unwrap_or_default(),
             warnings: Vec::new(),
         }

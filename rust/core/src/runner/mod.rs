@@ -6,6 +6,7 @@
 //! [`job`] takes a single run from a client, and [`tasks`] takes tasks from a batch's keeper. Each
 //! attempt then passes through [`start`] and [`ending`], while [`io`] moves its input and output.
 //! [`service`] adds restarts and checks, and [`session`] carries a shell's state between runs.
+//! [`warm`] forks a Python task from a process that has done its imports.
 
 mod context;
 mod ending;
@@ -15,6 +16,7 @@ mod service;
 mod session;
 mod start;
 mod tasks;
+mod warm;
 mod work;
 
 use std::os::fd::OwnedFd;
@@ -58,7 +60,7 @@ pub fn main(args: &str) -> Result<()> {
             (ToRunner::Run(job), _) => job::run(&mut runner, &job, &body, descriptors),
             (ToRunner::Resume(job), _) => job::resume(&mut runner, &job, &body, descriptors),
             (ToRunner::Join(context), _) => {
-                match Batch::join(&runner, *context, body, descriptors.first()) {
+                match Batch::join(&mut runner, *context, body, descriptors.first()) {
                     Ok(joined) => batch.replace(joined).is_none(),
                     Err(error) => {
                         runner.report(&Report::Refused(error));

@@ -11,6 +11,7 @@ use super::start::attachments::Attachments;
 use super::start::earlier;
 use super::start::launch::carry_out;
 use super::start::program;
+use super::warm::templates::Templates;
 use super::work::{Milestone, Work};
 use crate::error::{Code, Context};
 use crate::os_text::OsText;
@@ -46,7 +47,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn join(
-        runner: &RunnerContext,
+        runner: &mut RunnerContext,
         mut context: BatchContext,
         environment: Vec<u8>,
         ring: Option<&OwnedFd>,
@@ -59,6 +60,7 @@ impl Batch {
             let end = path.metadata().map_or(0, |metadata| metadata.len());
             OutputFile::new(path, end)
         });
+        runner.templates = Templates::for_batch(&context.options);
         let journal = directory.journal();
         Ok(Self {
             plan: File::open(directory.plan()).at("open", &directory.plan())?,
@@ -191,6 +193,13 @@ impl Batch {
             return Break(false);
         }
 
+        if let Some(error) = runner.templates.as_mut().and_then(|it| it.failure.take()) {
+            // The keeper decides whether that ends the task or the whole batch.
+            let is_vacated = runner.vacate();
+            runner.report(&Report::ImportFailed(error));
+            return Break(is_vacated);
+        }
+
         // The ring is held before a failure is stored, so that no task starts after max_failures.
         let hold_ring = |tally: Tally| {
             if tally != Tally::Succeeded && self.context.options.max_failures.is_some() {
@@ -201,6 +210,7 @@ impl Batch {
 
         let failed = ended.tally() == Tally::Failed;
         ended.again = may_retry && failed && !stop_seen && runner.keeper_is_alive();
+        let cold = ended.cold.clone();
         let result = (ended.tally(), ended.again, ended.warnings.first().cloned());
         let (tally, again, warning) =
             work.record(Event::Ended(ended)).map_or((Tally::Lost, false, None), |()| result);
@@ -212,7 +222,7 @@ impl Batch {
                 && earlier::ask_to_stop(runner, &runner.seat, &handover.successor.run_id);
             let remains =
                 Some(if is_ending { Remains::EndingLeftovers } else { Remains::Leftovers });
-            runner.report(&Report::Done { tally, again, retiring: true, warning, remains });
+            runner.report(&Report::Done { tally, again, retiring: true, warning, remains, cold });
             kept::see_through(runner, *handover, work);
             return Break(false);
         }
@@ -227,7 +237,7 @@ impl Batch {
             .filter(|_| !retiring && !again)
             .and_then(|ring| ring.claim(runner.seat.number));
         let remains = has_unkillable.then_some(Remains::Unkillable);
-        runner.report(&Report::Done { tally, again, retiring, warning, remains });
+        runner.report(&Report::Done { tally, again, retiring, warning, remains, cold });
         next.map_or(Break(!retiring), Continue)
     }
 }

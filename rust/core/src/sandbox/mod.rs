@@ -30,6 +30,7 @@ mod zones;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use self::broker::{Broker, knows_unix_listeners, obstacle};
 pub use self::layout::Layout;
@@ -112,6 +113,8 @@ fn lasting_owner(spec: &RunSpec) -> Option<Vec<u8>> {
 
 /// What a run's program, its probes and its stop command are all started under.
 pub(crate) struct Confinement {
+    /// No other confinement of this process has had it.
+    pub number: u64,
     terms: Terms,
     pub restrictions: Restrictions,
     pub enforced: Vec<Enforced>,
@@ -210,7 +213,10 @@ impl Confinement {
             }
             warnings.extend(files.layout.warnings.first().cloned());
         }
+
+        static MADE: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
+            number: MADE.fetch_add(1, Ordering::Relaxed),
             restrictions: Restrictions {
                 ruleset,
                 filter: Some(filter),

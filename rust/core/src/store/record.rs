@@ -269,6 +269,11 @@ pub struct Started {
     pub cwd: Option<OsText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scratch_path: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warm: Option<bool>,
+    /// The pids of the runner's children that are no part of this tree.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub templates: Vec<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub enforced: Vec<Enforced>,
     /// For as long as it runs. Its ending has all of its own.
@@ -315,6 +320,9 @@ pub struct Ended {
     /// Why a watched run has been given up until its next change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub given_up: Option<String>,
+    /// Why a task of a warm batch was started cold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cold: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -253,6 +253,7 @@ impl Attempt {
         if let Some(started) = &self.started {
             status.pid = Some(started.pid);
             status.started_us = Some(started.at_us);
+            status.warm = started.warm;
             status.runner_pid = Some(started.runner_pid);
             status.sandbox_enforced = Some(started.enforced.clone()).filter(|it| !it.is_empty());
             if self.ended.is_none() {
@@ -297,6 +298,7 @@ impl Attempt {
             status.signal = ended.signal.clone();
             status.error = ended.error.clone();
             status.warnings.extend(ended.warnings.iter().cloned());
+            status.warnings.extend(ended.cold.iter().map(|why| format!("Started cold: {why}.")));
             let has_one = self.request.fields.as_ref().is_some_and(|it| it.stop_command.is_some());
             if has_one && ended.outcome == Outcome::Lost && !ended.was_taken_up {
                 let warning = "stop_command was not run; what it stops may still be running.";

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::aside;
 use super::processes::{self, Process};
 
 /// A process, by an entry in `/proc` that shows its memory.
@@ -41,6 +42,28 @@ impl Holder {
             Err(_) if self.process.still_exists() => (self.rss_bytes, 0),
             Err(_) => (0, 0),
         }
+    }
+}
+
+/// The memory of a template, which each of its forks has from its start.
+#[derive(Clone, Copy)]
+pub struct Inheritance {
+    template: i32,
+    pub bytes: u64,
+}
+
+impl Inheritance {
+    pub fn of(template: i32) -> Self {
+        let status = fs::read_to_string(format!("/proc/{template}/status")).unwrap_or_default();
+        Self { template, bytes: bytes_in(&status, "RssAnon:").unwrap_or(0) }
+    }
+
+    /// How much of it the kernel counts among the forks' proportional sizes at present.
+    pub fn share_of_forks(self) -> u64 {
+        let sizes = aside::contains(self.template)
+            .then(|| fs::read_to_string(format!("/proc/{}/smaps_rollup", self.template)));
+        let own = sizes.and_then(|text| bytes_in(&text.ok()?, "Pss_Anon:"));
+        self.bytes.saturating_sub(own.unwrap_or(0))
     }
 }
 

@@ -3,6 +3,7 @@
 #[cfg(target_env = "musl")]
 pub mod allocator;
 pub mod ancestry;
+pub mod aside;
 pub mod channel;
 pub mod daemon;
 pub mod entry;
@@ -10,6 +11,7 @@ pub mod entry;
 pub mod errands;
 pub mod executable;
 pub mod exit_watch;
+pub mod fence;
 pub mod fifo;
 pub mod file;
 pub mod forking;

@@ -126,7 +126,8 @@ pub fn all() -> impl Iterator<Item = Process> {
     pids().filter_map(look_up)
 }
 
-/// Visits the descendants of `root`, leaving out the subtrees of the children that are `spared`.
+/// Visits the descendants of `root`, leaving out the subtrees of the children that are `spared`
+/// or set aside.
 /// `visit` gets each with its parent, or with None for a child of `root`.
 ///
 /// A process is visited as soon as it is recognised and not after the scan, which is what lets a
@@ -142,7 +143,9 @@ pub fn visit_descendants(
     let mut members: HashMap<i32, Process> = HashMap::new();
     // Once pids have wrapped, a child can be listed before its parent.
     let mut awaiting_parent: HashMap<i32, Vec<Process>> = HashMap::new();
-    for process in pids().filter(|&pid| !spared(pid)).filter_map(look_up) {
+    for process in
+        pids().filter(|&pid| !spared(pid) && !super::aside::contains(pid)).filter_map(look_up)
+    {
         saw_root |= process.pid == root;
         if members.contains_key(&process.pid) {
             continue;

@@ -46,12 +46,26 @@ pub fn reap_one() -> Reaped {
         // A child that asked us to trace it has stopped.
         _ => return reap_one(),
     };
+    if super::aside::remove(pid) {
+        return reap_one();
+    }
     Reaped::Child {
         pid,
         exit,
         cpu: time(usage.ru_utime) + time(usage.ru_stime),
         max_rss_bytes: usage.ru_maxrss as u64 * RSS_UNIT,
     }
+}
+
+/// Whether it is our child, alive or not yet reaped.
+pub fn is_child(pid: i32) -> bool {
+    // SAFETY: all zeroes is a valid `siginfo_t`, and it outlives the call.
+    pid > 1
+        && unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+            libc::waitid(libc::P_PID, pid as libc::id_t, &raw mut info, options) == 0
+        }
 }
 
 /// A child that a signal has stopped since this was last asked.

@@ -3,6 +3,7 @@
 //!
 //! Runners write their own results to the journal, so that those outlive the keeper.
 
+mod answer;
 mod closing;
 mod kept;
 mod reports;
@@ -11,6 +12,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+use self::answer::AwaitedAnswer;
 use super::events::{Attempt, Effect, Event};
 use super::offers::{NAP, Offers};
 use super::opening::{self, Opened};
@@ -80,6 +82,10 @@ struct Keeper {
     named_owner: Option<ExitWatch>,
     /// Runners in a row that died before they had begun anything.
     false_starts: u32,
+    /// Present while the client of a warm batch waits for the first imports.
+    awaited: Option<AwaitedAnswer>,
+    /// Some runner has done the imports of `preload`.
+    has_imported: bool,
 }
 
 pub fn keep(
@@ -99,11 +105,10 @@ pub fn keep(
         }
         Err(error) => return client.send(&Report::Refused(error)).doing("reply"),
     };
-    // The batch goes on whether or not its caller is still there.
-    let _ = client.send(&Report::Accepted(opening.batch_id.clone()));
-    drop(client);
-
     let header = &round.plan.header;
+    let awaited = Some(AwaitedAnswer::new(client, &opening.batch_id));
+    let awaited = awaited.filter(|_| header.options.is_warm());
+
     let mut options = round.summary.controls.options(header);
     options.defaults = round.defaults_to_run_with();
     options.defaults.lifetime = opening.lifetime.or(options.defaults.lifetime);
@@ -138,6 +143,8 @@ pub fn keep(
         timers: Timers::default(),
         reported: [None; 2],
         false_starts: 0,
+        awaited,
+        has_imported: false,
     };
 
     keeper.obey_effects(Vec::new());
@@ -147,6 +154,7 @@ pub fn keep(
         // A summary that is torn or stale sends readers to the journal.
         let _ = keeper.round.publish();
         keeper.runners.bells.progressed();
+        keeper.answer_unless_importing();
         keeper.turn();
         keeper.dispatch();
         keeper.offer();
@@ -227,7 +235,9 @@ impl Keeper {
         let sweep = self.runners.next_sweep();
         let limit_check = self.limit_check.take();
         let mut must_reap = sweep.is_some();
-        let deadlines = [sweep, until, self.timers.next(), limit_check, self.round.syncer.due()];
+        let answer_at = self.awaited.as_ref().map(|awaited| awaited.due);
+        let deadlines =
+            [sweep, until, self.timers.next(), limit_check, self.round.syncer.due(), answer_at];
         let mut wakes = poll.wait(deadlines.into_iter().flatten().min()).peekable();
         self.round.syncer.start_if_due();
         if wakes.peek().is_some() {

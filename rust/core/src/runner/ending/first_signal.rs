@@ -112,7 +112,8 @@ impl FirstSignal {
             let listed = details::children(parent).into_iter().filter_map(processes::look_up);
             listed.filter(move |child| child.parent == parent)
         };
-        let own = children_of(std::process::id() as i32);
+        let own = children_of(std::process::id() as i32)
+            .filter(|it| !crate::sys::aside::contains(it.pid));
         let mut found: Vec<Member> = own.map(|child| (child, None)).collect();
 
         let mut next = 0;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::lifecycle::Cause;
 use super::tree::Tree;
 use crate::spec::RunSpec;
-use crate::sys::memory::{self, Holder};
+use crate::sys::memory::{self, Holder, Inheritance};
 use crate::sys::processes::{self, Process};
 
 const INTERVAL: Duration = Duration::from_millis(25);
@@ -52,14 +52,14 @@ impl Sampler {
         self.count_cpu(tree, members);
 
         let breach = self.process_breach().or_else(|| self.cpu_breach(self.cpu_s));
-        let breach = breach.or_else(|| self.memory_breach());
+        let breach = breach.or_else(|| self.memory_breach(tree));
         self.due = Instant::now() + INTERVAL.max(began.elapsed() * REST_PER_WORK);
         breach
     }
 
     /// Checks the kernel's totals for the reaped processes, for a breach that the samples missed.
     pub fn last_look(&self, tree: &Tree) -> Option<Breach> {
-        let peak = self.peak_breach(tree.max_rss_bytes);
+        let peak = self.peak_breach(tree, tree.max_rss_bytes);
         // The kernel reports at least our own peak for a program, so only a higher one is its own.
         let own_peak = peak.filter(|_| tree.max_rss_bytes > memory::own_peak_bytes());
         self.cpu_breach(tree.cpu.as_secs_f64()).or(own_peak)
@@ -97,7 +97,7 @@ impl Sampler {
         Some((Cause::Cpu, format!("max_cpu_s: {used}, over the limit of {limit} s")))
     }
 
-    fn memory_breach(&self) -> Option<Breach> {
+    fn memory_breach(&self, tree: &Tree) -> Option<Breach> {
         self.max_memory_mb?;
         let holders: Vec<_> = self.seen.iter().filter(|one| one.alive).map(Holder::of).collect();
         let sizes = || holders.iter().map(|holder| holder.rss_bytes);
@@ -109,11 +109,13 @@ impl Sampler {
         let (all, shared) = shares.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         // The pages of a memfd may be among those that are mapped.
         let used = all + in_memfds.saturating_sub(shared);
-        self.over_memory("the tree", used).or_else(|| self.peak_breach(sizes().max()?))
+        let used = used.saturating_sub(tree.inheritance.map_or(0, Inheritance::share_of_forks));
+        self.over_memory("the tree", used).or_else(|| self.peak_breach(tree, sizes().max()?))
     }
 
-    fn peak_breach(&self, bytes: u64) -> Option<Breach> {
-        self.over_memory("a process", bytes)
+    fn peak_breach(&self, tree: &Tree, bytes: u64) -> Option<Breach> {
+        let inherited = tree.inheritance.map_or(0, |inheritance| inheritance.bytes);
+        self.over_memory("a process", bytes.saturating_sub(inherited))
     }
 
     fn over_memory(&self, user: &str, bytes: u64) -> Option<Breach> {

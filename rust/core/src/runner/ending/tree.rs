@@ -5,7 +5,9 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use super::first_signal::FirstSignal;
+use crate::sys::aside;
 use crate::sys::kill::{self, Refusals, Round};
+use crate::sys::memory::Inheritance;
 use crate::sys::processes::{self, Process};
 use crate::sys::reap::{self, Exit, Reaped};
 use crate::sys::signal::{self, Child, Recipient};
@@ -33,6 +35,8 @@ pub struct Tree {
     pub remains: Remains,
     pub cpu: Duration,
     pub max_rss_bytes: u64,
+    /// For a warm task: the memory that it began with.
+    pub inheritance: Option<Inheritance>,
     /// When [`Tree::sweep`] wants to be called.
     pub sweep_at: Option<Instant>,
     sweep_interval: Duration,
@@ -57,6 +61,7 @@ impl Tree {
             remains: Remains::Some,
             cpu: Duration::ZERO,
             max_rss_bytes: 0,
+            inheritance: None,
             sweep_at: None,
             sweep_interval: FIRST_SWEEP,
             is_leftovers: false,
@@ -131,6 +136,9 @@ impl Tree {
                             self.sweep_at.map(|at| at.min(Instant::now() + FIRST_SWEEP));
                         self.sweep_soon();
                     }
+                }
+                Reaped::NotYet if self.exit.is_some() && aside::are_all_that_is_left() => {
+                    return self.remains = Remains::None;
                 }
                 Reaped::NotYet => return self.signal_orphans_of_program(),
                 Reaped::NoChildren => return self.remains = Remains::None,

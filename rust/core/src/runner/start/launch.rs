@@ -9,6 +9,7 @@ use crate::runner::ending::supervise::until_empty;
 use crate::runner::ending::tree::Tree;
 use crate::runner::io::streams::Streams;
 use crate::runner::session::Session;
+use crate::runner::warm::forking::{self, Plan};
 use crate::runner::work::{Milestone, Work};
 use crate::status::{Outcome, now_us};
 use crate::store::record::{self, Ended, Started};
@@ -65,9 +66,19 @@ fn run(
         }
     };
 
-    let mut conclusion = start_and_follow(runner, work, &inherited, session.as_mut(), reached);
+    let (plan, mut conclusion) = match forking::plan(runner, work, &inherited) {
+        Ok(mut plan) => {
+            let (session, planned) = (session.as_mut(), plan.as_mut());
+            let conclusion = start_and_follow(runner, work, &inherited, session, planned, reached);
+            (plan, conclusion)
+        }
+        Err(unstarted) => (None, *unstarted),
+    };
     scratch::conclude(runner, work, &mut conclusion.ended);
     confining::conclude(runner, work, &mut conclusion.ended);
+    if let Some(plan) = plan {
+        forking::conclude(runner, plan, &mut conclusion);
+    }
     conclusion.ended.warnings.extend(advice::about_variables(work.spec));
     if let Some(session) = session {
         session.conclude(&inherited, &mut conclusion.ended);
@@ -80,6 +91,7 @@ fn start_and_follow(
     work: &mut Work,
     inherited: &[u8],
     session: Option<&mut Session>,
+    mut plan: Option<&mut Plan>,
     reached: &mut dyn FnMut(&RunnerContext, Milestone),
 ) -> Conclusion {
     let (at_us, began) = (now_us(), Instant::now());
@@ -88,19 +100,22 @@ fn start_and_follow(
         None => (work.spec, inherited),
     };
     let started = Streams::open(runner, work).map_err(Into::into).and_then(|streams| {
-        let spawned = program::start(
+        if let Some(tree) = plan.as_mut().and_then(|plan| forking::fork(runner, plan, &streams)) {
+            return Ok((streams, tree));
+        }
+        let (leader, pidfd) = program::start(
             spec,
             environment,
             streams.far_ends(&runner.null),
             &work.attachments.passed,
             runner,
         )?;
-        Ok((streams, spawned))
+        Ok((streams, Tree::new(leader, pidfd, runner.args.keeper_args.whole_tree)))
     });
     let session_warnings = session.map(Session::program_started).unwrap_or_default();
 
     let spec = work.spec;
-    let (mut streams, (leader, pidfd)) = match started {
+    let (mut streams, tree) = match started {
         Ok(started) => started,
         Err(failure) => return program::explain(failure, spec).into(),
     };
@@ -108,7 +123,8 @@ fn start_and_follow(
     work.deadline_us = work.deadline_us.or(deadline_us);
     // Room was set aside for this line. If the write fails anyway, the program is still supervised.
     let _ = work.record(record::Event::Started(Started {
-        pid: leader.pid(),
+        pid: tree.leader.pid(),
+        warm: plan.map(|plan| matches!(plan, Plan::Warm(_))),
         output_at: [0, 1].map(|stream| work.outputs[stream].base),
         printed_before: printed_before(runner, work),
         cwd: spec.cwd_link.as_ref().and_then(|_| spec.cwd.clone()),
@@ -117,7 +133,6 @@ fn start_and_follow(
     }));
     reached(runner, Milestone::Started);
     streams.program_started(work);
-    let tree = Tree::new(leader, pidfd, runner.args.keeper_args.whole_tree);
     until_empty(runner, work, tree, streams, began)
 }
 

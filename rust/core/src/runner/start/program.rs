@@ -24,6 +24,14 @@ const MAX_WORD_BYTES: usize = (128 << 10) - 1;
 
 type Started = (Child, Option<OwnedFd>);
 
+/// The arguments of one `execve`, and the directory that it is made in.
+pub struct Command<'a> {
+    pub program: &'a Path,
+    pub argv: &'a [CString],
+    pub environment: &'a [&'a CStr],
+    pub directory: &'a CStr,
+}
+
 pub fn start(
     spec: &RunSpec,
     inherited: &[u8],
@@ -31,13 +39,56 @@ pub fn start(
     passed: &[(RawFd, OwnedFd)],
     runner: &RunnerContext,
 ) -> Result<Started, Failure> {
+    resolve(spec, inherited, runner, |command| execute(command, spec, stdio, passed, runner))
+}
+
+/// Starts the command under the confinement and the limits of `spec`.
+pub fn execute(
+    command: &Command,
+    spec: &RunSpec,
+    stdio: [BorrowedFd; 3],
+    passed: &[(RawFd, OwnedFd)],
+    runner: &RunnerContext,
+) -> Result<Started, Failure> {
     let (args, confinement) = (&runner.args, runner.confinement.as_ref());
+    let launch = Launch {
+        program: &text(command.program.as_os_str().as_bytes())?,
+        argv: command.argv,
+        environment: command.environment,
+        directory: command.directory,
+        stdio,
+        passed,
+        controlling_terminal: spec.stdin == Some(Stdin::Pty) || runner.gives_terminal,
+        restrictions: confinement.map(|confinement| &confinement.restrictions),
+        max_file_bytes: spec.max_file_bytes(),
+        max_stack_bytes: spec.max_stack_bytes(),
+        limits: &args.caller_limits,
+    };
+
+    memory::forget_growth();
+    match confinement.and_then(Confinement::broker) {
+        Some(broker) => broker.spawn(&launch, args.keeper_args.whole_tree),
+        None => spawn::spawn(&launch, args.keeper_args.whole_tree),
+    }
+}
+
+fn text(bytes: &[u8]) -> io::Result<CString> {
+    Ok(CString::new(bytes)?)
+}
+
+/// Gives `attempt` each command that the request may stand for, until one can be executed.
+pub fn resolve<T>(
+    spec: &RunSpec,
+    inherited: &[u8],
+    runner: &RunnerContext,
+    attempt: impl Fn(&Command) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let confinement = runner.confinement.as_ref();
     let scratch = runner.scratch.directory();
     if spec.is_confined() != confinement.is_some() || spec.scratch() != scratch.is_some() {
         return Err(io::Error::from_raw_os_error(libc::EPERM).into());
     }
 
-    let text = |bytes: &[u8]| CString::new(bytes).map_err(io::Error::from);
     let directory = scratch.or(spec.directory().map(OsText::as_path)).unwrap_or(Path::new("/"));
     let directory = text(directory.as_os_str().as_bytes())?;
     let of_sandbox = confinement.map_or(&[][..], Confinement::variables);
@@ -59,26 +110,9 @@ pub fn start(
     }
 
     let execute = |program: &Path, argv: &[CString], environment: &[&CStr]| {
-        let launch = Launch {
-            program: &text(program.as_os_str().as_bytes())?,
-            argv,
-            environment,
-            directory: &directory,
-            stdio,
-            passed,
-            controlling_terminal: spec.stdin == Some(Stdin::Pty) || runner.gives_terminal,
-            restrictions: confinement.map(|confinement| &confinement.restrictions),
-            max_file_bytes: spec.max_file_bytes(),
-            max_stack_bytes: spec.max_stack_bytes(),
-            limits: &args.caller_limits,
-        };
-        match confinement.and_then(Confinement::broker) {
-            Some(broker) => broker.spawn(&launch, args.keeper_args.whole_tree),
-            None => spawn::spawn(&launch, args.keeper_args.whole_tree),
-        }
+        attempt(&Command { program, argv, environment, directory: &directory })
     };
 
-    memory::forget_growth();
     let place = as_path(directory.to_bytes());
     let command = spec.command.as_ref().filter(|_| spec.argv.is_none());
     if command.is_some() && variable(&environment, b"PATH").is_none() {
@@ -119,12 +153,12 @@ fn variable<'a>(environment: &[&'a CStr], name: &[u8]) -> Option<&'a [u8]> {
 }
 
 /// Tries each program of that name on `path` until one executes, as `execvp` does.
-fn search(
+fn search<T>(
     word: &[u8],
     path: &[u8],
     directory: &Path,
-    execute: impl Fn(&Path) -> Result<Started, Failure>,
-) -> Result<Started, Failure> {
+    execute: impl Fn(&Path) -> Result<T, Failure>,
+) -> Result<T, Failure> {
     if word.contains(&b'/') {
         return execute(as_path(word));
     }

@@ -27,6 +27,14 @@ impl Broker {
         match *self {}
     }
 
+    pub fn copy_listener(&self) -> std::io::Result<OwnedFd> {
+        match *self {}
+    }
+
+    pub fn serve_anew(&self, _: &OwnedFd) -> bool {
+        match *self {}
+    }
+
     pub fn is_unused(&self) -> bool {
         match *self {}
     }

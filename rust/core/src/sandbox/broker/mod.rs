@@ -129,6 +129,24 @@ impl Broker {
         spawned.unwrap_or_else(|| Err(io::Error::from(Errno::PERM).into()))
     }
 
+    /// The listener of the program that was started last, for [`Broker::serve_anew`].
+    pub fn copy_listener(&self) -> io::Result<OwnedFd> {
+        let thread = self.thread.borrow();
+        let copied =
+            thread.as_ref().and_then(|it| it.errands.run(|server| server.copy_listener())?);
+        copied.unwrap_or_else(|| Err(Errno::SRCH.into()))
+    }
+
+    /// Answers the calls that come to `listener` as those of a new tree. Returns false if it cannot.
+    pub fn serve_anew(&self, listener: &OwnedFd) -> bool {
+        let plan = &self.plan;
+        let adopt = |server: &mut Server| {
+            listener.try_clone().map(|copy| server.adopt(Listener::new(copy), Families::new(plan)))
+        };
+        let thread = self.thread.borrow();
+        thread.as_ref().and_then(|it| it.errands.run(adopt)).is_some_and(|adopted| adopted.is_ok())
+    }
+
     fn start_thread(&self) -> io::Result<Thread> {
         let (errands, received) = errands::channel()?;
         let (plan, denials) = (self.plan.clone(), self.denials.clone());

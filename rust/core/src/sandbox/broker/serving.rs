@@ -105,6 +105,10 @@ impl Server {
         self.tree = Some(Tree { listener, families, waiting, lingering, retry_at, undelivered });
     }
 
+    pub fn copy_listener(&self) -> Option<std::io::Result<OwnedFd>> {
+        Some(self.tree.as_ref()?.listener.as_fd().try_clone_to_owned())
+    }
+
     /// Returns when the runner has no more use for the broker.
     pub fn serve(mut self, errands: &errands::Receiver<Self>) {
         let mut activity = sibling::hold_off();

@@ -11,7 +11,7 @@ use super::serving::{Answer, Caller};
 use crate::status::DenialKind;
 use crate::sys::processes::{self, Process};
 use crate::sys::seccomp::{SCHEDULING_CALLS, SIGNAL_CALLS};
-use crate::sys::{process_details, sibling};
+use crate::sys::{aside, process_details, sibling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Target {
@@ -99,6 +99,10 @@ fn member_of(group: i32) -> Option<Process> {
 
 /// Where the runner adopts no orphans, those that are still in the caller's session count too.
 fn is_in_tree(process: Process, caller: i32) -> bool {
+    if aside::contains(process.pid) {
+        return false;
+    }
+
     let session = sibling::session_of(process.pid);
     if session > 0 && session == sibling::session_of(caller) {
         return true;

@@ -18,6 +18,9 @@ pub struct Warnings {
     /// The tasks that succeeded shortly before the machine went down. A retry keeps these too.
     #[serde(skip_serializing_if = "Option::is_none")]
     before_outage: Option<Sample>,
+    /// The tasks of a warm batch that this round has started cold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cold: Option<Sample>,
 }
 
 /// The earliest task in the plan stands for all, whatever order they were heard of in.
@@ -63,6 +66,14 @@ impl Warnings {
         if let Some(text) = ended.warnings.first().filter(|_| !ended.again) {
             self.note(task, ended.tally(), text);
         }
+        if let Some(reason) = ended.cold.as_ref().filter(|_| !ended.again) {
+            self.note_cold(task, reason);
+        }
+    }
+
+    /// For a task's last attempt.
+    pub fn note_cold(&mut self, task: u32, reason: &str) {
+        Sample::count(&mut self.cold, task, reason);
     }
 
     /// For the first warning of a task's last attempt.
@@ -76,7 +87,8 @@ impl Warnings {
     }
 
     pub fn name_tasks(&mut self, name: impl Fn(u32) -> String) {
-        let groups = [&mut self.succeeded, &mut self.others, &mut self.before_outage];
+        let groups =
+            [&mut self.succeeded, &mut self.others, &mut self.before_outage, &mut self.cold];
         for sample in groups.into_iter().flatten() {
             if sample.name.is_empty() {
                 sample.name = name(sample.task);
@@ -108,7 +120,11 @@ impl Warnings {
                  check the files of each task that has this warning"
             )
         });
+        let of_cold = self.cold.as_ref().map(|Sample { tasks, name, text, .. }| match tasks {
+            1 => format!("1 task started cold, {name:?}: {text}"),
+            _ => format!("{tasks} tasks started cold, such as {name:?}: {text}"),
+        });
         let of_batch = self.of_batch.iter().chain(&self.more_of_batch).cloned();
-        of_batch.chain(of_outage).chain(of_tasks).collect()
+        of_batch.chain(of_outage).chain(of_tasks).chain(of_cold).collect()
     }
 }

@@ -20,6 +20,7 @@ impl Keeper {
         let _ = self.runners.roster.clear(KEEPER_SEAT);
         self.runners.bells.progressed();
         self.runners.bells.state_changed();
+        self.awaited = None;
 
         // Runners that have kept a task's leftovers go on, and we answer for them.
         self.slots.clear();

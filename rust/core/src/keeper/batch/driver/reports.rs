@@ -21,7 +21,7 @@ impl Keeper {
 
         match report {
             Some(Report::Admitted) => self.count_first_as_running(seat),
-            Some(Report::Done { tally, again, warning, remains, .. }) => {
+            Some(Report::Done { tally, again, warning, remains, cold, .. }) => {
                 let Some((task, _)) = slot.tasks.pop_front() else { return };
                 self.false_starts = 0;
                 self.reported = [Some(Instant::now()), self.reported[0]];
@@ -29,6 +29,9 @@ impl Keeper {
                 self.count_first_as_running(seat);
                 if let Some(warning) = warning.filter(|_| !again) {
                     self.round.summary.warnings.note(task, tally, &warning);
+                }
+                if let Some(reason) = cold.filter(|_| !again) {
+                    self.round.summary.warnings.note_cold(task, &reason);
                 }
                 if tally != Tally::Succeeded && self.counts_failures {
                     self.last_hold = Some(Instant::now());
@@ -46,6 +49,11 @@ impl Keeper {
                 if remains == Some(Remains::Unkillable) {
                     self.step(Event::Departed { holder: seat, is_empty: false });
                 }
+            }
+            Some(Report::Planned { has_template }) => self.note_plan(has_template),
+            Some(Report::ImportFailed(error)) => {
+                let Some((task, _)) = slot.tasks.pop_front() else { return };
+                self.fail_import(task, error);
             }
             Some(Report::Refused(error)) => {
                 let Some((task, _)) = slot.tasks.pop_front() else { return };
