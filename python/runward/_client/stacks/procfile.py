@@ -61,7 +61,7 @@ class Procfile(Source):
         return tables
 
     def ports(self, given_port: int | None) -> dict[str, int]:
-        """Those that the project may count on, such as in the address that its proxy forwards to."""
+        """Those that the project may count on, as in the address that its proxy forwards to."""
         names = list(self._commands)
         if given_port:
             names = sorted((name for name in names if name != RELEASE), key=lambda it: it != _WEB)

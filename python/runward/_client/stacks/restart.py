@@ -32,7 +32,7 @@ def restart_service(client: Client, name: str, member: Member, grace_s: float) -
     if member.is_named_by_agent and not client.imposed.get("sandbox"):
         raise ConflictError(
             f"{name} came from {member.file}, which a sandboxed caller chose",
-            "A restart would run that file with no sandbox. If you mean to, pass it to `up --file`.",
+            "A restart would run that file with no sandbox. To do so, pass it to `up --file`.",
         )
     file = yield from up.load(client, project)
     if name not in file.services:
