@@ -242,6 +242,25 @@ signal.setitimer(signal.ITIMER_REAL, 0)
     python(sup, project, code)
 
 
+def test_a_runs_umask_never_keeps_the_runner_from_its_own_files(sup, project):
+    code = """
+import os, time
+status, masks, until = open(f"/proc/{os.getppid()}/status"), set(), time.monotonic() + 1
+if child := os.fork():
+    while time.monotonic() < until:
+        status.seek(0)
+        masks.add(status.read().split("Umask:")[1].split()[0])
+    print(*masks)
+    os.wait()
+else:
+    os.umask(0o777)
+    while time.monotonic() < until:
+        os.mkdir("a")
+        os.rmdir("a")
+"""
+    assert python(sup, project, code) == "0077\n"
+
+
 def test_a_stop_does_not_wait_for_a_call_that_blocks(sup, project):
     line = "mkfifo fifo; echo ready; echo >fifo"
     run = sup.start(line, shell=True, cwd=project, sandbox=True, timeout_s=60, kill_after_s=30)

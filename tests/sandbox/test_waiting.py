@@ -63,6 +63,21 @@ def test_a_call_is_repeated_where_descriptors_cannot_be_copied(project):
     assert as_in_docker(project, BLOCKING_CALLS, True) == ["ok"] * 3
 
 
+def test_a_bind_can_be_tried_again_where_descriptors_cannot_be_copied(project):
+    code = """
+        for directory in (".", os.environ["TMPDIR"]):
+            os.chdir(directory)
+            serve("stale").close()
+            server = socket.socket(socket.AF_UNIX)
+            assert outcome(server.bind, "stale") == "EADDRINUSE"
+            os.unlink("stale")
+            server.bind("stale")
+            server.listen()
+        say(dial("stale"))
+    """
+    assert as_in_docker(project, code) == ["ok"]
+
+
 def test_the_end_of_one_child_does_not_interrupt_the_kill_of_the_next(sup, project):
     if sup._client.registry.local.diagnose()["landlock"] < 6:
         pytest.skip("the broker must judge each signal on this kernel")

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-const MAX_BYTES: u64 = 1 << 20;
+pub const MAX_BYTES: u64 = 1 << 20;
 
 /// Keys that name no program, no other settings and no file to write. `*` is any one part.
 const HARMLESS: &[&str] = &[
@@ -171,10 +171,10 @@ fn local_path(address: &[u8]) -> Option<&[u8]> {
     address.strip_prefix(b"file://").or((!has_host).then_some(address))
 }
 
-/// All of a regular file of a reasonable size.
-pub fn contents(file: File) -> io::Result<Vec<u8>> {
+/// All of a regular file that is shorter than `limit`.
+pub fn contents(file: &File, limit: u64) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    if file.metadata()?.is_file() && file.take(MAX_BYTES).read_to_end(&mut text)? < MAX_BYTES as _ {
+    if file.metadata()?.is_file() && file.take(limit).read_to_end(&mut text)? < limit as _ {
         return Ok(text);
     }
     Err(io::Error::from_raw_os_error(libc::EACCES))
@@ -183,8 +183,8 @@ pub fn contents(file: File) -> io::Result<Vec<u8>> {
 /// Nothing for a file that is absent, or that git would refuse.
 pub fn read(path: &Path) -> Vec<Entry> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let text = rustix::fs::open(path, flags, Mode::empty()).map(|file| contents(file.into()));
-    text.ok().and_then(|text| parse(&text.ok()?)).unwrap_or_default()
+    let file = rustix::fs::open(path, flags, Mode::empty()).map(File::from);
+    file.ok().and_then(|file| parse(&contents(&file, MAX_BYTES).ok()?)).unwrap_or_default()
 }
 
 type Bytes = Peekable<std::vec::IntoIter<u8>>;

@@ -4,6 +4,7 @@
 //! There are two exceptions, which read the disk. [`survey`] learns where the zones are when a run
 //! starts, and [`lookout`] keeps that up to date.
 
+pub mod git_index;
 pub mod lookout;
 mod names;
 pub mod survey;
@@ -43,11 +44,15 @@ pub enum Zone {
     /// A directory of git's that holds both data and protected files.
     GitFolder,
     GitConfig,
-    /// The file that is about to become the settings. The owner's git may be writing it.
-    GitConfigLock,
+    /// The index, or the base of a split one. Git visits each path in it.
+    GitIndex,
+    /// `MERGE_RR`. At the next commit, git copies each file that it lists to where a run can read.
+    GitConflicts,
+    /// A file that is about to become one of the three above. The owner's git may be writing it.
+    GitLock,
     /// A linked worktree's `commondir`, which says whose settings and hooks it obeys.
     GitCommon,
-    /// Data whose loss matters: objects, branches, their logs and the index.
+    /// Data whose loss matters: objects, branches and their logs.
     GitHistory,
     /// The rest of git's data.
     GitData,

@@ -18,19 +18,8 @@ pub const PROTECTED: [&str; 10] = [
 const PACKAGES: [&str; 4] = ["node_modules", "site-packages", "dist-packages", "vendor"];
 
 // In git's directory, a name that is not listed is protected.
-const HISTORY: [&str; 11] = [
-    "HEAD",
-    "gitdir",
-    "index",
-    "lfs",
-    "logs",
-    "objects",
-    "packed-refs",
-    "refs",
-    "reftable",
-    "rr-cache",
-    "shallow",
-];
+const HISTORY: [&str; 9] =
+    ["HEAD", "gitdir", "lfs", "logs", "packed-refs", "refs", "reftable", "rr-cache", "shallow"];
 const DATA: [&str; 9] = [
     "gc.log",
     "gc.pid",
@@ -42,6 +31,7 @@ const DATA: [&str; 9] = [
     "rebased-patches",
     "sequencer",
 ];
+const LOCKS: [&str; 4] = ["MERGE_RR.lock", "config.lock", "config.worktree.lock", "index.lock"];
 const DATA_BEGINNINGS: [&str; 4] = ["index.", "packed-refs.", "shallow_", "sharedindex_"];
 const DATA_ENDINGS: [&str; 3] = [".diff", ".lock", ".patch"];
 const INFO_BEGINNINGS: [&str; 3] = ["exclude", "refs", "sparse-checkout"];
@@ -60,10 +50,14 @@ pub enum Position {
     Protected,
     Git,
     GitInfo,
+    GitObjects,
+    GitObjectsInfo,
     GitWorktrees,
     GitWorktree,
     GitConfig,
-    GitConfigLock,
+    GitIndex,
+    GitConflicts,
+    GitLock,
     GitCommon,
     GitHistory,
     GitData,
@@ -106,14 +100,21 @@ impl Position {
             Self::GitWorktree if name == b"commondir" => Self::GitCommon,
             Self::Git | Self::GitWorktree => match name {
                 b"config.worktree" => Self::GitConfig,
-                _ if is("config.lock") || is("config.worktree.lock") => Self::GitConfigLock,
+                _ if LOCKS.into_iter().any(is) => Self::GitLock,
+                _ if name == b"index" || begins(&["sharedindex."]) => Self::GitIndex,
+                b"MERGE_RR" => Self::GitConflicts,
+                b"objects" => Self::GitObjects,
                 b"info" => Self::GitInfo,
-                _ if is_among(name, &HISTORY) || begins(&["sharedindex."]) => Self::GitHistory,
+                _ if is_among(name, &HISTORY) => Self::GitHistory,
                 _ if is_among(name, &DATA) || is_capitalised(name) => Self::GitData,
                 _ if begins(&DATA_BEGINNINGS) || ends(&DATA_ENDINGS) => Self::GitData,
                 _ => Self::Protected,
             },
             Self::GitInfo if begins(&INFO_BEGINNINGS) => Self::GitHistory,
+            Self::GitObjects if is("info") => Self::GitObjectsInfo,
+            // A fetch runs git in each repository that this file lists, under that one's settings.
+            Self::GitObjectsInfo if is("alternates") => Self::Protected,
+            Self::GitObjects | Self::GitObjectsInfo => Self::GitHistory,
             Self::GitWorktrees => Self::GitWorktree,
             Self::GitHistory | Self::GitData => self,
             _ => Self::Protected,
@@ -133,8 +134,11 @@ impl Position {
             Self::ToolWorktrees => Zone::Way,
             Self::Git => Zone::GitMarker,
             Self::GitInfo | Self::GitWorktrees | Self::GitWorktree => Zone::GitFolder,
+            Self::GitObjects | Self::GitObjectsInfo => Zone::GitFolder,
             Self::GitConfig => Zone::GitConfig,
-            Self::GitConfigLock => Zone::GitConfigLock,
+            Self::GitIndex => Zone::GitIndex,
+            Self::GitConflicts => Zone::GitConflicts,
+            Self::GitLock => Zone::GitLock,
             Self::GitCommon => Zone::GitCommon,
             Self::GitHistory if !is_temporary(path) => Zone::GitHistory,
             Self::GitHistory | Self::GitData => Zone::GitData,

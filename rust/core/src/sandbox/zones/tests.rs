@@ -75,7 +75,13 @@ fn each_kind_of_path_has_its_zone() {
         ("/tmp/w/p/a/.husky/_/h", Zone::Protected),
         ("/tmp/w/p/.husky/pre-commit", Zone::Project),
         ("/tmp/w/p/.git/commondir", Zone::Protected),
-        ("/tmp/w/p/.git/Config.lock", Zone::GitConfigLock),
+        ("/tmp/w/p/.git/Config.lock", Zone::GitLock),
+        ("/tmp/w/p/.git/index.lock", Zone::GitLock),
+        ("/tmp/w/p/.git/index.lock.lock", Zone::GitData),
+        ("/tmp/w/p/.git/worktrees/a/index", Zone::GitIndex),
+        ("/tmp/w/p/.git/sharedindex.0a", Zone::GitIndex),
+        ("/tmp/w/p/.git/objects/Info", Zone::GitFolder),
+        ("/tmp/w/p/.git/objects/info/packs", Zone::GitHistory),
         ("/tmp/w/p/.git/HOOKS", Zone::Protected),
         ("/tmp/w/p/.git/modules/a/objects", Zone::Protected),
         ("/tmp/w/p/.git/refs/heads/config", Zone::GitHistory),
@@ -116,7 +122,7 @@ proptest! {
         obeyed in prop::sample::select(&[
             ".git", ".git/config", ".git/commondir", ".git/hooks/a", ".git/info/attributes",
             ".git/worktrees/a/commondir", ".git/modules/a/config", ".claude/settings.json",
-            ".envrc", ".mcp.json", ".husky/_/a", "HEAD",
+            ".envrc", ".mcp.json", ".husky/_/a", "HEAD", ".git/objects/info/alternates",
         ][..]),
         other in paths(),
     ) {
@@ -129,7 +135,7 @@ proptest! {
         for is_directory in [false, true] {
             prop_assert_eq!(verdicts::of_move(zone, other, is_directory), Move::Refuse);
             let onto = verdicts::of_move(other, zone, is_directory);
-            prop_assert!(matches!(onto, Move::Refuse | Move::CheckConfig));
+            prop_assert!(matches!(onto, Move::Refuse | Move::Vet));
         }
     }
 

@@ -35,14 +35,15 @@ pub fn of_action(action: Action, zone: Zone) -> Verdict {
         | (Top, Write | ChangeMetadata)
         | (Way, MakeDirectory | RemoveDirectory | ChangeMetadata)
         | (GitFolder, MakeDirectory | RemoveDirectory)
+        | (GitIndex, ChangeMetadata)
+        | (GitConflicts, RemoveFile)
         | (GitHistory, Write | MakeDirectory | ChangeMetadata) => Verdict::Allow,
         // The owner's git would write through a link, wherever it led.
         (GitData, _) if action != MakeSpecial => Verdict::Allow,
-        (GitHistory, RemoveFile | RemoveDirectory) | (GitMarker | GitCommon, RemoveFile) => {
-            Verdict::GitOnly
-        }
+        (GitHistory, RemoveFile | RemoveDirectory)
+        | (GitMarker | GitCommon | GitIndex, RemoveFile) => Verdict::GitOnly,
         (GitMarker | GitCommon, Write) => Verdict::Dictate,
-        (GitConfigLock, Write | RemoveFile | ChangeMetadata) => Verdict::IfOwnLock,
+        (GitLock, Write | RemoveFile | ChangeMetadata) => Verdict::IfOwnLock,
         _ => Verdict::Refuse,
     }
 }
@@ -57,8 +58,8 @@ pub enum Move {
     AsFile,
     /// Fails as a move to another filesystem does. Programs then copy, and each name is judged.
     Copy,
-    /// Allowed if the new settings differ from the old in harmless keys alone.
-    CheckConfig,
+    /// The broker reads the file, and puts its own copy in place if that is harmless.
+    Vet,
 }
 
 /// How much a zone forbids. None for a zone whose entries can be neither moved nor replaced.
@@ -75,8 +76,15 @@ fn strictness(zone: Zone) -> Option<u8> {
 /// A directory never moves to a zone that forbids something which its own zone allows. So whatever
 /// a broker has allowed in a directory stays allowed, wherever another run moves it meanwhile.
 pub fn of_move(from: Zone, to: Zone, is_directory: bool) -> Move {
-    if (from, to, is_directory) == (GitConfigLock, GitConfig, false) {
-        return Move::CheckConfig;
+    match (from, to) {
+        _ if is_directory => {}
+        (GitLock, GitConfig | GitIndex | GitConflicts) => return Move::Vet,
+        (_, GitIndex) if may_be_linked(from) => return Move::Vet,
+        // During `git commit -a`, a hook's git takes the lock for the index, and replaces it.
+        (GitData, GitLock) => return Move::AsFile,
+        // `git stash` writes under the index's lock, and then gives the file another name.
+        (GitLock, _) if may_be_linked(to) => return Move::AsFile,
+        _ => {}
     }
     let (Some(before), Some(after)) = (strictness(from), strictness(to)) else {
         return Move::Refuse;

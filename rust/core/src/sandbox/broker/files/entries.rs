@@ -34,6 +34,10 @@ impl Task<'_> {
             Err(_) if !writes && !creates => return Ok(Answer::LetThrough),
             Err(cause) => return Err(cause),
         };
+        // Another process's `fd/1` may be a pipe, which only the kernel can open by that name.
+        if entry.path.starts_with("/proc") {
+            return Ok(Answer::LetThrough);
+        }
         if writes && terminals::is_terminal(&entry) {
             return self.open_terminal(&entry, flags);
         }
@@ -57,8 +61,8 @@ impl Task<'_> {
             _ if !exists && (!creates || name.is_indirect()) => return Err(Errno::NOENT),
             _ if creates && is_directory => return Err(Errno::ISDIR),
             _ if writes && !is_unnamed && is_directory => return Err(Errno::ISDIR),
-            Zone::GitConfigLock => {
-                return Ok(opened(self.take_lock(&place, flags, mode)?, flags, false));
+            Zone::GitLock => {
+                return Ok(opened(self.open_lock(&place, flags, mode)?, flags, false));
             }
             zone if verdicts::of_action(Action::Write, zone) == Verdict::Dictate => {
                 return Ok(opened(self.dictate(&place)?, flags, false));
@@ -67,18 +71,18 @@ impl Task<'_> {
         }
 
         let is_program = place.entry.found.map_or(mode.bits(), |it| it.st_mode) & 0o111 != 0;
-        let attempt = move |entry: &Entry| open_without_blocking(entry, flags, mode);
+        let attempt = move |entry: &Entry, mode| open_without_blocking(entry, flags, mode);
         let file = if exists && !is_unnamed {
             self.caller.confirm()?;
-            attempt(&place.entry)?
+            attempt(&place.entry, mode)?
         } else {
-            self.create(&place, attempt)?
+            self.create(&place, mode, attempt)?
         };
 
         let answer = move |file| opened(file, flags, is_program);
         Ok(file.map_or_else(
             || {
-                let resume = Box::new(move |_: &Caller| match attempt(&place.entry) {
+                let resume = Box::new(move |_: &Caller| match attempt(&place.entry, mode) {
                     Ok(file) => file.map(answer),
                     Err(cause) => Some(Answer::Done(Err(cause))),
                 });
@@ -117,7 +121,7 @@ impl Task<'_> {
     }
 
     pub fn make_directory(&self, name: &Name, mode: Mode) -> Result<Answer> {
-        self.make(name, Action::MakeDirectory, |entry| {
+        self.make(name, Action::MakeDirectory, mode, |entry, mode| {
             rustix::fs::mkdirat(&entry.directory, &entry.name, mode)
         })
     }
@@ -130,13 +134,13 @@ impl Task<'_> {
             }
             _ => return Err(Errno::PERM),
         };
-        self.make(name, action, |entry| {
-            rustix::fs::mknodat(&entry.directory, &entry.name, kind, Mode::from_raw_mode(mode), 0)
+        self.make(name, action, Mode::from_raw_mode(mode), |entry, mode| {
+            rustix::fs::mknodat(&entry.directory, &entry.name, kind, mode, 0)
         })
     }
 
     pub fn make_link(&self, name: &Name, target: &CStr) -> Result<Answer> {
-        self.make(name, Action::MakeSpecial, |entry| {
+        self.make(name, Action::MakeSpecial, Mode::empty(), |entry, _| {
             rustix::fs::symlinkat(target, &entry.directory, &entry.name)
         })
     }
@@ -145,7 +149,8 @@ impl Task<'_> {
         &self,
         name: &Name,
         action: Action,
-        make: impl FnOnce(&Entry) -> Result<()>,
+        mode: Mode,
+        make: impl FnOnce(&Entry, Mode) -> Result<()>,
     ) -> Result<Answer> {
         let Some(place) = self.place_unless_granted(name)? else { return Ok(Answer::LetThrough) };
         if place.entry.found.is_some() {
@@ -155,7 +160,7 @@ impl Task<'_> {
             return Err(Errno::NOENT);
         }
         self.permit(action, &place)?;
-        self.create(&place, make).map(done)
+        self.create(&place, mode, make).map(done)
     }
 
     pub fn remove(&self, name: &Name, is_directory: bool) -> Result<Answer> {
@@ -184,6 +189,7 @@ impl Task<'_> {
         self.permit(action, &place)?;
         self.caller.confirm()?;
         rustix::fs::unlinkat(directory, last, flags)?;
+        self.files.locks.forget(&place);
         place.settle();
         Ok(done(()))
     }

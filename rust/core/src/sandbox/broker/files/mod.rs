@@ -113,7 +113,7 @@ impl Files {
             return Err(Errno::ADDRINUSE);
         }
         task.permit(Action::MakeSpecial, &place)?;
-        task.create(&place, |entry| make(&entry.directory, &entry.name)).map(done)
+        task.create(&place, Mode::empty(), |entry, _| make(&entry.directory, &entry.name)).map(done)
     }
 }
 
@@ -206,13 +206,19 @@ impl Task<'_> {
     }
 
     /// Makes an entry under the caller's umask.
-    fn create<T>(&self, place: &Place, make: impl FnOnce(&Entry) -> Result<T>) -> Result<T> {
+    fn create<T>(
+        &self,
+        place: &Place,
+        mode: Mode,
+        make: impl FnOnce(&Entry, Mode) -> Result<T>,
+    ) -> Result<T> {
         let mask = umask_of(self.caller.call.thread).ok_or(Errno::SRCH)?;
         self.caller.confirm()?;
 
-        // The runner's other thread shares the umask, but gives all its files a private mode.
-        let usual = rustix::process::umask(mask);
-        let made = make(&place.entry);
+        // The runner's other thread shares the umask. It gives all its files a private mode, so only
+        // the owner's bits could harm it. Those are taken out of this entry's mode instead.
+        let usual = rustix::process::umask(mask - Mode::RWXU);
+        let made = make(&place.entry, mode - (mask & Mode::RWXU));
         rustix::process::umask(usual);
         made.inspect(|_| place.settle())
     }

@@ -41,15 +41,16 @@ impl Task<'_> {
 
         match manner {
             Move::Allow => rename(&source.directory, &source.name, target, flags)?,
-            Move::CheckConfig => self.replace_config(source, target, flags)?,
+            Move::Vet => self.replace_vetted(source, &to, flags)?,
             _ => self.move_file(source, &to, flags)?,
         }
+        self.files.locks.forget(&from);
         from.settle();
         to.settle();
         Ok(())
     }
 
-    /// Returns `Allow`, `AsFile` or `CheckConfig`.
+    /// Returns `Allow`, `AsFile` or `Vet`.
     fn permit_move(&self, from: &Place, to: &Place) -> Result<Move> {
         self.permit(Action::RemoveFile, from)?;
         match verdicts::of_move(from.zone, to.zone, from.entry.is(FileType::Directory)) {
@@ -95,6 +96,9 @@ impl Task<'_> {
             return Ok(());
         }
 
+        // The owner's git may have taken the lock since it was judged to be free.
+        let takes_lock = to.zone == Zone::GitLock && to.entry.found.is_none();
+        let flags = if takes_lock { flags | RenameFlags::NOREPLACE } else { flags };
         put_in_place(&to.entry, flags, |temporary| {
             match link(&file, &to.entry.directory, temporary) {
                 // The filesystem has no hard links.
@@ -102,6 +106,7 @@ impl Task<'_> {
                 result => result,
             }
         })?;
+        self.files.locks.note(to, &file);
         rustix::fs::unlinkat(&source.directory, &source.name, AtFlags::empty())
     }
 

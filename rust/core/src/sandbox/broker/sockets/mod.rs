@@ -78,9 +78,13 @@ impl Sockets {
         let given = address_in(caller).unwrap_or_default();
         let answer = match Address::parse(&given) {
             Address::Path(path) => {
-                let socket = self.made.hold(caller)?;
                 let is_bare = !path.contains(&b'/');
-                let bind = |directory: &_, name: &_| unix::bind(&socket, directory, name, is_bare);
+                // In `$TMPDIR` it needs no copy of the socket, and after a failed try there is none.
+                let bind = |directory: &_, name: &_| {
+                    let socket = self.made.hold(caller)?;
+                    caller.confirm()?;
+                    unix::bind(&socket, directory, name, is_bare)
+                };
                 files.create_with(caller, path, bind)?
             }
             Address::Internet(at) if reach.is_closed && !reach.ports.contains(&at.port()) => {

@@ -98,8 +98,41 @@ mod tests {
         assert!(!accepts("[::]:1", "[::1]:2"));
     }
 
+    /// Random addresses would nearly all be far away, so these begin as the special ones do.
+    fn special_addresses() -> impl Strategy<Value = Ipv4Addr> {
+        let beginnings = [[0, 0], [127, 0], [169, 254], [192, 0], [224, 0], [10, 0]];
+        (prop::sample::select(beginnings.to_vec()), 0..3_u8, 0..9_u8)
+            .prop_map(|([a, b], c, d)| Ipv4Addr::new(a, b, c, d))
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn an_address_is_judged_alike_in_both_families(
+            host in special_addresses(),
+            port in 5431_u16..5434,
+            hosts in prop::sample::subsequence(vec!["*", "one.test", "10.0.1.1"], 0..=3),
+        ) {
+            let (reach, own) = (reach(&hosts, false), ["192.0.2.7".parse().unwrap()]);
+            let verdict = on_connection(&reach, pinned((host, port).into()), &own);
+            let mapped = pinned((host.to_ipv6_mapped(), port).into());
+            prop_assert_eq!(on_connection(&reach, mapped, &own), verdict);
+
+            let is_local = host.is_loopback() || host.is_unspecified() || own == [host];
+            prop_assert!(!is_local || port == 5432 || verdict != Allow);
+            prop_assert!(!host.is_link_local() && !host.is_multicast() || verdict == RefuseHost);
+        }
+
+        #[test]
+        fn with_no_network_only_its_ports_on_loopback_are_left(
+            host in special_addresses(),
+            port in 5431_u16..5434,
+        ) {
+            let verdict = on_connection(&reach(&[], true), pinned((host, port).into()), &[]);
+            let is_given = (host.is_loopback() || host.is_unspecified()) && port == 5432;
+            prop_assert_eq!(matches!(verdict, Allow | AskWhoListens), is_given);
+        }
 
         #[test]
         fn names_open_no_address_to_a_direct_connection(host: IpAddr, port in 5431_u16..5434) {
