@@ -97,9 +97,7 @@ def test_a_search_narrows_the_table_or_the_log_and_help_names_the_keys(sup, web,
     # Its letters are also the keys to stop, to quit and to restart.
     screen.run.send("/sqUirr", keys=["enter"], wait_s=0)
     screen.expect(r"/sqUirr: 1 of 2 rows(?![\s\S]*web +default)[\s\S]*^one")
-    screen.press("tab")
-    screen.expect("═")
-    screen.run.send("/tw", wait_s=0)
+    screen.run.send("\t/tw", wait_s=0)
     screen.expect(r"/tw: 1 of 62 recent lines.*\ntwo")
     screen.press("escape")
     screen.expect(r"/sqUirr: 1 of 2 rows[\s\S]*^one")

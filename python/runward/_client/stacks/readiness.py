@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -67,7 +66,7 @@ class Standing(NamedTuple):
 def error_about(stack: Submitted, failed: list[Standing], hint: str) -> Op[RunFailedError]:
     for each in failed:
         if each.last_lines:
-            hint += f"\nThe last lines of {each.name}:\n{textwrap.indent(each.last_lines, '  ')}"
+            hint += "\n  ".join([f"\nThe last lines of {each.name}:", *each.last_lines.split("\n")])
     error = RunFailedError("; ".join(f"{each.name} {each.describe()}" for each in failed), hint)
 
     first, streams = failed[0], []

@@ -13,7 +13,6 @@ from runward._client.stacks.definition import Definition, StackFile
 from runward._client.stacks.manifest import EXPORTED_PORTS
 from runward._model import requests
 from runward._targets.local.environment import read_env_file
-from runward._targets.local.sandbox import inherited_by
 
 if TYPE_CHECKING:
     from runward._model import wire
@@ -42,6 +41,8 @@ class Request(NamedTuple):
 class Variables:
     def __init__(self, file: StackFile, ports: Mapping[str, int]) -> None:
         self._file, self._ports = file, ports
+        exported = os.environ.get(EXPORTED_PORTS, "").split()
+        self._inheritable = {name: it for name, it in os.environ.items() if name not in exported}
         #: Each `NAME_PORT`.
         self.of_ports = {
             variable: str(port)
@@ -54,7 +55,7 @@ class Variables:
         sandbox = self._sandbox_of(service)
         # A service that does without a required sandbox starts only if the owner approves.
         filtering = None if service.fields.get("sandbox") is False else sandbox
-        inherited, problem = inherited_by(filtering), None
+        inherited, problem = self._inherited_by(filtering), None
         try:
             variables = self._gather(service, sandbox, inherited)
         except InvalidArgumentError as error:
@@ -74,7 +75,12 @@ class Variables:
         """The stack's own. `left_out` gets the defaults that only a service can expand."""
         service = self._file.common
         sandbox = self._sandbox_of(service)
-        return self._gather(service, sandbox, inherited_by(sandbox), left_out)
+        return self._gather(service, sandbox, self._inherited_by(sandbox), left_out)
+
+    def _inherited_by(self, sandbox: _native.Sandbox | None) -> Mapping[str, str]:
+        if sandbox is None:
+            return self._inheritable
+        return {name: it for name, it in self._inheritable.items() if sandbox.passes(name)}
 
     def _sandbox_of(self, service: Definition) -> _native.Sandbox | None:
         with self._file.source.at("services", *filter(None, [service.group])):
@@ -96,8 +102,6 @@ class Variables:
     ) -> dict[str, str]:
         """Unless there is a `left_out` to note it in, what cannot be expanded is an error."""
         is_procfile, own = self._file.is_procfile, self._own(service)
-        exported = os.environ.get(EXPORTED_PORTS, "").split()
-        inherited = {name: value for name, value in inherited.items() if name not in exported}
 
         # Nobody has asked for a Procfile's ports, so a `REDIS_PORT` of the user's own stands.
         preset = {} if is_procfile else self.of_ports | own

@@ -204,15 +204,17 @@ class Dashboard(App[None]):
         return action not in ("search", "switch") or len(self.screen_stack) == 1
 
     def action_switch(self) -> None:
-        (self._pane if self._table.has_focus else self._table).focus()
+        # A widget's own `focus` and `has_focus` lag behind keys that come together.
+        self.set_focus(self._pane if self.focused is self._table else self._table)
 
     def action_help(self) -> None:
         self.push_screen(Help())
 
     def action_search(self) -> None:
-        self._searched = self._pane if self._pane.has_focus else self._table
+        is_in_log = self.focused is self._pane
+        self._searched = self._pane if is_in_log else self._table
         field = self._input
-        field.placeholder = "Search the log" if self._pane.has_focus else "Search the table"
+        field.placeholder = "Search the log" if is_in_log else "Search the table"
         field.value = self._searches[self._searched]
         field.cursor_position = len(field.value)
         field.display = True
