@@ -1,8 +1,10 @@
 //! What a caller must know of a sandbox before the run is sent.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -26,7 +28,10 @@ pub fn is_protected(path: PathBuf) -> bool {
 #[pyclass(frozen)]
 pub struct Sandbox {
     spec: RunSpec,
-    layout: Layout,
+    environment: Vec<u8>,
+    home: PathBuf,
+    /// Only a run with a file to read needs it.
+    layout: OnceLock<Option<Layout>>,
 }
 
 #[pymethods]
@@ -36,7 +41,8 @@ impl Sandbox {
         let environment = environment();
         detached(py, || {
             let spec = parse(spec)?;
-            Ok(Self { layout: Layout::of(&spec, &environment, &home)?, spec })
+            Layout::check(&spec, &environment, &home)?;
+            Ok(Self { spec, environment, home, layout: OnceLock::new() })
         })
     }
 
@@ -46,7 +52,12 @@ impl Sandbox {
     }
 
     fn open_readable(&self, py: Python, path: PathBuf) -> PyResult<i32> {
-        let opened = gil::released(py, || self.layout.open_readable(&path)).map_err(|cause| {
+        let open = || {
+            let lay_out = || Layout::of(&self.spec, &self.environment, &self.home).ok();
+            let layout = self.layout.get_or_init(lay_out).as_ref();
+            layout.ok_or(io::ErrorKind::PermissionDenied)?.open_readable(&path)
+        };
+        let opened = gil::released(py, open).map_err(|cause| {
             let number = cause.raw_os_error().unwrap_or_default();
             PyOSError::new_err((number, cause.to_string()))
         });

@@ -1,6 +1,5 @@
 //! Which paths a sandboxed run may write, and which it may read. Nothing is changed here.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -63,40 +62,24 @@ pub fn show(path: &Path) -> String {
 }
 
 impl Layout {
+    /// Fails where [`Layout::of`] would, at a part of its cost.
+    pub fn check(spec: &RunSpec, environment: &[u8], state: &Path) -> Result<()> {
+        Self::as_requested(spec, &Places::new(environment), state).map(drop)
+    }
+
     pub fn of(spec: &RunSpec, environment: &[u8], state: &Path) -> Result<Self> {
         let places = Places::new(environment);
-        if places.homes.is_empty() {
-            let message = "a sandbox cannot tell where this user's credentials are";
-            return Err(Error::invalid(message, "Set HOME for the process that calls runward."));
+        let mut layout = Self::as_requested(spec, &places, state)?;
+        let base = layout.project.clone();
+        let homes: Vec<_> = places.homes.iter().map(|home| places.resolve(home).real).collect();
+        let worktree = repository::top(&base, &homes);
+        if let Some(worktree) = worktree.filter(|_| spec.project_of_cwd().is_none()) {
+            worktree.clone_into(&mut layout.project);
         }
-        let cwd = spec.cwd.as_ref().map_or(Path::new("/"), |cwd| cwd.as_path());
-        let project = spec.project_of_cwd().map(|project| project.as_path());
-        let base = project.unwrap_or(cwd);
-        let homes: Vec<_> = places.homes.iter().map(|home| Resolved::new(home).real).collect();
-        let worktree = repository::top(base, &homes);
 
-        let (caches, paths): (Vec<_>, Vec<_>) =
-            spec.writable.iter().flatten().partition(|path| path.0 == CACHES);
-        let writable_base = (!spec.scratch()).then_some(base);
-        let named = writable_base.into_iter().chain(paths.iter().map(|path| path.as_path()));
-        let mut layout = Self {
-            project: project.or(worktree).unwrap_or(cwd).to_owned(),
-            named: named.map(Path::to_owned).collect(),
-            git_directory: None,
-            devices: Vec::new(),
-            caches: Vec::new(),
-            private: places.private(),
-            readable: spec.readable.iter().flatten().map(|it| it.as_path().to_owned()).collect(),
-            hidden: hidden_paths(spec, &places, state),
-            routes: Routes::default(),
-            warnings: Vec::new(),
-        };
-
-        layout.check_named(writable_base.is_some())?;
-        layout.check_readable()?;
-        layout.imply_readable(base.to_owned());
-        layout.add_devices();
-        if !caches.is_empty() {
+        layout.imply_readable(base.clone());
+        layout.add_devices(&places);
+        if spec.writable.iter().flatten().any(|path| path.0 == CACHES) {
             layout.add_caches(&places);
         }
         let shared = layout.caches.iter().map(|(cache, _)| cache);
@@ -110,6 +93,36 @@ impl Layout {
         for path in toolchains::readable(&places, &layout.private, &changeable) {
             layout.imply_readable(path);
         }
+        Ok(layout)
+    }
+
+    /// With only the paths that the request names, and with its project or else `cwd` as the project.
+    fn as_requested(spec: &RunSpec, places: &Places, state: &Path) -> Result<Self> {
+        if places.homes.is_empty() {
+            let message = "a sandbox cannot tell where this user's credentials are";
+            return Err(Error::invalid(message, "Set HOME for the process that calls runward."));
+        }
+        let cwd = spec.cwd.as_ref().map_or(Path::new("/"), |cwd| cwd.as_path());
+        let base = spec.project_of_cwd().map_or(cwd, |project| project.as_path());
+
+        let paths = spec.writable.iter().flatten().filter(|path| path.0 != CACHES);
+        let writable_base = (!spec.scratch()).then_some(base);
+        let named = writable_base.into_iter().chain(paths.map(|path| path.as_path()));
+        let mut layout = Self {
+            project: base.to_owned(),
+            named: named.map(Path::to_owned).collect(),
+            git_directory: None,
+            devices: Vec::new(),
+            caches: Vec::new(),
+            private: places.private(),
+            readable: spec.readable.iter().flatten().map(|it| it.as_path().to_owned()).collect(),
+            hidden: hidden_paths(spec, places, state),
+            routes: Routes::default(),
+            warnings: Vec::new(),
+        };
+
+        layout.check_named(writable_base.is_some())?;
+        layout.check_readable()?;
         Ok(layout)
     }
 
@@ -220,9 +233,9 @@ impl Layout {
         }
     }
 
-    fn add_devices(&mut self) {
+    fn add_devices(&mut self, places: &Places) {
         for device in DEVICES {
-            let path = Resolved::new(Path::new(device)).real;
+            let path = places.resolve(Path::new(device)).real;
             if self.admits(&path) {
                 self.devices.push(path);
             }
@@ -306,18 +319,7 @@ impl Layout {
 }
 
 fn hidden_paths(spec: &RunSpec, places: &Places, state: &Path) -> Vec<Hidden> {
-    // Most of them share a directory, which is then walked once.
-    let mut directories = HashMap::new();
-    let mut resolve = |path: &Path, kind| {
-        let path = match (path.parent(), path.file_name()) {
-            (Some(parent), Some(name)) => {
-                let known = directories.entry(parent.to_owned());
-                known.or_insert_with(|| Resolved::new(parent)).clone().join(name.as_ref())
-            }
-            _ => Resolved::new(path),
-        };
-        Hidden { path, kind }
-    };
+    let resolve = |path: &Path, kind| Hidden { path: places.resolve(path), kind };
 
     // The settings may be a link to a file that is kept elsewhere.
     let mut hidden =

@@ -1,11 +1,16 @@
 //! Following the links in a path, and remembering them: whoever can replace one can redirect it.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
+/// It bounds the depth to which a [`Resolver`] calls itself.
+const MAX_REMEMBERED_BYTES: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct Resolved {
@@ -15,6 +20,8 @@ pub struct Resolved {
     pub links: Vec<PathBuf>,
     /// A directory of our own on the way that cannot be searched, so what follows is unknown.
     pub shut: Option<PathBuf>,
+    /// It is known that nothing has this path.
+    pub is_absent: bool,
 }
 
 impl Resolved {
@@ -26,10 +33,16 @@ impl Resolved {
         for component in path.components() {
             if component == Component::ParentDir {
                 self.real.pop();
+                self.is_absent = false;
+                continue;
+            }
+            if component == Component::CurDir && !self.real.as_os_str().is_empty() {
                 continue;
             }
             self.real.push(component);
-            if !matches!(component, Component::Normal(_)) || self.links.len() >= MAX_LINKS {
+            self.is_absent &= component != Component::RootDir;
+            let may_be_a_link = matches!(component, Component::Normal(_)) && !self.is_absent;
+            if !may_be_a_link || self.links.len() >= MAX_LINKS {
                 continue;
             }
             match self.real.read_link() {
@@ -42,10 +55,9 @@ impl Resolved {
                     let own = self.real.parent().filter(|parent| is_own(parent));
                     self.shut = self.shut.take().or(own.map(Path::to_owned));
                 }
-                Err(_) => {}
+                Err(cause) => self.is_absent = cause.kind() == ErrorKind::NotFound,
             }
         }
-        self.real = self.real.components().collect();
         self
     }
 
@@ -56,6 +68,26 @@ impl Resolved {
 
     pub fn has_link_in(&self, directory: &Path) -> bool {
         self.links.iter().any(|link| link.starts_with(directory))
+    }
+}
+
+/// Resolves many paths, and looks at each name that they share only once.
+#[derive(Default)]
+pub struct Resolver(RefCell<HashMap<OsString, Resolved>>);
+
+impl Resolver {
+    pub fn resolve(&self, path: &Path) -> Resolved {
+        if let Some(known) = self.0.borrow().get(path.as_os_str()) {
+            return known.clone();
+        }
+        let resolved = match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) if path.as_os_str().len() < MAX_REMEMBERED_BYTES => {
+                self.resolve(parent).join(name.as_ref())
+            }
+            _ => Resolved::new(path),
+        };
+        self.0.borrow_mut().insert(path.into(), resolved.clone());
+        resolved
     }
 }
 
@@ -82,5 +114,15 @@ mod tests {
         assert_eq!(resolved.real, top.join("a/absent/file"));
         assert_eq!(resolved.links, [top.join("far"), top.join("near")]);
         assert_eq!(Resolved::new(&top.join("loop")).real, top.join("loop"));
+
+        let resolver = Resolver::default();
+        for (path, real) in [("far/file", "a/absent/file"), ("absent/../near/./c", "a/b/c")] {
+            let found = resolver.resolve(&top.join(path));
+            assert_eq!(
+                (found.real.as_os_str(), found.is_absent),
+                (top.join(real).as_os_str(), true)
+            );
+        }
+        assert!(!resolver.resolve(&top.join("near")).is_absent);
     }
 }

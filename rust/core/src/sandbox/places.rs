@@ -2,11 +2,13 @@
 //!
 //! Only the caller's environment is believed. A run's own `env` could name any directory a cache.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::links::Resolved;
+use super::links::{Resolved, Resolver};
+use crate::inherited;
 use crate::sys::search_path;
 
 /// These stay hidden inside a directory that is readable, and wherever a link leads them.
@@ -122,7 +124,8 @@ fn accounts() -> Vec<(u32, PathBuf)> {
 }
 
 pub struct Places<'a> {
-    environment: &'a [u8],
+    variables: HashMap<&'a [u8], &'a [u8]>,
+    resolver: Resolver,
     /// `$HOME`, and then the account's own if that is another: `ssh` goes by the latter.
     pub homes: Vec<PathBuf>,
     /// Other people's homes that are not in `/home`.
@@ -139,13 +142,22 @@ impl<'a> Places<'a> {
 
         let of_people = accounts.into_iter().filter(|(id, _)| *id >= FIRST_PERSON);
         let further = of_people.map(|(_, home)| home).filter(|home| !home.starts_with("/home"));
-        Self { environment, homes, further_homes: further.collect() }
+        let (variables, resolver) = (inherited::values(environment), Resolver::default());
+        Self { variables, resolver, homes, further_homes: further.collect() }
+    }
+
+    pub fn resolve(&self, path: &Path) -> Resolved {
+        self.resolver.resolve(path)
+    }
+
+    fn variable(&self, name: &str) -> Option<&'a [u8]> {
+        self.variables.get(name.as_bytes()).copied()
     }
 
     /// The real paths of the directories in which a run may read only what it is granted.
     pub fn private(&self) -> Vec<PathBuf> {
         let homes = self.homes.iter().chain(&self.further_homes).map(PathBuf::as_path);
-        let all = PRIVATE.iter().map(Path::new).chain(homes).map(|path| Resolved::new(path).real);
+        let all = PRIVATE.iter().map(Path::new).chain(homes).map(|path| self.resolve(path).real);
         all.filter(|real| !OF_THE_SYSTEM.iter().any(|it| real == Path::new(it))).collect()
     }
 
@@ -155,7 +167,7 @@ impl<'a> Places<'a> {
         let bases = match head.strip_prefix('$') {
             None => self.homes.clone(),
             Some(name) => {
-                let set = variable(self.environment, name).and_then(absolute);
+                let set = self.variable(name).and_then(absolute);
                 let default = DEFAULTS.iter().filter(|(known, _)| *known == name);
                 set.into_iter().chain(default.flat_map(|(_, it)| self.expand(it))).collect()
             }
@@ -177,7 +189,7 @@ impl<'a> Places<'a> {
     }
 
     fn path_variable(&self) -> &'a [u8] {
-        variable(self.environment, "PATH").unwrap_or(search_path::DEFAULT.as_bytes())
+        self.variable("PATH").unwrap_or(search_path::DEFAULT.as_bytes())
     }
 
     /// The absolute directories on the caller's `PATH`.

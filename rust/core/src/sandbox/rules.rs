@@ -71,7 +71,9 @@ pub fn add(rules: &mut Rules, layout: &Layout) -> Result<Premises, String> {
     let hidden: BTreeSet<_> = layout.hidden.iter().map(|it| it.path.real.as_path()).collect();
     let mut premises = Premises::default();
     // By identity, since a mount or a hard link can give one of them a second name.
-    let mut guarded = identities(hidden.iter().flat_map(|path| path.ancestors()));
+    let resolved = layout.hidden.iter().map(|it| &it.path);
+    let mut guarded =
+        identities(resolved.flat_map(|it| it.real.ancestors().skip(it.is_absent.into())));
     let links: BTreeSet<_> = layout.hidden.iter().flat_map(|it| &it.path.links).collect();
     for link in links {
         link.symlink_metadata().iter().for_each(|found| premises.note_file(link, found));
@@ -105,14 +107,15 @@ pub fn add(rules: &mut Rules, layout: &Layout) -> Result<Premises, String> {
 
     let private = layout.private.iter().map(PathBuf::as_path);
     guarded.extend(identities(private.clone().flat_map(Path::ancestors)));
-    let holes = hidden.iter().copied().chain(private).collect();
+    let in_the_open = hidden.iter().filter(|it| !private.clone().any(|top| it.starts_with(top)));
+    let holes = in_the_open.copied().chain(private.clone()).collect();
     let _ = allow_reading(rules, Path::new("/"), &holes, &guarded, &mut premises);
     Ok(premises)
 }
 
 fn identities<'a>(paths: impl Iterator<Item = &'a Path>) -> HashSet<Identity> {
-    let distinct: BTreeSet<_> = paths.collect();
-    distinct.iter().flat_map(|path| path.symlink_metadata()).map(|it| identity(&it)).collect()
+    let distinct: HashSet<_> = paths.map(Path::as_os_str).collect();
+    distinct.iter().flat_map(std::fs::symlink_metadata).map(|it| identity(&it)).collect()
 }
 
 /// Allows all that is at or beneath `root`, except the `holes` that are beneath it.

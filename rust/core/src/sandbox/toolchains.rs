@@ -9,7 +9,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::git_settings;
-use super::links::Resolved;
 use super::places::Places;
 use super::variables::{CERTIFICATES, TOOLCHAIN_ROOTS};
 
@@ -36,17 +35,20 @@ struct Search<'a> {
     writable: &'a [PathBuf],
     found: BTreeSet<PathBuf>,
     searched: BTreeSet<PathBuf>,
+    /// Those that hold whole toolchains, so that nothing in them has to be searched.
+    roots: BTreeSet<PathBuf>,
 }
 
 /// The real paths to grant, each inside one of the `private` directories. Some may not exist.
 pub fn readable(places: &Places, private: &[PathBuf], writable: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let (found, searched) = Default::default();
-    let mut search = Search { places, private, writable, found, searched };
+    let (found, searched, roots) = Default::default();
+    let mut search = Search { places, private, writable, found, searched, roots };
 
     let by_variables = TOOLCHAIN_ROOTS.iter().chain(CERTIFICATES).map(|name| format!("${name}"));
     for pattern in by_variables.chain(KNOWN.iter().map(|&pattern| pattern.to_owned())) {
         places.expand(&pattern).iter().for_each(|path| search.add(path));
     }
+    search.roots = search.found.clone();
     for directory in places.search_path() {
         search.add_directory_of_programs(directory);
     }
@@ -61,7 +63,7 @@ pub fn readable(places: &Places, private: &[PathBuf], writable: &[PathBuf]) -> B
 impl Search<'_> {
     /// The real path, unless a run could have chosen where it leads.
     fn resolve(&self, path: &Path) -> Option<PathBuf> {
-        let resolved = Resolved::new(path);
+        let resolved = self.places.resolve(path);
         let is_planted = self.writable.iter().any(|place| resolved.has_link_in(place));
         (!is_planted).then_some(resolved.real)
     }
@@ -78,8 +80,9 @@ impl Search<'_> {
     }
 
     fn add(&mut self, path: &Path) {
-        if path.exists()
+        if !self.places.resolve(path).is_absent
             && let Some(real) = self.resolve(path).filter(|real| self.is_inside_a_home(real))
+            && real.exists()
         {
             self.found.insert(real);
         }
@@ -92,7 +95,9 @@ impl Search<'_> {
         if self.is_writable(&real) || !keeps_its_name || !self.is_inside_a_home(&real) {
             return;
         }
-        if !self.searched.insert(real.clone()) {
+        let is_in_a_root = self.roots.iter().any(|root| real.starts_with(root));
+        let is_absent = self.places.resolve(directory).is_absent;
+        if is_in_a_root || is_absent || !self.searched.insert(real.clone()) {
             return;
         }
 

@@ -118,17 +118,18 @@ pub fn passes(spec: &RunSpec, name: &[u8]) -> bool {
 /// All three are blocks of entries that each end in NUL. The sandbox's value of a variable outranks
 /// the caller's, except where the request has named that variable.
 pub fn inherited(spec: &RunSpec, caller: &[u8], own: &[u8]) -> Vec<u8> {
-    let has = |block, name| entries(block).any(|(other, _)| other == name);
-    let mut passed = Vec::new();
-    for (name, entry) in entries(caller) {
-        if passes(spec, name) && (is_named(spec, name) || !has(own, name)) {
-            passed.extend_from_slice(entry);
+    let mut own: Vec<_> = entries(own).collect();
+    let mut block = Vec::new();
+    for (name, entry) in entries(caller).filter(|(name, _)| passes(spec, name)) {
+        if is_named(spec, name) {
+            own.retain(|(other, _)| *other != name);
+        }
+        if own.iter().all(|(other, _)| *other != name) {
+            block.extend_from_slice(entry);
         }
     }
-
-    let added = entries(own).filter(|(name, _)| !has(&passed, name));
-    let added: Vec<u8> = added.flat_map(|(_, entry)| entry).copied().collect();
-    [passed, added].concat()
+    own.iter().for_each(|(_, entry)| block.extend_from_slice(entry));
+    block
 }
 
 /// Each variable's name, with its whole entry.
