@@ -13,6 +13,8 @@ use super::places::Places;
 /// follow the XDG variables, such as pip, uv, pre-commit, Poetry, pnpm, Deno, ccache and Chromium.
 const OWN: &[(&str, &str)] = &[
     ("BUN_INSTALL_CACHE_DIR", "{own}/bun"),
+    // `cargo new` would fail as it makes a `.git`, which is a protected name.
+    ("CARGO_CARGO_NEW_VCS", "none"),
     ("CARGO_HOME", "{own}/cargo"),
     ("GOPATH", "{own}/go"),
     ("GRADLE_USER_HOME", "{own}/gradle"),

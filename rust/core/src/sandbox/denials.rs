@@ -8,6 +8,10 @@ use crate::status::{Denial, DenialKind};
 use crate::store::record::clip;
 use crate::sys::fifo;
 
+/// What a denial says of a look-up, and how it begins for any other datagram.
+pub const DNS: &str = "DNS";
+pub const UDP: &str = "UDP to ";
+
 const MAX_DENIALS: usize = 20;
 /// How many of one kind a warning spells out.
 const MAX_NAMED: usize = 3;
@@ -81,24 +85,49 @@ impl AsFd for Denials {
     }
 }
 
-/// One for each kind, naming the field that would allow it.
-pub fn warnings(denied: &[Denial]) -> impl Iterator<Item = String> {
-    let kinds = [
-        (DenialKind::Write, "to write", "To allow a path, name it in writable."),
-        (
-            DenialKind::Connect,
+/// One for each remedy, naming the field that would allow it.
+pub fn warnings(denied: &[Denial]) -> Vec<String> {
+    let mut groups: Vec<(_, Vec<&str>)> = Vec::new();
+    for denial in denied {
+        let wording = wording(denial);
+        match groups.iter_mut().find(|(known, _)| *known == wording) {
+            Some((_, all)) => all.push(&denial.what),
+            None => groups.push((wording, vec![&denial.what])),
+        }
+    }
+
+    let warning = |((action, advice), all): (_, Vec<&str>)| {
+        let named = clip(&all[..all.len().min(MAX_NAMED)].join(", "));
+        let more = if all.len() > MAX_NAMED { " and more (see denied)" } else { "" };
+        format!("The sandbox refused {action} {named}{more}. {advice}")
+    };
+    groups.into_iter().map(warning).collect()
+}
+
+/// What was refused, and the advice.
+fn wording(Denial { kind, what }: &Denial) -> (&'static str, &'static str) {
+    match kind {
+        DenialKind::Write if what.ends_with("/.git") => (
+            "to write",
+            "To make a repository, name its .git in writable, or work in $TMPDIR. `uv init` can \
+             do without one, given --vcs none.",
+        ),
+        DenialKind::Write => ("to write", "To allow a path, name it in writable."),
+        DenialKind::Connect if what == DNS => (
+            "to look up a name in",
+            "To reach a host, add it to allow_hosts. A program that ignores https_proxy needs \"*\" \
+             there.",
+        ),
+        DenialKind::Connect if what.starts_with(UDP) => {
+            ("to send", "UDP needs the open network, which is \"*\" in allow_hosts.")
+        }
+        DenialKind::Connect => (
             "to connect to",
             "To allow a local port, add it to allow_ports; for a socket, name it in writable.",
         ),
-        (DenialKind::Host, "to reach", "To allow a host, add it to allow_hosts."),
-        (DenialKind::Signal, "to signal", "To end another run, stop it through runward."),
-    ];
-    kinds.into_iter().filter_map(|(kind, action, advice)| {
-        let all: Vec<_> = denied.iter().filter(|it| it.kind == kind).map(|it| &*it.what).collect();
-        let named = clip(&all[..all.len().min(MAX_NAMED)].join(", "));
-        let more = if all.len() > MAX_NAMED { " and more (see denied)" } else { "" };
-        (!all.is_empty()).then(|| format!("The sandbox refused {action} {named}{more}. {advice}"))
-    })
+        DenialKind::Host => ("to reach", "To allow a host, add it to allow_hosts."),
+        DenialKind::Signal => ("to signal", "To end another run, stop it through runward."),
+    }
 }
 
 #[cfg(test)]

@@ -2,6 +2,9 @@
 //!
 //! Unlike a network namespace, it needs no privilege, and root cannot step out of it.
 
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod bpf;
+
 #[derive(Clone, Copy)]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub struct Forbidden {
@@ -33,17 +36,13 @@ pub struct Brokered {
 
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod filter {
-    use libc::{
-        BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_int,
-        c_long, c_ulong, sock_filter,
-    };
+    use libc::{c_int, c_long, c_ulong};
 
-    use self::Test::{Below, Is, IsNot, Masked, NotBelow};
+    use super::bpf::Test::{self, Below, Is, IsNot, Masked, NotBelow, OneOf};
+    use super::bpf::{ABSENT, ALLOW, Rules, Step};
     use super::{Brokered, Forbidden};
     use crate::sys::{check, processes, sockets};
 
-    const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
-    const X32_CALLS: u32 = 0x4000_0000;
     const SOCKET_TYPE_BITS: c_int = 0xf;
     /// Each call that opens a file, with the position of its flags.
     const OPENS: &[(c_long, u32)] = &[
@@ -113,12 +112,34 @@ mod filter {
     const FIRST_UNKNOWN_CALL: u32 = 463;
     /// The `ioctl`s that change a file through a descriptor that is open for reading alone, each by
     /// its type and number.
-    const CHANGING_REQUESTS: &[u32] = &[
+    const CHANGING_REQUESTS: &[c_int] = &[
         0x6602, 0x5820, 0x7211, // Flags, as `chattr` and `fatattr` set them.
         0x7602, 0x6604, // The generation number.
         0x6613, 0x6617, 0x6618, 0x6685, // Encryption, its keys, and fs-verity.
         0x6609, // How ext4 maps a file's blocks.
         0x9401, 0x940e, 0x940f, 0x9417, 0x9418, 0x941a, 0x9425, 0x943f, // Btrfs's subvolumes.
+    ];
+
+    /// At each level, the socket options that join a multicast or anycast group.
+    const JOINING_OPTIONS: [(c_int, &[c_int]); 2] = [
+        (
+            libc::IPPROTO_IP,
+            &[
+                libc::IP_ADD_MEMBERSHIP,
+                libc::IP_ADD_SOURCE_MEMBERSHIP,
+                libc::MCAST_JOIN_GROUP,
+                libc::MCAST_JOIN_SOURCE_GROUP,
+            ],
+        ),
+        (
+            libc::IPPROTO_IPV6,
+            &[
+                libc::IPV6_ADD_MEMBERSHIP,
+                libc::IPV6_JOIN_ANYCAST,
+                libc::MCAST_JOIN_GROUP,
+                libc::MCAST_JOIN_SOURCE_GROUP,
+            ],
+        ),
     ];
 
     pub fn opens(call: c_long) -> bool {
@@ -169,62 +190,34 @@ mod filter {
     ];
 
     const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
-    const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
     const REFUSE: u32 = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
-    /// Programs take it for an older kernel, and do the same in another way.
-    const ABSENT: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
-
-    const fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-        sock_filter { code: code as u16, jt, jf, k }
-    }
-
-    const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
-    const LOAD_CALL: sock_filter = step(LOAD, 0, 0, 0);
-    /// Jumps count the steps to skip if true, and if false.
-    const OTHER_CONVENTIONS_ARE_ABSENT: [sock_filter; 5] = [
-        step(LOAD, 4, 0, 0),
-        step(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, 2),
-        LOAD_CALL,
-        step(BPF_JMP | BPF_JGE, X32_CALLS, 0, 1),
-        step(BPF_RET, ABSENT, 0, 0),
-    ];
-
-    /// Of the low 32 bits of the argument at a position.
-    #[derive(Clone, Copy)]
-    enum Test {
-        Is(u32, c_int),
-        IsNot(u32, c_int),
-        /// These two compare without a sign.
-        Below(u32, c_int),
-        NotBelow(u32, c_int),
-        Masked {
-            position: u32,
-            mask: c_int,
-            value: c_int,
-        },
-    }
 
     /// For the second argument of `socket`.
-    fn of_type(value: c_int) -> Test {
+    fn of_type(value: c_int) -> Test<'static> {
         Masked { position: 1, mask: SOCKET_TYPE_BITS, value }
     }
 
-    /// The first rule that matches a call decides it.
     pub struct Filter {
-        steps: Vec<sock_filter>,
+        steps: Vec<Step>,
         /// For the call that installs it.
         flags: c_ulong,
     }
 
-    impl Filter {
-        pub fn new(forbidden: Forbidden) -> Self {
-            let flags = forbidden.brokered.map_or(0, listening_flags);
-            let mut filter = Self { steps: OTHER_CONVENTIONS_ARE_ABSENT.to_vec(), flags };
+    /// The first rule that matches a call decides it.
+    #[derive(Default)]
+    struct Draft(Rules);
+
+    impl Draft {
+        fn of(forbidden: Forbidden) -> Self {
+            let mut filter = Self::default();
             if forbidden.network || forbidden.brokered.is_some() {
                 // A ring makes sockets and opens files without the calls that are judged here.
                 filter.rule(libc::SYS_io_uring_setup, &[], ABSENT);
             }
             if let Some(brokered) = forbidden.brokered {
+                if !forbidden.network && !brokered.allows_udp {
+                    filter.have_broker_make_udp_sockets();
+                }
                 filter.send_sockets_to_broker(!forbidden.network || forbidden.spares_tcp, brokered);
                 filter.send_signals_to_broker(brokered);
                 filter.if_any_call(&[&SCHEDULING_CALLS[..], &SYSTEM_V_CALLS].concat(), NOTIFY);
@@ -241,7 +234,6 @@ mod filter {
             if let Some(brokered) = forbidden.brokered {
                 filter.send_writes_to_broker(brokered.judges_entries);
             }
-            filter.steps.push(step(BPF_RET, ALLOW, 0, 0));
             filter
         }
 
@@ -270,8 +262,26 @@ mod filter {
             }
         }
 
-        /// A datagram socket names its peer anew in each send, so the tree gets none. Then no send
-        /// has to go to the broker.
+        /// The broker cuts each one off before the tree gets it.
+        fn have_broker_make_udp_sockets(&mut self) {
+            let internet =
+                OneOf { position: 0, mask: !0, values: &[libc::AF_INET, libc::AF_INET6] };
+            let udp = OneOf { position: 2, mask: !0, values: &[0, libc::IPPROTO_UDP] };
+            self.rule(libc::SYS_socket, &[internet, of_type(libc::SOCK_DGRAM), udp], NOTIFY);
+
+            // The kernel itself would tell the local network of the group that was joined.
+            for (level, values) in JOINING_OPTIONS {
+                let joins = OneOf { position: 2, mask: !0, values };
+                self.rule(libc::SYS_setsockopt, &[Is(1, level), joins], REFUSE);
+            }
+
+            // Only so that a refusal shows in the status. Fast Open is left to a later rule.
+            let is_plain = Masked { position: 3, mask: libc::MSG_FASTOPEN, value: 0 };
+            self.rule(libc::SYS_sendto, &[IsNot(5, 0), is_plain], NOTIFY);
+        }
+
+        /// A datagram socket names its peer anew in each send. So unless the network is open, the
+        /// tree gets none that can send, and the broker has no send to make.
         fn send_sockets_to_broker(&mut self, allows_tcp: bool, brokered: Brokered) {
             let making = if sockets::can_copy_descriptors() { ALLOW } else { NOTIFY };
             for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
@@ -362,7 +372,6 @@ mod filter {
             }
         }
 
-        /// It comes last, since it decides every `ioctl` that gets this far.
         fn send_writes_to_broker(&mut self, judges_entries: bool) {
             let mut calls = [METADATA_CALLS, OLD_METADATA_CALLS].concat();
             if judges_entries {
@@ -377,14 +386,10 @@ mod filter {
 
             // Its flags are behind a pointer, so every read would have to go to the broker.
             self.rule(libc::SYS_openat2, &[], ABSENT);
-            self.steps.push(step(BPF_JMP | BPF_JGE, FIRST_UNKNOWN_CALL, 0, 1));
-            self.steps.push(step(BPF_RET, ABSENT, 0, 0));
+            self.0.end_at(FIRST_UNKNOWN_CALL);
 
-            self.steps.push(step(BPF_JMP | BPF_JEQ, libc::SYS_ioctl as u32, 1, 0));
-            self.steps.push(step(BPF_RET, ALLOW, 0, 0));
-            self.steps.push(step(LOAD, 16 + 8, 0, 0));
-            self.steps.push(step(BPF_ALU | BPF_AND, 0xffff, 0, 0));
-            self.if_any(CHANGING_REQUESTS, REFUSE);
+            let changes = OneOf { position: 1, mask: 0xffff, values: CHANGING_REQUESTS };
+            self.rule(libc::SYS_ioctl, &[changes], REFUSE);
         }
 
         fn spare_reading_opens(&mut self) {
@@ -406,43 +411,18 @@ mod filter {
         }
 
         fn if_any_call(&mut self, calls: &[c_long], verdict: u32) {
-            self.if_any(&calls.iter().map(|&call| call as u32).collect::<Vec<_>>(), verdict);
+            calls.iter().for_each(|&call| self.rule(call, &[], verdict));
         }
 
-        /// Decides the call if what was last loaded is one of the values.
-        fn if_any(&mut self, values: &[u32], verdict: u32) {
-            for (position, &value) in values.iter().enumerate() {
-                let later = (values.len() - 1 - position) as u8;
-                self.steps.push(step(BPF_JMP | BPF_JEQ, value, later, u8::from(later == 0)));
-            }
-            self.steps.push(step(BPF_RET, verdict, 0, 0));
-        }
-
-        /// Laid down from its end, since each jump must know how much follows it.
         fn rule(&mut self, call: c_long, tests: &[Test], verdict: u32) {
-            let mut reversed = vec![step(BPF_RET, verdict, 0, 0)];
-            for &test in tests.iter().rev() {
-                let rest = reversed.len() as u8;
-                let (position, value, comparison, if_true, if_false) = match test {
-                    Is(position, value) | Masked { position, value, .. } => {
-                        (position, value, BPF_JEQ, 0, rest)
-                    }
-                    IsNot(position, value) => (position, value, BPF_JEQ, rest, 0),
-                    Below(position, value) => (position, value, BPF_JGE, rest, 0),
-                    NotBelow(position, value) => (position, value, BPF_JGE, 0, rest),
-                };
-                reversed.push(step(BPF_JMP | comparison, value as u32, if_true, if_false));
-                if let Masked { mask, .. } = test {
-                    reversed.push(step(BPF_ALU | BPF_AND, mask as u32, 0, 0));
-                }
-                reversed.push(step(LOAD, 16 + 8 * position, 0, 0));
-            }
-            if !tests.is_empty() {
-                reversed.insert(0, LOAD_CALL);
-            }
+            self.0.add(call, tests, verdict);
+        }
+    }
 
-            self.steps.push(step(BPF_JMP | BPF_JEQ, call as u32, 0, reversed.len() as u8));
-            self.steps.extend(reversed.into_iter().rev());
+    impl Filter {
+        pub fn new(forbidden: Forbidden) -> Self {
+            let flags = forbidden.brokered.map_or(0, listening_flags);
+            Self { steps: Draft::of(forbidden).0.compile(), flags }
         }
 
         pub fn is_brokered(&self) -> bool {
@@ -452,7 +432,7 @@ mod filter {
         /// Returns the listener's descriptor, if it is brokered.
         /// Safe between `vfork` and `exec`: it allocates nothing.
         pub fn install(&self) -> std::io::Result<c_int> {
-            let (len, filter) = (self.steps.len() as u16, self.steps.as_ptr().cast_mut());
+            let (len, filter) = (self.steps.len() as u16, self.steps.as_ptr().cast_mut().cast());
             let program = libc::sock_fprog { len, filter };
             rustix::thread::set_no_new_privs(true)?;
             // SAFETY: the kernel only reads the program, which outlives the call.

@@ -77,19 +77,37 @@ pub fn connect_as_given(socket: BorrowedFd, address: &[u8]) -> Result<()> {
 /// again needs `CAP_NET_RAW`. It fails for a socket that is tied to another interface.
 pub fn tie_to_loopback(socket: BorrowedFd) -> Result<()> {
     const SO_BINDTOIFINDEX: c_int = 62;
-    let (socket, level) = (socket.as_raw_fd(), libc::SOL_SOCKET);
+    let (number, level) = (socket.as_raw_fd(), libc::SOL_SOCKET);
     let (mut interface, mut len): (c_int, libc::socklen_t) = (0, 4);
-    // SAFETY: both calls are given an `int` and its size.
-    unsafe {
-        let value = (&raw mut interface).cast();
-        outcome(libc::getsockopt(socket, level, SO_BINDTOIFINDEX, value, &raw mut len))?;
-        if interface == LOOPBACK_INTERFACE {
-            return Ok(());
-        }
-        let wanted = LOOPBACK_INTERFACE;
-        let value = (&raw const wanted).cast();
-        outcome(libc::setsockopt(socket, level, SO_BINDTOIFINDEX, value, len)).map(drop)
+    let value = (&raw mut interface).cast();
+    // SAFETY: the call is given an `int` and its size.
+    outcome(unsafe { libc::getsockopt(number, level, SO_BINDTOIFINDEX, value, &raw mut len) })?;
+    if interface == LOOPBACK_INTERFACE {
+        return Ok(());
     }
+    set_option(socket, SO_BINDTOIFINDEX, &LOOPBACK_INTERFACE)
+}
+
+/// From then on a UDP socket sends nothing and receives nothing. Neither can be undone.
+pub fn cut_off(socket: BorrowedFd) -> Result<()> {
+    // Linux reports that the socket has no peer, and shuts it all the same.
+    match rustix::net::shutdown(socket, rustix::net::Shutdown::Write) {
+        Ok(()) | Err(Errno::NOTCONN) => {}
+        Err(cause) => return Err(cause),
+    }
+
+    // Shutting it for reading too would make each read return at once, and its reader spin.
+    let mut drop_all = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 };
+    let program = libc::sock_fprog { len: 1, filter: &raw mut drop_all };
+    set_option(socket, libc::SO_ATTACH_FILTER, &program)?;
+    set_option(socket, libc::SO_LOCK_FILTER, &1)
+}
+
+fn set_option<T>(socket: BorrowedFd, option: c_int, value: &T) -> Result<()> {
+    let (start, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel only reads the value, and what the value points to.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, start, len) })
+        .map(drop)
 }
 
 /// Whether [`copy_from`] works. Docker's default profile denies it.

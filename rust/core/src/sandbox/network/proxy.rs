@@ -89,10 +89,20 @@ impl Proxy {
         let mut entries = to_proxy.map(|name| format!("{name}={url}")).to_vec();
         entries.extend(["no_proxy", "NO_PROXY"].map(|name| format!("{name}={LOCAL_HOSTS}")));
         if !self.charter.allowed.is_empty() {
-            // Some versions of Node warn about it, so a run with no host is spared it.
+            // Java and some versions of Node print a notice of these, so a run with no host is
+            // spared them.
             entries.push("NODE_USE_ENV_PROXY=1".to_owned());
+            entries.push(format!("JAVA_TOOL_OPTIONS={}", self.options_for_java()));
         }
         entries.iter().flat_map(|entry| entry.bytes().chain([0])).collect()
+    }
+
+    /// Java follows no variable for a proxy, and Maven follows Java's settings only if it is told to.
+    fn options_for_java(&self) -> String {
+        let [plain, secure] = ["http", "https"].map(|scheme| {
+            format!("-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={}", self.port)
+        });
+        format!("{plain} {secure} -Daether.connector.http.useSystemProperties=true")
     }
 
     /// The label is ready when [`Proxy::attend`] has something to do.

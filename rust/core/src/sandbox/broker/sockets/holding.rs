@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::{Rc, Weak};
 
 use rustix::io::{Errno, Result};
+use rustix::net::{SocketType, sockopt};
 
 use crate::sandbox::broker::serving::{Answer, Caller};
 use crate::sys::{net, sockets};
@@ -41,20 +42,24 @@ impl Made {
     /// Answers `socket`.
     pub fn make(&mut self, caller: &Caller, is_for_loopback: bool) -> Result<Answer> {
         let [family, kind, protocol] = [0, 1, 2].map(|position| caller.call.int(position));
+        let must_keep = !sockets::can_copy_descriptors();
         // Binding to a link-local IPv6 address unties a socket, and we would not hold it to see.
-        if is_for_loopback && family == libc::AF_INET6 {
+        if must_keep && is_for_loopback && family == libc::AF_INET6 {
             return Err(Errno::AFNOSUPPORT);
         }
 
         let socket = sockets::make(family, kind, protocol)?;
-        if is_for_loopback && family == libc::AF_INET {
+        if is_for_loopback && [libc::AF_INET, libc::AF_INET6].contains(&family) {
             sockets::tie_to_loopback(socket.as_fd())?;
+            if sockopt::socket_type(&socket)? != SocketType::STREAM {
+                sockets::cut_off(socket.as_fd())?;
+            }
         }
-        self.0.push_front((
-            inode_of(&socket)?,
-            Kept::Unused(rustix::io::fcntl_dupfd_cloexec(&socket, 0)?),
-        ));
-        self.0.truncate(MAX_REMEMBERED);
+        if must_keep {
+            let copy = rustix::io::fcntl_dupfd_cloexec(&socket, 0)?;
+            self.0.push_front((inode_of(&socket)?, Kept::Unused(copy)));
+            self.0.truncate(MAX_REMEMBERED);
+        }
 
         let closes_on_exec = kind & libc::SOCK_CLOEXEC != 0;
         Ok(Answer::Opened { file: socket, closes_on_exec, is_program: false })

@@ -1,9 +1,10 @@
-//! The family of `socket`, `bind`, `listen` and `connect`.
+//! The family of `socket`, `bind`, `listen`, `connect` and `sendto`.
 //!
 //! The broker connects the caller's socket itself, to its own copy of the address. It never lets a
 //! `connect` through, since the caller could swap the address or the socket after the verdict.
 //! `docs/design/network.md` gives the reasons for each choice.
 
+mod datagrams;
 mod dialling;
 mod holding;
 mod listeners;
@@ -64,6 +65,7 @@ impl Sockets {
     pub fn answer(&mut self, caller: &Caller, permits: &Permits, files: &Files) -> Option<Answer> {
         let answer = match caller.call.number {
             libc::SYS_socket => self.made.make(caller, !permits.reach.hosts.is_open()),
+            libc::SYS_sendto => Ok(datagrams::send(caller, &self.made)),
             libc::SYS_bind => self.bind(caller, &permits.reach, files),
             libc::SYS_listen => self.listen(caller, permits),
             libc::SYS_connect => self.connect(caller, permits),
@@ -75,7 +77,7 @@ impl Sockets {
     /// It is safe to let this call through. Binding alone opens nothing, and Landlock judges the
     /// making of a socket's file.
     fn bind(&mut self, caller: &Caller, reach: &Reach, files: &Files) -> Result<Answer> {
-        let given = address_in(caller).unwrap_or_default();
+        let given = address_at(caller, 1).unwrap_or_default();
         let answer = match Address::parse(&given) {
             Address::Path(path) => {
                 let is_bare = !path.contains(&b'/');
@@ -132,7 +134,7 @@ impl Sockets {
 
     fn connect(&mut self, caller: &Caller, permits: &Permits) -> Result<Answer> {
         let socket = Rc::new(self.made.hold(caller)?);
-        let given = address_in(caller)?;
+        let given = address_at(caller, 1)?;
         let family = sockopt::socket_domain(&socket)?;
         let is_internet = [AddressFamily::INET, AddressFamily::INET6].contains(&family);
         let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM;
@@ -157,8 +159,10 @@ impl Sockets {
                 self.judge_tcp(caller, permits, to)?;
                 Box::new(move |socket: BorrowedFd| rustix::net::connect(socket, &to))
             }
-            // The filter lets a tree make such a socket only on the open network.
             (_, Address::Internet(_)) if is_internet && permits.reach.hosts.is_open() => as_given(),
+            (_, Address::Internet(to)) if is_internet => {
+                return Err(datagrams::refuse_connection(caller, to));
+            }
             _ => return Err(Errno::INVAL),
         };
 
@@ -239,11 +243,11 @@ impl Sockets {
     }
 }
 
-/// The address that is the second and third argument of `bind` and `connect`.
-fn address_in(caller: &Caller) -> Result<Vec<u8>> {
-    match usize::try_from(caller.call.int(2)) {
+/// The address that the argument at `position` points to. The next argument is its length.
+fn address_at(caller: &Caller, position: usize) -> Result<Vec<u8>> {
+    match usize::try_from(caller.call.int(position + 1)) {
         Ok(len @ 1..=sockets::MAX_ADDRESS_BYTES) => {
-            caller.call.bytes(caller.call.arguments[1], len)
+            caller.call.bytes(caller.call.arguments[position], len)
         }
         _ => Err(Errno::INVAL),
     }
