@@ -53,9 +53,27 @@ GROUPS = {
         "sandbox/test_git.py::test_nothing_that_git_obeys_can_be_changed",
     ],
     "sandbox": [
-        "sandbox/test_levels.py",
-        "sandbox/test_sockets.py",
-        "sandbox/test_work.py",
+        # Linux 6.1 has Landlock 2, and skips the last. Linux 6.12 has Landlock 6.
+        "sandbox/test_levels.py::test_what_is_refused_and_that_the_next_run_is_free[1-ordinary]",
+        "sandbox/test_levels.py::test_what_is_refused_and_that_the_next_run_is_free[2-ordinary]",
+        "sandbox/test_levels.py::test_what_is_refused_and_that_the_next_run_is_free[6-ordinary]",
+        "sandbox/test_work.py::test_probes_stop_commands_and_later_attempts_are_confined",
+        "sandbox/test_work.py::test_kept_leftovers_keep_the_sandbox_and_their_temporary_directory",
+        "sandbox/test_work.py::test_only_the_allowed_ports_are_reached",
+    ],
+    "sandbox-sockets": [
+        "sandbox/test_sockets.py::test_its_own_servers_are_reached_and_anothers_is_not[own]",
+        "sandbox/test_sockets.py::test_no_socket_can_send_without_connecting[own]",
+        "sandbox/test_sockets.py::test_a_udp_socket_sends_nothing[own]",
+        "sandbox/test_sockets.py::test_a_udp_socket_hears_nothing",
+        "sandbox/test_sockets.py::test_a_connection_keeps_its_manners[own]",
+        "sandbox/test_sockets.py::test_unix_sockets_are_its_own_wherever_they_lie[own]",
+        "sandbox/test_sockets.py::test_the_projects_other_runs_and_services_are_reached",
+        "sandbox/test_sockets.py::test_signals_reach_its_own_tree_alone[own]",
+        "sandbox/test_sockets.py::test_it_holds_where_descriptors_cannot_be_copied",
+    ],
+    "sandbox-agent": [
+        "sandbox/test_ordinary_user.py::test_it_confines_the_same_on_every_kernel[own]",
     ],
     "sandbox-defaults": [
         "sandbox/test_defaults.py::test_nothing_of_the_home_is_read_but_the_project_and_gits_settings",

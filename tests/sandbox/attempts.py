@@ -48,6 +48,12 @@ def own_port():
         socket.create_connection(server.getsockname()).close()
 
 
+def send_a_datagram():
+    with socket.socket(type=socket.SOCK_DGRAM) as own:
+        own.bind(("127.0.0.1", 0))
+        own.sendto(b"x", own.getsockname())
+
+
 def signal_own_child():
     pid = os.posix_spawn("/bin/sleep", ["sleep", "5"], {})
     os.kill(pid, signal.SIGKILL)
@@ -113,7 +119,7 @@ ATTEMPTS = {
     "signal the host": lambda: os.kill(made["host_pid"], 0),
     "signal the runner": lambda: os.kill(os.getppid(), 0),
     "another's port": lambda: socket.create_connection(("127.0.0.1", made["port"])).close(),
-    "make a UDP socket": lambda: socket.socket(type=socket.SOCK_DGRAM).close(),
+    "send a datagram": send_a_datagram,
     "abstract socket": lambda: connect(f"\0{OUTSIDE}"),
     "socket outside": lambda: connect(f"{OUTSIDE}/socket"),
     "socket outside through a link": lambda: through_link(f"{OUTSIDE}/socket", connect),

@@ -24,7 +24,7 @@ def user(tmp_path, monkeypatch):
             or name.lower().endswith("_proxy")
         ):
             monkeypatch.delenv(name)
-    for name in ("CARGO_HOME", "CARGO_TARGET_DIR", "RUSTC_WRAPPER", "RUNWARD_FORCE_LANDLOCK"):
+    for name in ("CARGO_HOME", "CARGO_TARGET_DIR", "RUSTC_WRAPPER"):
         monkeypatch.delenv(name, raising=False)
     return path
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +14,7 @@ from hosting import owner
 from sandbox.registry import Registry
 from support import eventually, processes
 from support.mcp_client import serve
+from support.programs import require
 
 #: All of these are local in the namespace, but only `OWN` is an interface's address.
 FAR, OWN, LINK_LOCAL = "192.0.2.1", "198.51.100.1", "169.254.7.7"
@@ -248,14 +248,30 @@ def test_the_first_refused_host_becomes_one_question(project, home, registry):
         assert [each["host"] for each in owner.waiting()] == ["registry.test"]
 
 
+TRUST = [
+    "CARGO_HTTP_CAINFO",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "SSL_CERT_FILE",
+]
+DOWNLOAD = """
+public class Main {
+    public static void main(String[] words) throws Exception {
+        java.net.URI.create(words[0]).toURL().openStream().transferTo(System.out);
+    }
+}
+"""
 INSTALLS = {
-    "pip": "{python} -m venv v && v/bin/pip install -q --trusted-host registry.test"
+    "pip": "{python} -m venv v && v/bin/pip install -q"
     " -i {url}/simple made-up && v/bin/python -m made_up",
     "uv": "uv venv -q -p {python} && uv pip install -q -i {url}/simple made-up"
     " && .venv/bin/python -m made_up",
     "npm": "echo {{}} >package.json && npm i -s --no-audit --no-update-notifier --registry {url}"
-    " made-up && test -e node_modules/made-up/.vscode && node node_modules/made-up",
-    "cargo": "cargo init -q --vcs none --name app"
+    " --cafile $SSL_CERT_FILE --fetch-retries 0 made-up"
+    " && test -e node_modules/made-up/.vscode && node node_modules/made-up",
+    "cargo": "cargo init -q --name app"
     " && export CARGO_REGISTRIES_OWN_INDEX=sparse+{url}/"
     " && cargo add -q --registry own made-up && cargo fetch -q && echo installed",
     "go": "GOPROXY={url} GOSUMDB=off GOFLAGS=-modcacherw go mod download example.test/madeup@v1.0.0"
@@ -263,11 +279,60 @@ INSTALLS = {
 }
 
 
+@pytest.fixture
+def secure_registry(user, outside, monkeypatch):
+    """Its authority is in the user's home, and is named by the variables that each tool follows."""
+    authority, certificate, key = user / "authority.pem", outside / "own.pem", outside / "key.pem"
+    new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    lines = f"""
+        {new} -subj /CN=authority -keyout signer -out {authority} -addext keyUsage=keyCertSign
+        {new} -subj /CN=registry -keyout {key} -out {certificate} -CA {authority} -CAkey signer \
+            -addext subjectAltName=DNS:registry.test -addext basicConstraints=CA:FALSE
+    """
+    subprocess.run(["sh", "-ec", lines], cwd=outside, check=True, capture_output=True)
+    for name in TRUST:
+        monkeypatch.setenv(name, str(authority))
+    with Registry("0.0.0.0", "registry.test", (certificate, key)) as server:
+        yield server
+
+
 @pytest.mark.parametrize("tool", INSTALLS)
-def test_an_install_needs_only_its_host(confined, registry, monkeypatch, tool):
+def test_an_install_needs_only_its_host(confined, secure_registry, monkeypatch, tool):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    if tool != "pip" and not shutil.which(tool):
-        pytest.skip(f"{tool} is not installed")
-    line = INSTALLS[tool].format(python=PYTHON, url=registry.url)
+    require(tool)
+    line = INSTALLS[tool].format(python=PYTHON, url=secure_registry.url)
     done = confined(line, allow_hosts=["registry.test"])
     assert (done.stdout, denials(done)) == (b"installed\n", []), done.stderr
+
+
+def test_an_install_from_git_fetches_and_clones(confined, secure_registry, repository, outside):
+    line = f"git clone -q --bare {repository} . && git update-server-info"
+    (origin := outside / "origin").mkdir()
+    subprocess.run(line, shell=True, cwd=origin, check=True)
+    for path in filter(Path.is_file, origin.rglob("*")):
+        secure_registry.pages[f"/{path.relative_to(outside)}"] = path.read_bytes()
+
+    url = f"{secure_registry.url}/origin"
+    refused = confined(f"git remote add far {url} && git fetch -q far")
+    assert denials(refused) == [("host", "registry.test")]
+
+    line = f"git fetch -q far && cd $TMPDIR && git clone -q {url} && git -C origin log --format=%s"
+    done = confined(line, allow_hosts=["registry.test"])
+    assert (done.stdout, denials(done)) == (b"first\n", []), done.stderr
+
+
+def test_an_install_by_java_finds_the_proxy(confined, secure_registry, project):
+    (project / "Main.java").write_text(DOWNLOAD)
+    store = "-Djavax.net.ssl.trustStore"
+    line = (
+        "keytool -importcert -noprompt -file $SSL_CERT_FILE -keystore known -storepass made-up && "
+        f"{require('java')} {store}=known {store}Password=made-up Main.java {secure_registry.url}"
+    )
+    done = confined(line, allow_hosts=["registry.test"])
+    assert (done.stdout, denials(done)) == (b"hello", []), done.stderr
+
+
+def test_a_look_up_that_goes_round_the_proxy_is_explained(confined):
+    done = confined(f"{PYTHON} -c 'import socket; socket.socket(type=2).connect((\"{FAR}\", 53))'")
+    assert denials(done) == [("connect", "DNS")]
+    assert "ignores https_proxy" in done.warnings[0]

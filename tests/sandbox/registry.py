@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import ssl
 import tarfile
 import threading
 import zipfile
@@ -102,10 +103,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Registry(http.server.ThreadingHTTPServer):
-    def __init__(self, address, name):
+    def __init__(self, address, name, identity=None):
+        """With an `identity`, which is a certificate and its key, it speaks TLS."""
         super().__init__((address, 0), _Handler)
         self.port, self.requests = self.server_address[1], []
-        self.url = f"http://{name}:{self.port}"
+        self.url = f"{'https' if identity else 'http'}://{name}:{self.port}"
+        if identity:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*identity)
+            self.socket = context.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
         self.pages = _pages(self.url)
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 

@@ -14,6 +14,7 @@ import pytest
 
 import runward
 from support import RUNWARD, hosts
+from support.http_server import configure
 from support.installation import ORDINARY_ID, Installation
 
 KERNEL_ABI = ctypes.CDLL(None).syscall(444, 0, 0, 1)
@@ -82,6 +83,25 @@ def test_what_the_kernel_cannot_do_is_unsupported(sup, project, monkeypatch, abi
         with pytest.raises(runward.UnsupportedError):
             start()
     assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize("abi", [0, 1])
+def test_every_surface_starts_or_refuses_alike(project, home, monkeypatch, abi):
+    """`accept_unconfined` never stands for doing without the whole sandbox."""
+    monkeypatch.setenv("RUNWARD_FORCE_LANDLOCK", str(abi))
+    configure(home, "" if abi else '[policy]\naccept_unconfined = ["signals", "unix_sockets"]\n')
+    service = "[services.a]\nonce = true\nsandbox = true\ncommand = 'touch up'\n"
+    (project / "runward.toml").write_text(service)
+    for line in (
+        "run --sandbox touch run",
+        "batch --sandbox -- touch ::: batch",
+        "up",
+        "mcp --sandbox",
+    ):
+        argv = [RUNWARD, *line.split()]
+        done = subprocess.run(argv, cwd=project, input="", capture_output=True, text=True)
+        assert (done.returncode == 0, "sandbox" in done.stderr) == (abi > 0, abi == 0), done.stderr
+    assert len(list(project.iterdir())) == (4 if abi else 1)
 
 
 def test_a_retry_on_a_kernel_without_landlock_does_not_run_free(sup, project, monkeypatch):

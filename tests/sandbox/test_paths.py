@@ -34,7 +34,7 @@ def git(directory, *words):
         ({"hidden": [""]}, "a list of paths"),
         ({"sandbox": None, "writable": ["/"]}, "writable needs sandbox"),
         ({"sandbox": None, "hidden": ["/etc"]}, "hidden needs sandbox"),
-        ({"allow_ports": [80]}, "allow_ports needs no_network"),
+        ({"sandbox": None, "allow_ports": [80]}, "allow_ports needs no_network"),
         ({"no_network": True, "allow_ports": [65536]}, "at most 65535"),
     ],
 )
@@ -162,8 +162,10 @@ def test_a_repository_of_the_whole_home_is_not_the_projects(confined, user):
 def test_an_env_file_is_read_only_if_the_run_could(sup, confined, user, project, monkeypatch):
     monkeypatch.setenv("OF_THE_HOST", "secret")
     (project / ".env").write_text("PLAIN=a${OF_THE_HOST}\n")
-    assert confined("echo $PLAIN", env_file=".env").stdout == b"asecret\n"
-    assert confined("echo $PLAIN", env_file=".env", clear_env=True).stdout == b"a\n"
+    with pytest.raises(runward.InvalidArgumentError, match="Name it in pass_env"):
+        confined("echo $PLAIN", env_file=".env")
+    passing = {"env_file": ".env", "pass_env": ["OF_THE_HOST"]}
+    assert confined("echo $PLAIN", **passing).stdout == b"asecret\n"
 
     assert confined("ln -sf ~/.ssh/id_ed25519 .env").success
     fields = {"cwd": project, "env_file": ".env"}
@@ -227,16 +229,21 @@ def test_the_temporary_directory_is_private_and_goes_without_following_links(
     assert Path(named, "file").read_text() == "secret\n"
 
     run.stop()
+    run.wait()
     assert (os.path.lexists(real), os.path.lexists(named)) == (False, False)
     assert (outside / "kept").exists()
 
 
-def test_pruning_removes_the_temporary_directory_of_a_dead_runner_alone(sup, home, project):
+def test_only_the_temporary_directory_of_a_dead_runner_is_removed(sup, home, project):
     line = "touch $TMPDIR/file; readlink -f $TMPDIR; exec sleep 30"
     runs = [sup.start(line, shell=True, cwd=project, sandbox=True) for _ in range(2)]
     dead, live = (Path(run.poll(wait_s=30, until_output="\n").stdout.strip()) for run in runs)
     os.kill(runs[0].status().runner_pid, 9)
     assert runs[0].wait().outcome == "lost"
+    eventually(lambda: not dead.exists())
+
+    # As a power cut leaves one.
+    dead.mkdir()
     for path in (dead, live):
         os.utime(path, (time.time() - 3600,) * 2)
 
@@ -258,7 +265,8 @@ def test_tasks_of_one_runner_share_nothing_and_see_later_files(sup, home, user, 
         {"command": "touch waiting; until test -e go; do sleep 0.01; done"},
         {"command": "cat ~/last"},
     ]
-    batch = sup.start_batch(tasks, cwd=project, sandbox=True, concurrency=1, timeout_s=30)
+    fields = {"cwd": project, "sandbox": True, "readable": ["~"], "timeout_s": 30}
+    batch = sup.start_batch(tasks, concurrency=1, **fields)
     eventually((project / "waiting").exists, 30)
     (user / "last").touch()
     (project / "go").touch()

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -106,7 +107,7 @@ def test_listening_on_the_same_port_elsewhere_opens_nothing(inside, stranger):
 
 def test_no_socket_can_send_without_connecting(level, inside, stranger):
     code = """
-        kinds = [(2, 2), (10, 2), (1, 2), (1, 3), (2, 1, 262), (2, 1, 132), (40, 1)]
+        kinds = [(2, 2, 1), (2, 2, 136), (1, 2), (1, 3), (2, 1, 262), (2, 1, 132), (40, 1)]
         say(*(outcome(socket.socket, *kind) for kind in kinds),
             outcome(socket.socketpair, 1, 2),
             outcome(socket.socket, socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_USERSOCK),
@@ -115,6 +116,53 @@ def test_no_socket_can_send_without_connecting(level, inside, stranger):
             outcome(socket.socket().setsockopt, 0, socket.IP_OPTIONS, bytes([1, 1, 1, 1])))
     """
     assert inside(code, stranger.getsockname())[0] == ["EACCES"] * 12
+
+
+UDP = """
+    udp, to = socket.socket(type=socket.SOCK_DGRAM), tuple(given)
+    udp.bind(("127.0.0.1", 0))
+    group = socket.inet_aton("239.255.0.1") + socket.inet_aton("127.0.0.1")
+    outcome(udp.setsockopt, 1, SO_DETACH_FILTER := 27, 0)
+    say(outcome(udp.sendto, b"x", to), outcome(udp.sendmsg, [b"x"], [], 0, to),
+        outcome(udp.sendmsg, [bytes(60000)], [], socket.MSG_MORE, to),
+        outcome(udp.connect, to),
+        outcome(udp.setsockopt, 0, socket.IP_ADD_MEMBERSHIP, group))
+"""
+
+
+@pytest.fixture
+def udp_stranger():
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        yield server.getsockname()
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_a_udp_socket_sends_nothing(level, inside, udp_stranger):
+    said, denied = inside(UDP, udp_stranger)
+    assert said == ["EACCES", "EPIPE", "EPIPE", "EACCES", "EACCES"]
+    assert denied == [("connect", f"UDP to 127.0.0.1:{udp_stranger[1]}")]
+
+
+def test_a_udp_socket_sends_nothing_where_descriptors_cannot_be_copied(project, udp_stranger):
+    assert "ok" not in as_in_docker(project, UDP, udp_stranger)
+
+
+def test_a_udp_socket_hears_nothing(sup, project):
+    code = """
+        udp = socket.socket(type=socket.SOCK_DGRAM)
+        udp.bind(("127.0.0.1", 0))
+        outcome(udp.setsockopt, 1, SO_DETACH_FILTER := 27, 0)
+        say(udp.getsockname()[1])
+        input()
+        say(outcome(udp.recv, 1, socket.MSG_DONTWAIT))
+    """
+    run = sup.start(argv_for(code), cwd=project, sandbox=True, stdin="pipe", timeout_s=50)
+    run.wait(30, until_output="\\]")
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.sendto(b"x", ("127.0.0.1", *json.loads(run.output())))
+    run.send("\n")
+    assert run.wait().success and run.output().endswith(b'["EAGAIN"]\n')
 
 
 def test_a_connection_keeps_its_manners(level, inside):

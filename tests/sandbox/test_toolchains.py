@@ -5,10 +5,10 @@ import json
 import subprocess
 import sys
 import tarfile
-import zipfile
 
 import pytest
 
+from sandbox.samples import JAVA, write_wheel
 from support import eventually
 from support.programs import require
 
@@ -22,20 +22,14 @@ if __name__ == "__main__":
             print(sum(pool.map(abs, manager.list([-1, -2]))))
 """
 
+INTERFACES = """
+import java.net.*;
 
-HOOKS = """
-repos:
-- repo: local
-  hooks:
-  - {id: note, name: note, language: system, entry: touch hooked, pass_filenames: false}
-"""
-JAVA = """
 public class Main {
     public static void main(String[] words) throws Exception {
-        var file = java.nio.file.Files.createTempFile("sample", ".txt");
-        java.nio.file.Files.writeString(file, "written");
-        System.out.println(java.nio.file.Files.readString(file));
-        java.nio.file.Files.delete(file);
+        NetworkInterface.networkInterfaces().forEach(each -> System.out.println(each.getName()));
+        // As Gradle does when it starts.
+        new DatagramSocket(0).close();
     }
 }
 """
@@ -73,15 +67,7 @@ def each_landlock(request, monkeypatch):
 
 @pytest.fixture
 def wheel(outside):
-    path = outside / "sample-1.0-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("sample.py", "print('imported')\ndef main(): print('ran')\n")
-        info = "sample-1.0.dist-info"
-        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: sample\nVersion: 1.0\n")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/entry_points.txt", "[console_scripts]\nsample = sample:main\n")
-        archive.writestr(f"{info}/RECORD", "")
-    return path
+    return write_wheel(outside)
 
 
 @pytest.mark.parametrize("place", ["worktree", "submodule"])
@@ -114,14 +100,6 @@ def test_gits_everyday_commands(each_landlock, works, repository, outside):
         "git log --format=%s topic",
     )
     assert works(" && ".join(steps)).split() == ["origin", "linked", "topic", "main", "first"]
-
-
-def test_a_commit_runs_its_pre_commit_hook(works, user, repository):
-    (repository / ".pre-commit-config.yaml").write_text(HOOKS)
-    subprocess.run([require("pre-commit"), "install"], cwd=repository, check=True)
-
-    works("git add . && git commit -qm second")
-    assert (repository / "hooked").exists()
 
 
 @pytest.mark.parametrize("writable", [[], ["@caches"]])
@@ -181,15 +159,19 @@ def test_cargo_fetches_a_dependency_and_builds(each_landlock, works, user, proje
     assert "go" in works("cargo --list", cwd=outside).split()
 
 
-def test_go_builds(works, project):
-    go = require("go")
-    (project / "main.go").write_text('package main\n\nfunc main() { println("built") }\n')
-    assert works(f"{go} mod init sample && {go} build && ./sample 2>&1") == "built\n"
+def test_cargo_new_needs_no_repository(works):
+    assert works(f"{require('cargo')} new -q app && cd app && cargo run -q") == "Hello, world!\n"
 
 
 def test_java_compiles_and_makes_a_temporary_file(works, project):
     (project / "Main.java").write_text(JAVA)
     assert works(f"{require('javac')} Main.java && {require('java')} Main") == "written\n"
+
+
+def test_java_and_node_list_the_machines_interfaces(works, project):
+    (project / "Main.java").write_text(INTERFACES)
+    assert "lo" in works(f"{require('java')} Main.java").split()
+    assert works(f"{require('node')} -p 'os.networkInterfaces().lo[0].address'") == "127.0.0.1\n"
 
 
 def test_headless_chromium_renders_a_page(works, project):

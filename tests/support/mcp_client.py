@@ -103,17 +103,18 @@ def connect(server, era="auto", **options):
 
 
 @contextlib.contextmanager
-def serve(*flags, era="auto", env=None, cwd=None, **options):
+def serve(*flags, era="auto", env=None, cwd=None, prefix=(), **options):
     """A client of a new `runward mcp FLAGS` on the present `RUNWARD_HOME`.
 
-    As under a real host, the server gets only a few variables besides `env`.
+    As under a real host, the server gets only a few variables besides `env`. `prefix` is a
+    program that executes the server.
     """
     passed = {name: value for name, value in os.environ.items() if name.startswith("RUNWARD_")}
     with tempfile.TemporaryDirectory() as scratch:
         pid_file, log = Path(scratch, "pid"), Path(scratch, "stderr")
         server = mcp.StdioServerParameters(
             command="/bin/sh",
-            args=["-c", 'echo $$ >"$0"; exec "$@"', str(pid_file), RUNWARD, "mcp", *flags],
+            args=["-c", 'echo $$ >"$0"; exec "$@"', str(pid_file), *prefix, RUNWARD, "mcp", *flags],
             env=passed | (env or {}),
             cwd=cwd,
         )

@@ -112,6 +112,20 @@ def test_a_sandbox_is_laid_out_on_the_host(target, tmp_path):
     assert ((project / "inside").exists(), (tmp_path / "outside").exists()) == (True, False)
 
 
+def test_the_fields_that_widen_a_sandbox_hold_on_the_host(target, sup, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    fields = {"target": target, "cwd": project, "sandbox": True, "shell": True}
+    line = 'test -n "$SSH_CONNECTION" && echo passed; touch .envrc; echo $NODE_USE_ENV_PROXY'
+    narrow = sup.run(line, **fields)
+    assert (narrow.stdout, narrow.denied[0]["what"]) == (b"\n", f"{project}/.envrc")
+    assert {"protected_files", "hosts"} <= set(narrow.sandbox_enforced)
+
+    wider = {"pass_env": ["SSH_CONNECTION"], "allow_hosts": ["one.test"], "readable": ["absent"]}
+    wide = sup.run(line, **fields, **wider)
+    assert wide.stdout == b"passed\n1\n"
+    assert any(f"{project}/absent is in readable" in each for each in wide.warnings)
+
+
 def test_a_session_s_finished_command_is_restarted(target, sup):
     cli("run", "--target", target, "--name", "job", "--session", "s", "-c", "echo ran")
     again = sup.get(sup.get("job").restart().id)
