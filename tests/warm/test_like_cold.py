@@ -11,7 +11,7 @@ import pytest
 
 from support.python_programs import HELPERS, INVOCATIONS, SCRIPTS
 
-PRELOAD = ["json.tool", "logging", "multiprocessing.pool", "random", "tempfile"]
+PRELOAD = ["hashlib", "json.tool", "logging", "multiprocessing.pool", "random", "tempfile"]
 
 
 def find_python(version):

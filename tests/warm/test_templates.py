@@ -63,6 +63,21 @@ def test_random_numbers_and_temporary_directories_are_each_task_s_own(sup, tmp_p
     assert outputs(sup.start_batch(tasks, preload=["early"], concurrency=1)) == places
 
 
+@pytest.mark.parametrize(
+    "seeding",
+    [
+        "import random, numpy; random.seed(1); numpy.random.seed(2)",
+        "from random import seed; seed(a=1); from numpy.random import seed; seed(2)",
+    ],
+)
+def test_a_seed_that_an_import_sets_reaches_each_task(sup, module, seeding):
+    module("seeding", seeding)
+    task = python("import numpy, random, seeding; print(random.random(), numpy.random.rand())")
+    warm = sup.start_batch([task] * 2, preload=["seeding"], concurrency=1)
+    assert outputs(warm) == outputs(sup.start_batch([task])) * 2
+    assert all(task.warm for task in warm.results())
+
+
 def test_a_variable_that_an_import_reads_gets_a_template_of_its_own(sup, module):
     module("setting", "import os; VALUE = os.environ.get('SETTING')")
     code = "import setting; print(setting.VALUE)"
@@ -113,6 +128,7 @@ def test_a_task_that_cannot_be_warm_starts_cold_and_says_why(sup, module):
         ("log = open(__file__)", "unfit.py open"),
         ("memory = mmap.mmap(-1, 4096)", "memory that all tasks would share"),
         ("signal.alarm(20)", "a timer"),
+        ("signal.signal(signal.SIGCHLD, signal.SIG_IGN)", "SIGCHLD"),
         ("os.system('sleep 20 &')", "a process"),
     ],
 )

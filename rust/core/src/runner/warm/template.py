@@ -24,6 +24,7 @@ import _signal
 import _socket
 import _weakref
 import atexit
+import builtins
 import gc
 import os
 
@@ -33,6 +34,15 @@ RUNNER, TEMPLATE = os.getppid(), os.getpid()
 PR_SET_PDEATHSIG, SYS_LANDLOCK_RESTRICT_SELF = 1, 446
 CLONE_VM, CLONE_VFORK = 0x100, 0x4000
 PY_FILE_INPUT = 257
+OPENSSL_INIT_NO_ATEXIT = 0x80000
+HAS_CONTEXTS_ON = ("x86_64", "aarch64")
+FILE_TYPES = (
+    _io.FileIO,
+    _io.BufferedReader,
+    _io.BufferedWriter,
+    _io.BufferedRandom,
+    _io.TextIOWrapper,
+)
 MODULES = sys.modules
 Module = type(sys)
 
@@ -81,6 +91,50 @@ C_STDIN = Pointer.in_dll(C, "stdin")
 
 # Importing
 
+#: The modules whose shared random generator an import has given a seed. A task must get that seed.
+SEEDED = {}
+
+
+def note_seeding(module: object, name: str, undo: list) -> None:
+    seed = getattr(module, name)
+
+    def noting(*arguments: object, **keywords: object) -> object:
+        if any(value is not None for value in (*arguments, *keywords.values())):
+            SEEDED[module.__name__] = None
+        return seed(*arguments, **keywords)
+
+    setattr(module, name, noting)
+    undo.append((module, name, seed))
+
+
+def spare_openssl(name: str) -> None:
+    """At exit OpenSSL would free all its tables, which makes each task copy hundreds of pages."""
+    spec = MODULES["_frozen_importlib_external"].PathFinder.find_spec(name)
+    try:
+        library = ctypes.CDLL(spec and spec.origin)
+        library.OPENSSL_init_crypto(ctypes.c_uint64(OPENSSL_INIT_NO_ATEXIT), None)
+    except (OSError, AttributeError):
+        # This Python has no OpenSSL, or does not show its functions.
+        pass
+
+
+def watch_imports(undo: list) -> None:
+    plain_import = builtins.__import__
+    seeders = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+
+    def watching(name: str, *arguments: object, **keywords: object) -> object:
+        if name in ("_hashlib", "_ssl") and name not in MODULES:
+            spare_openssl(name)
+        imported = plain_import(name, *arguments, **keywords)
+        for found in [
+            it for it in seeders if seeders[it] in getattr(MODULES.get(it), "__dict__", ())
+        ]:
+            note_seeding(MODULES[found], seeders.pop(found), undo)
+        return imported
+
+    builtins.__import__ = watching
+    undo.append((builtins, "__import__", plain_import))
+
 
 def preload(names: list, directory: str) -> set:
     """Imports the modules, and returns the names of the variables that they have read."""
@@ -96,14 +150,17 @@ def preload(names: list, directory: str) -> set:
     is_added = bool(directory) and directory not in sys.path
     if is_added:
         sys.path.append(directory)
+    undo = [(type(os.environ), "__getitem__", look_up)]
     type(os.environ).__getitem__ = noting
+    watch_imports(undo)
     for name in names:
         try:
             __import__(name)
         except BaseException as error:
             reason = f"cannot import {name}: {describe(error)} (in {sys.executable})"
             give_up("failed", reason, "=".join(read))
-    type(os.environ).__getitem__ = look_up
+    for owner, name, original in undo:
+        setattr(owner, name, original)
     if is_added and directory in sys.path:
         sys.path.remove(directory)
 
@@ -135,6 +192,9 @@ def sort_modules(directory: str) -> tuple:
 
 def find_obstacle() -> str:
     """What the imports have left that a fork would lose, or that tasks would have in common."""
+    if _signal.getsignal(_signal.SIGCHLD) != _signal.SIG_DFL:
+        return "the imports changed the handling of SIGCHLD"
+
     # Libraries such as OpenBLAS end their threads when the process first forks.
     child = os.fork()
     if child == 0:
@@ -143,7 +203,8 @@ def find_obstacle() -> str:
 
     if has_other_threads():
         return "the imports left a thread running"
-    if sys.gettrace() or sys.getprofile():
+    is_monitored = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_tool, range(6)))
+    if sys.gettrace() or sys.getprofile() or is_monitored:
         return "a tracer was started with the interpreter"
     if any(_signal.getitimer(timer)[0] for timer in range(3)):
         return "the imports left a timer running"
@@ -168,6 +229,19 @@ def has_other_threads() -> bool:
             return False
         time.sleep(0.002)
     return True
+
+
+def rehearse() -> None:
+    """Python sets many things up on their first use, which every task would otherwise pay for."""
+    near, far = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    near.send(b"%4d" % os.getsid(0))
+    os.fsdecode(bytes(memoryview(far.recvmsg(4, 64)[0]).cast("i"))).split("\0")
+    near.close()
+    far.close()
+
+    exec(compile_command("def rehearsal(): return [each for each in ()]"), {})
+    has_work_left(_weakref.ref(sys))
+    shows_resource_warnings()
 
 
 def flush_everything() -> None:
@@ -261,8 +335,8 @@ def make_fork_by_one_copy() -> object:
     return fork
 
 
-def serve() -> None:
-    """Returns in each task's process. The template itself never reads a task's request."""
+def get_ready() -> object:
+    """Does the imports, and returns the function that forks."""
     _, _, directory, *names = sys.argv
     directory = directory if HAS_FIRST_PATH else ""
     tell("importing")
@@ -270,12 +344,14 @@ def serve() -> None:
     if obstacle := find_obstacle():
         give_up("unfit", obstacle)
 
+    rehearse()
     shadowable, has_local = sort_modules(directory)
-    has_contexts = hasattr(C, "gnu_get_libc_version") and os.uname().machine in (
-        "x86_64",
-        "aarch64",
-    )
+    is_glibc = hasattr(C, "gnu_get_libc_version")
+    has_contexts = is_glibc and os.uname().machine in HAS_CONTEXTS_ON
     fork = make_fork_by_one_copy() if has_contexts else fork_by_two_copies
+    if "random" in SEEDED:
+        # Python seeds it anew in a fork, so its state has to be put back there.
+        SEEDED["random"] = MODULES["random"].getstate()
     flush_everything()
     os.chdir("/")
     for relative in ("", "."):
@@ -286,9 +362,16 @@ def serve() -> None:
         MODULES["tempfile"].tempdir = None
     gc.collect()
     gc.freeze()
+    if is_glibc:
+        C.malloc_trim(0)
 
     shadowable = shadowable if HAS_FIRST_PATH else []
     tell("ready", str(int(has_local)), "/".join(shadowable), "=".join(variables))
+    return fork
+
+
+def serve(fork: object) -> None:
+    """Returns in each task's process. The template itself never reads a task's request."""
     while os.read(FORKS, 1):
         if fork():
             return
@@ -327,9 +410,11 @@ def take_request(socket: object) -> tuple:
 
 def renew_modules(main: object) -> None:
     """Gives preloaded modules what they would have had in a new process."""
-    if "numpy.random" in MODULES:
+    if "random" in SEEDED:
+        MODULES["random"].setstate(SEEDED["random"])
+    if "numpy.random" in MODULES and "numpy.random" not in SEEDED:
         MODULES["numpy.random"].seed()
-    if "torch" in MODULES:
+    if "torch" in MODULES and "torch" not in SEEDED:
         MODULES["torch"].default_generator.seed()
     if "multiprocessing" in MODULES:
         MODULES["__mp_main__"] = main
@@ -360,7 +445,9 @@ def compile_command(text: str) -> object:
         from textwrap import dedent
 
         text = dedent(text) if text[:1].isspace() else text
-    code = compile(text + "\n", "<string>", "exec", dont_inherit=True)
+    # Python 3.9 obeys a command's `coding` comment, as it would a file's.
+    source = text + "\n" if sys.version_info >= (3, 10) else (text + "\n").encode()
+    code = compile(source, "<string>", "exec", dont_inherit=True)
     if sys.version_info >= (3, 13):
         import linecache
 
@@ -484,13 +571,7 @@ def has_work_left(found: object) -> bool:
     """For an object that has `__del__`: whether calling it could have any effect."""
     if type(found) in (_io.StringIO, _io.BytesIO):
         return False
-    if type(found) in (
-        _io.FileIO,
-        _io.BufferedReader,
-        _io.BufferedWriter,
-        _io.BufferedRandom,
-        _io.TextIOWrapper,
-    ):
+    if type(found) in FILE_TYPES:
         try:
             return not found.closed
         except ValueError:
@@ -571,7 +652,9 @@ def end_task(status: int, preloaded: int, sentinel: list) -> None:
 leave_recursion = bind("Py_LeaveRecursiveCall", None)
 OWN_MODULE = MODULES["__main__"]
 SOCKET = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, MESSAGES)
-serve()
+# It stays referenced, since freeing it in a task would copy its pages.
+FORK = get_ready()
+serve(FORK)
 
 PRELOADED, SENTINEL, STREAMS = len(MODULES), [], (sys.stdout, sys.stderr)
 function, arguments = begin_task(SOCKET)
