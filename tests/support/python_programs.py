@@ -107,7 +107,7 @@ concurrent.futures.ThreadPoolExecutor().submit(lambda: (time.sleep(0.05), print(
     "unclosed in a loaded module": "import os; os.kept = open('made', 'w'); os.kept.write('text')",
     "unclosed in a preloaded one": "import json; json.kept = open('made', 'w'); json.kept.write('t')",
     "unclosed in its own module": "import helper; helper.kept = open('made', 'w'); helper.kept.write('t')",
-    "unclosed gzip": "import gzip; z = gzip.GzipFile('made', 'w', mtime=0); z.write(b'text')",
+    "unclosed archive": "import zipfile as z; a = z.ZipFile('made', 'w'); a.writestr(z.ZipInfo('a'), 'text')",
     "temporary file": "import tempfile; t = tempfile.NamedTemporaryFile(dir='.')",
     "temporary directory": "import tempfile; t = tempfile.TemporaryDirectory(dir='.')",
     "logging": "import logging; logging.basicConfig(filename='made'); logging.error('x')",
