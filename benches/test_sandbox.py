@@ -28,6 +28,27 @@ def test_a_task(figure, rounds, sup, project):
     figure.ratio(title, samples, "sandboxed", "plain", at_most=1.15)
 
 
+def test_a_scratch_task(figure, rounds, sup, project):
+    tasks = [peers.ARGV] * (TASKS // 5)
+
+    def per_task(**fields):
+        def action():
+            batch = sup.start_batch(tasks, concurrency=2, cwd=project, **fields)
+            assert batch.wait().succeeded == len(tasks)
+
+        return lambda: timed(action)() / len(tasks)
+
+    contenders = {
+        "sandboxed, with scratch": per_task(sandbox=True, scratch=True),
+        "sandboxed": per_task(sandbox=True),
+        "with scratch": per_task(scratch=True),
+        "plain": per_task(),
+    }
+    samples = interleave(contenders, rounds(5))
+    title = "Cost a sandboxed task with scratch, against a plain one"
+    figure.ratio(title, samples, "sandboxed, with scratch", "plain", at_most=1.5)
+
+
 def test_a_run(figure, rounds, sup, home, project):
     if not peers.is_installed("bwrap"):
         pytest.skip("bubblewrap is not installed")

@@ -9,7 +9,8 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, Self, Unpack
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
 
 from runward._base.ops import run_blocking
 from runward._client.administration import (
@@ -19,10 +20,11 @@ from runward._client.administration import (
     set_running_limit,
 )
 from runward._client.batches import add, retry_batch, start_batch, tune
+from runward._client.completions import Completions, Taken
 from runward._client.details import with_details
 from runward._client.exact import Follower, exact_output
 from runward._client.handles import Handle, Holder, refs_of
-from runward._client.listing import list_newest, list_processes, next_finished, page_of_tasks
+from runward._client.listing import list_newest, list_processes, page_of_tasks
 from runward._client.namesakes import stop_as_named
 from runward._client.output import poll_output, read_output
 from runward._client.routing import Client, Ref, expect
@@ -450,18 +452,35 @@ class Batch(Handle):
     It holds only an id, so any number of them may stand for one batch, in any process. Once the
     batch has been pruned, its methods raise `NotFoundError`.
 
+    Leaving its `with` block stops the batch and any leftovers that it kept, and waits
+    until all of them are gone. So an error or a Ctrl-C inside the block leaves no task running.
+
     Attributes:
         id: The batch's id.
 
     Example:
-        >>> batch = sup.start_batch([["expr", "2", "*", word] for word in ("3", "4")])
-        >>> status = batch.wait()
+        >>> tasks = [["expr", "2", "*", word] for word in ("3", "4")]
+        >>> with sup.start_batch(tasks) as batch:
+        ...     status = batch.wait()
         >>> for task in batch.results():
         ...     run = batch.task(task.name)
         ...     print(task.exit_code, run.output())
         0 b'6\n'
         0 b'8\n'
     """
+
+    @cached_property
+    def _taken(self) -> Taken:
+        return Taken()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        run_blocking(end(self._client, self._ref))
+        # After an error, the task that was in hand may not have been dealt with.
+        if exception[0] is None and self._taken.due is not None:
+            run_blocking(self._taken.forget(self._client, self._ref))
 
     def status(self) -> BatchStatus:
         """Reads the batch's status, without waiting.
@@ -530,26 +549,51 @@ class Batch(Handle):
             yield from page.tasks
             start, more = page.next, page.more
 
-    def as_completed(self) -> Iterator[Status]:
-        """Goes through the tasks as they finish, until the batch has finished.
+    @overload
+    def as_completed(
+        self, timeout_s: float | None = None, *, output: Literal[True], forget: bool = False
+    ) -> Iterator[Completed]: ...
+
+    @overload
+    def as_completed(
+        self, timeout_s: float | None = None, *, output: bool = False, forget: bool = False
+    ) -> Iterator[Status]: ...
+
+    def as_completed(
+        self, timeout_s: float | None = None, *, output: bool = False, forget: bool = False
+    ) -> Iterator[Status]:
+        r"""Goes through the tasks as they finish, until the batch has finished.
 
         Tasks that finished before the call come first. Leaving the loop leaves the batch alone.
+
+        Args:
+            timeout_s: The longest that the whole loop waits for the batch. None is no limit.
+            output: Give each task as a `Completed`, which has its `stdout` and `stderr`.
+            forget: Once the loop has moved on from a task, remove its output, `env`, `input` and
+                `files` from the disk. Its status stays. A loop with `forget` passes over the
+                tasks that an earlier one has given.
 
         Yields:
             The final status of each task, once.
 
+        Raises:
+            TimeoutError: The batch has not finished within `timeout_s`. The tasks that had
+                finished by then are given first. The batch goes on.
+            UnsupportedError: `forget` was asked of Ray, or of a filesystem that cannot free part
+                of a file.
+
         Example:
-            >>> ship = {"name": "ship", "command": "true", "depends_on": ["build"]}
-            >>> batch = sup.start_batch([ship, {"name": "build", "command": "true"}])
-            >>> for task in batch.as_completed():
-            ...     print(task.name, task.success)
-            build True
-            ship True
+            >>> ship = {"name": "ship", "command": "echo shipped", "depends_on": ["build"]}
+            >>> batch = sup.start_batch([ship, {"name": "build", "command": "echo built"}])
+            >>> for task in batch.as_completed(60, output=True):
+            ...     print(task.name, task.success, task.stdout)
+            build True b'built\n'
+            ship True b'shipped\n'
         """
-        start = 0
-        while (page := run_blocking(next_finished(self._client, self._ref, start))).tasks:
-            yield from page.tasks
-            start = page.next
+        taken = self._taken if forget else None
+        tasks = Completions(self._client, self._ref, timeout_s, output=output, taken=taken)
+        while (task := run_blocking(tasks.next())) is not None:
+            yield task
 
     def task(self, name: str | int) -> Run:
         r"""Finds one task, to read, wait for or stop as a run.

@@ -314,6 +314,10 @@ class BatchFields(_SharedFields, total=False):
     """
     start_delay_s: float | None
     """The least time between two starts."""
+    min_free_mb: float | None
+    """No task starts while less memory than this is free, in MiB. Running tasks go on. Free
+    memory says what counts as free.
+    """
     pool: Mapping[str, Sequence[Word | int]] | None
     """Values to share out, as in `{"GPU": ["0", "1"]}` or `--pool GPU=0,1`. Each running task
     holds one value alone, as that variable. Several variables need equally many values, and a

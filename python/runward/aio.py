@@ -15,7 +15,8 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, Self, Unpack
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
 
 from runward._base.async_driver import run_async
 from runward._client.administration import (
@@ -25,10 +26,11 @@ from runward._client.administration import (
     set_running_limit,
 )
 from runward._client.batches import add, retry_batch, start_batch, tune
+from runward._client.completions import Completions, Taken
 from runward._client.details import with_details
 from runward._client.exact import Follower, exact_output
 from runward._client.handles import Handle, Holder, refs_of
-from runward._client.listing import list_newest, list_processes, next_finished, page_of_tasks
+from runward._client.listing import list_newest, list_processes, page_of_tasks
 from runward._client.namesakes import stop_as_named
 from runward._client.output import poll_output, read_output
 from runward._client.routing import Client, Ref, expect
@@ -461,18 +463,35 @@ class Batch(Handle):
     It holds only an id, so any number of them may stand for one batch, in any process. Once the
     batch has been pruned, its methods raise `NotFoundError`.
 
+    Leaving its `async with` block stops the batch and any leftovers that it kept, and waits
+    until all of them are gone. So an error or a Ctrl-C inside the block leaves no task running.
+
     Attributes:
         id: The batch's id.
 
     Example:
-        >>> batch = await sup.start_batch([["expr", "2", "*", word] for word in ("3", "4")])
-        >>> status = await batch.wait()
+        >>> tasks = [["expr", "2", "*", word] for word in ("3", "4")]
+        >>> async with await sup.start_batch(tasks) as batch:
+        ...     status = await batch.wait()
         >>> async for task in batch.results():
         ...     run = await batch.task(task.name)
         ...     print(task.exit_code, await run.output())
         0 b'6\n'
         0 b'8\n'
     """
+
+    @cached_property
+    def _taken(self) -> Taken:
+        return Taken()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await run_async(end(self._client, self._ref))
+        # After an error, the task that was in hand may not have been dealt with.
+        if exception[0] is None and self._taken.due is not None:
+            await run_async(self._taken.forget(self._client, self._ref))
 
     async def status(self) -> BatchStatus:
         """Reads the batch's status, without waiting.
@@ -542,27 +561,51 @@ class Batch(Handle):
                 yield each
             start, more = page.next, page.more
 
-    async def as_completed(self) -> AsyncIterator[Status]:
-        """Goes through the tasks as they finish, until the batch has finished.
+    @overload
+    def as_completed(
+        self, timeout_s: float | None = None, *, output: Literal[True], forget: bool = False
+    ) -> AsyncIterator[Completed]: ...
+
+    @overload
+    def as_completed(
+        self, timeout_s: float | None = None, *, output: bool = False, forget: bool = False
+    ) -> AsyncIterator[Status]: ...
+
+    async def as_completed(
+        self, timeout_s: float | None = None, *, output: bool = False, forget: bool = False
+    ) -> AsyncIterator[Status]:
+        r"""Goes through the tasks as they finish, until the batch has finished.
 
         Tasks that finished before the call come first. Leaving the loop leaves the batch alone.
+
+        Args:
+            timeout_s: The longest that the whole loop waits for the batch. None is no limit.
+            output: Give each task as a `Completed`, which has its `stdout` and `stderr`.
+            forget: Once the loop has moved on from a task, remove its output, `env`, `input` and
+                `files` from the disk. Its status stays. A loop with `forget` passes over the
+                tasks that an earlier one has given.
 
         Yields:
             The final status of each task, once.
 
+        Raises:
+            TimeoutError: The batch has not finished within `timeout_s`. The tasks that had
+                finished by then are given first. The batch goes on.
+            UnsupportedError: `forget` was asked of Ray, or of a filesystem that cannot free part
+                of a file.
+
         Example:
-            >>> ship = {"name": "ship", "command": "true", "depends_on": ["build"]}
-            >>> batch = await sup.start_batch([ship, {"name": "build", "command": "true"}])
-            >>> async for task in batch.as_completed():
-            ...     print(task.name, task.success)
-            build True
-            ship True
+            >>> ship = {"name": "ship", "command": "echo shipped", "depends_on": ["build"]}
+            >>> batch = await sup.start_batch([ship, {"name": "build", "command": "echo built"}])
+            >>> async for task in batch.as_completed(60, output=True):
+            ...     print(task.name, task.success, task.stdout)
+            build True b'built\n'
+            ship True b'shipped\n'
         """
-        start = 0
-        while (page := await run_async(next_finished(self._client, self._ref, start))).tasks:
-            for each in page.tasks:
-                yield each
-            start = page.next
+        taken = self._taken if forget else None
+        tasks = Completions(self._client, self._ref, timeout_s, output=output, taken=taken)
+        while (task := await run_async(tasks.next())) is not None:
+            yield task
 
     async def task(self, name: str | int) -> Run:
         r"""Finds one task, to read, wait for or stop as a run.

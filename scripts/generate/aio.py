@@ -108,7 +108,12 @@ def class_edits(definition: ast.ClassDef) -> Iterator[Edit]:
     methods = async_methods(definition)
     awaited = {"run_blocking", *(f"self.{it.name}" for it in methods if not is_generator(it))}
 
-    yield from (before(method, "async ") for method in methods)
+    # To a type checker, an `async def` with no `yield` is a coroutine. So an overload of a
+    # generator stays as it is.
+    generators = {method.name for method in methods if is_generator(method)}
+    marked = [it for it in methods if is_generator(it) or it.name not in generators]
+
+    yield from (before(method, "async ") for method in marked)
     yield from awaits(definition, lambda call: callee(call) in awaited)
     for node in ast.walk(definition):
         if isinstance(node, ast.YieldFrom):
@@ -118,8 +123,8 @@ def class_edits(definition: ast.ClassDef) -> Iterator[Edit]:
 
 def example_edits(example: str, methods: list[ast.FunctionDef]) -> Iterator[Edit]:
     """An example has no types to go by, so a method is known by its name alone."""
-    coroutines = tuple(f".{it.name}" for it in methods if not is_generator(it))
     generators = tuple(f".{it.name}" for it in methods if is_generator(it))
+    coroutines = tuple({f".{it.name}" for it in methods}.difference(generators))
     tree = ast.parse(example)
 
     yield from awaits(tree, lambda call: callee(call).endswith(coroutines))

@@ -56,6 +56,44 @@ class BatchBehaviour:
         batch = sup.start_batch([["true"]] * 20, target=target)
         assert sorted(task.index for task in batch.as_completed()) == list(range(20))
 
+    def test_a_finished_task_comes_with_all_that_was_kept_of_its_output(self, sup, target):
+        tasks = [{"command": f"printf '{n}\\0\\377'; echo no >&2; exit {n % 2}"} for n in range(40)]
+        tasks.append({"argv": ["seq", "10000"], "max_output_bytes": 100})
+        batch = sup.start_batch(tasks, target=target)
+        *small, large = sorted(batch.as_completed(output=True), key=lambda task: task.index)
+        expected = [(n % 2, b"%d\0\xff" % n, b"no\n") for n in range(40)]
+        assert [(task.exit_code, task.stdout, task.stderr) for task in small] == expected
+
+        with pytest.raises(runward.OutputGapError, match="partial=True"):
+            _ = large.stdout
+        whole = b"".join(b"%d\n" % n for n in range(1, 10001))
+        assert (large.output(partial=True), large.stderr) == (whole[:50] + whole[-50:], b"")
+
+    def test_a_loop_that_times_out_gives_what_has_finished_first(self, sup, target):
+        with sup.start_batch([["true"], ["sleep", "60"]], target=target, concurrency=2) as batch:
+            batch.task(0).wait()
+            for timeout_s in (0, 0.2):
+                tasks = batch.as_completed(timeout_s)
+                assert next(tasks).index == 0
+                with pytest.raises(TimeoutError, match=batch.id):
+                    next(tasks)
+            assert batch.status().state == "running"
+        assert len(list(batch.as_completed(0))) == 2
+
+    def test_an_interrupt_in_a_with_block_leaves_nothing_running(self, sup, target):
+        batch = sup.start_batch(
+            [{"command": TREE}] * 3, target=target, concurrency=1, kill_after_s=0
+        )
+        with pytest.raises(KeyboardInterrupt), batch:
+            pids = pids_of_tree(batch.task(0))
+            raise KeyboardInterrupt
+        assert counts(batch.status()) == {"stopped": 3}
+        assert not any(map(processes.is_alive, pids))
+
+    def test_the_stack_has_the_size_that_was_asked_for(self, sup, target):
+        batch = sup.start_batch([{"command": "ulimit -s"}], target=target, max_stack_mb=3)
+        assert [task.stdout for task in batch.as_completed(output=True)] == [b"3072\n"]
+
     def test_each_task_has_a_scratch_directory_with_its_files(self, sup, target):
         line = "ls; cat shared own; pwd; touch made; sleep 60 &"
         tasks = [{"command": line, "files": {"own": f"{n}\n"}} for n in range(2)]

@@ -125,6 +125,30 @@ class OpenBehaviour:
 class SharingBehaviour:
     """For targets on which one keeper decides every start."""
 
+    def test_an_async_loop_forgets_each_task_and_keeps_its_status(self, sup, target):
+        async def count_up():
+            async with runward.aio.Supervisor() as aio:
+                batch, seen = await aio.start_batch([["echo", "0"]], open=True, target=target), []
+                async with batch:
+                    async for task in batch.as_completed(60, output=True, forget=True):
+                        seen.append(int(task.stdout))
+                        if len(seen) < 4:
+                            await batch.add([["echo", str(len(seen))]], close=len(seen) == 3)
+                return batch.id, seen
+
+        batch_id, seen = asyncio.run(count_up())
+        batch = sup.get_batch(batch_id, target=target)
+        assert (seen, batch.status().outcome) == ([0, 1, 2, 3], "completed")
+        assert all(task.success and task.output_pruned for task in batch.results())
+        with pytest.raises(runward.OutputGapError, match="forgotten"):
+            batch.task(0).output()
+
+    def test_a_batch_stops_if_there_could_never_be_enough_free_memory(self, sup, target):
+        assert sup.start_batch([["true"]] * 3, min_free_mb=1, target=target).wait().success
+        status = sup.start_batch([["true"]] * 3, min_free_mb=10**9, target=target).wait()
+        assert counts(status) == {"stopped": 3}
+        assert "min_free_mb is 1000000000, and there is only" in status.error
+
     def test_a_pool_gives_each_running_task_a_value_alone(self, sup, target, tmp_path):
         line = "mkdir gpu$GPU && echo $GPU $RUNWARD_SLOT && sleep .0$((RANDOM%3)) && rmdir gpu$GPU"
         batch = sup.start_batch(

@@ -11,7 +11,7 @@ from runward._client.routing import Client, Ref, expect
 from runward._client.waiting import status_of, wait_for_progress
 from runward._model import operations
 from runward._model.fields import Field
-from runward._model.results import BatchStatus, State, Status
+from runward._model.results import BatchStatus, Completed, State, Status, with_streams
 
 if TYPE_CHECKING:
     from runward._model import wire
@@ -50,9 +50,29 @@ def exact_output(
     client: Client, ref: Ref, stream: str, *, partial: bool, offset: int = 0
 ) -> Op[bytes]:
     status = expect(Status, (yield from status_of(client, ref)))
+    data, _ = yield from _stored(client, status, stream, OFFSET.check(offset), partial=partial)
+    return data
+
+
+def with_output(client: Client, status: Status) -> Op[Completed]:
+    """A finished run with all that is stored of its two streams."""
+    streams, gaps = [], []
+    for stream in ("stdout", "stderr"):
+        data, gap = yield from _stored(client, status, stream, 0, partial=True)
+        if gap:
+            gap.hint = f"This result's output({stream!r}, partial=True) gives what was kept."
+        streams.append(data)
+        gaps.append(gap)
+    return with_streams(status, streams, gaps)
+
+
+def _stored(
+    client: Client, status: Status, stream: str, position: int, *, partial: bool
+) -> Op[tuple[bytes, OutputGapError | None]]:
+    """The bytes from `position` on. With `partial`, the first gap is returned and not raised."""
     # Only as far as it had got, or a program that floods would keep us reading for ever.
     end = produced(status, stream)
-    chunks, position = [], OFFSET.check(offset)
+    chunks, first_gap = [], None
     while position < end:
         try:
             chunks.append((yield from _read_chunk(client, status, stream, position)))
@@ -60,8 +80,9 @@ def exact_output(
         except OutputGapError as gap:
             if not partial:
                 raise
-            position = gap.resume_at
-    return b"".join(chunks)
+            # Its traceback would keep this frame, and so a second copy of the output.
+            position, first_gap = gap.resume_at, first_gap or gap.with_traceback(None)
+    return b"".join(chunks), first_gap
 
 
 def produced(status: Status, stream: str) -> int:
@@ -78,7 +99,7 @@ def _read_chunk(client: Client, status: Status, stream: str, position: int) -> O
 
     resume_at = start if start > position else end
     if status.output_pruned:
-        cause = "has been pruned"
+        cause = "has been pruned or forgotten"
     else:
         cause = "could not all be stored" if status.output_error else "outgrew max_output_bytes"
     gap = OutputGapError(

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from runward._base.errors import InvalidArgumentError
 from runward._base.ops import Op
 from runward._client.routing import Client, Ref, S, expect
-from runward._client.waiting import status_of, wait_for_progress
+from runward._client.waiting import status_of
 from runward._model import operations
 from runward._model.fields import LIST, TASK_FILTER, UNFINISHED
 from runward._model.results import (
     BatchStatus,
     Page,
     Process,
-    State,
     Status,
     TaskPage,
     from_wire,
@@ -76,6 +75,7 @@ def page_of_tasks(
     as_finished: bool = False,
     attempted: bool = False,
     printed: bool = False,
+    remembered: bool = False,
 ) -> Op[TaskPage]:
     """A page of a batch's tasks, in input order.
 
@@ -83,7 +83,8 @@ def page_of_tasks(
     succeeded before a retry then come first, and a `start` of None skips them.
 
     With `attempted`, a target may leave out the tasks that ended in the queue. With `printed`, it
-    may leave out the tasks that ended with no output.
+    may leave out the tasks that ended with no output. With `remembered`, it leaves out those that
+    have been forgotten.
     """
     request: wire.Tasks = {
         "id": ref.id,
@@ -93,21 +94,12 @@ def page_of_tasks(
         "as_finished": as_finished,
         "attempted": attempted,
         "printed": printed,
+        "remembered": remembered,
     }
     reply, target = yield from client.ask(ref, operations.TASKS, request)
     status = expect(BatchStatus, status_from_wire(reply["status"], target))
     tasks = [from_wire(Status, task, target=target) for task in reply["tasks"]]
     return TaskPage(status, tasks, reply["next"], reply["more"])
-
-
-def next_finished(client: Client, ref: Ref, start: int | None) -> Op[TaskPage]:
-    """Waits for tasks to finish after `start`. The page is empty once the batch is over."""
-    while True:
-        page = yield from page_of_tasks(client, ref, start=start, as_finished=True)
-        if page.tasks or page.status.state is State.FINISHED:
-            return page
-        start = page.next
-        yield from wait_for_progress(client, Ref.of(page.status), start)
 
 
 def list_processes(client: Client, ref: Ref) -> Op[list[Process]]:

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Literal, cast
 
-from runward._base.errors import ConflictError, Error, LimitExceededError
+from runward._base.errors import ConflictError, Error
+from runward._base.frozen import replaced
 from runward._base.ops import Op
-from runward._client.exact import exact_output
-from runward._client.hints import about_missing_program, may_lack_program, with_warnings
+from runward._client.exact import with_output
+from runward._client.hints import about_missing_program, may_lack_program
 from runward._client.output import peek
 from runward._client.routing import Client, Given, Ref, expect
 from runward._client.stopping import end, stop_work
 from runward._client.waiting import status_of, wait_for
 from runward._model import operations, requests
 from runward._model.fields import DEFAULT_RESTART_GRACE_S, RESTART
-from runward._model.results import Completed, RunFailedError, Status, from_wire, id_of, with_streams
+from runward._model.results import Completed, RunFailedError, Status, from_wire, id_of
 from runward._native import Cursor
 
 if TYPE_CHECKING:
     from runward._model import shapes, wire
 
 
+_STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 _TAIL_BYTES = 2000
 _TAIL_LINES = 20
 
@@ -88,19 +90,13 @@ def run_to_end(client: Client, fields: Given, *, check: bool) -> Op[Completed]:
         with contextlib.suppress(Error):
             yield from stop_work(client, ref, {})
         raise
-    streams: list[bytes | Error] = []
-    for stream, size in (("stdout", status.stdout_bytes), ("stderr", status.stderr_bytes)):
-        try:
-            streams.append(
-                (yield from exact_output(client, ref, stream, partial=False)) if size else b""
-            )
-        except LimitExceededError as error:
-            streams.append(error)
+    done = yield from with_output(client, status)
+    changes: dict[str, object] = {"reused": ref.id != asked.id or None}
     if may_lack_program(status):
-        said = b"".join(each[-4096:] for each in streams if isinstance(each, bytes))
+        said = b"".join(done.output(stream, partial=True)[-4096:] for stream in _STREAMS)
         hints = about_missing_program(status, said.decode(errors="replace"))
-        status = with_warnings(status, hints)
-    done = with_streams(status, streams, reused=ref.id != asked.id or None)
+        changes["warnings"] = [*hints, *status.warnings]
+    done = replaced(done, changes)
     if check and not done.success:
         raise (yield from _failure_of(client, done, is_merged=bool(fields.get("merge_output"))))
     return done

@@ -554,6 +554,11 @@ BATCH_OPTIONS = _core_table(
     ),
     Field("start_delay_s", "number", "The least time between two starts."),
     Field(
+        "min_free_mb", "number", "Start no further task while less memory than this is free.",
+        details="""No task starts while less memory than this is free, in MiB. Running tasks go
+        on. [Free memory](batches.md#free-memory) says what counts as free.""",
+    ),
+    Field(
         "pool", "pool", "A variable's values, of which each running task holds one alone.",
         details="""Values to share out, as in `{"GPU": ["0", "1"]}` or `--pool GPU=0,1`. Each
         running task holds one value alone, as that variable. Several variables need equally many

@@ -127,6 +127,9 @@ TUNE: Operation[wire.Tune, wire.StatusReply] = Operation(
     doubt="The change may not have reached {}: send it again.",
     on_ray=True,
 )
+FORGET: Operation[wire.Forget, wire.Empty] = Operation(
+    "forget", resend="as_is", doubt="The tasks that {} had given may have been forgotten."
+)
 RETRY: Operation[wire.Retry, wire.StatusReply] = Operation(
     "retry", resend="by_key", doubt="{} may have been reopened.", on_ray=True
 )

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-from runward._base.errors import Error
+from runward._base.errors import Error, InvalidArgumentError
 from runward._base.frozen import Record, record, replaced
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ class Status(Record):
         stderr_bytes: How many bytes it has printed on stderr.
         stdout_dropped_bytes: How many of `stdout_bytes` were not kept.
         stderr_dropped_bytes: How many of `stderr_bytes` were not kept.
-        output_pruned: True if pruning has removed its output.
+        output_pruned: True if its output has been removed, by pruning or by `forget`.
         output_error: Why some output could not be stored, such as a full disk.
         leftovers_killed: How many processes were ended after the program had exited.
         leftovers_run_id: The run that took over what the program left running.
@@ -312,28 +312,55 @@ class Completed(Status):
         (True, b'result\n', b'warning\n')
     """
 
-    _streams: tuple[bytes | Error, bytes | Error] = field(repr=False, compare=False)
+    _streams: tuple[bytes, bytes] = field(repr=False, compare=False)
+    _gaps: tuple[Error | None, Error | None] = field(
+        default=(None, None), repr=False, compare=False
+    )
 
     @property
     def stdout(self) -> bytes:
         """The exact bytes of stdout. Reading it raises `OutputGapError` if some are not stored."""
-        return _unless_error(self._streams[0])
+        return self.output("stdout")
 
     @property
     def stderr(self) -> bytes:
         """The exact bytes of stderr. Reading it raises `OutputGapError` if some are not stored."""
-        return _unless_error(self._streams[1])
+        return self.output("stderr")
+
+    def output(
+        self, stream: Literal["stdout", "stderr"] = "stdout", partial: bool = False
+    ) -> bytes:
+        r"""Gives the bytes of one stream. They are part of this result, so nothing is read.
+
+        Args:
+            stream: Which of the two streams to give.
+            partial: If some bytes were not stored, return the rest in place of raising an error.
+                Past `max_output_bytes`, the rest is the start of the stream and then its end.
+
+        Returns:
+            The exact bytes.
+
+        Raises:
+            OutputGapError: Some of the bytes were not stored, and `partial` is false.
+
+        Example:
+            >>> done = sup.run(["seq", "100000"], max_output_bytes=1000)
+            >>> kept = done.output(partial=True)
+            >>> kept[:4], kept[-7:], len(kept) + done.stdout_dropped_bytes == done.stdout_bytes
+            (b'1\n2\n', b'100000\n', True)
+        """
+        if stream not in ("stdout", "stderr"):
+            raise InvalidArgumentError(f"stream must be stdout or stderr, not {stream!r:.80}")
+        if not partial and (gap := self._gaps[stream == "stderr"]):
+            raise gap
+        return self._streams[stream == "stderr"]
 
 
-def with_streams(status: Status, streams: Sequence[bytes | Error], **changes: object) -> Completed:
-    """`streams` are stdout and stderr. An error stands for a stream that is not whole."""
-    return from_wire(Completed, {}, **(vars(status) | changes), _streams=tuple(streams))
-
-
-def _unless_error(stream: bytes | Error) -> bytes:
-    if isinstance(stream, Error):
-        raise stream
-    return stream
+def with_streams(
+    status: Status, streams: Sequence[bytes], gaps: Sequence[Error | None] = (None, None)
+) -> Completed:
+    """`streams` are what is stored of stdout and stderr. `gaps` say why either is not whole."""
+    return from_wire(Completed, {}, **vars(status), _streams=tuple(streams), _gaps=tuple(gaps))
 
 
 @record

@@ -77,6 +77,7 @@ class CheckedBatchOptions(TypedDict, total=False):
     halt: str
     retry_delay_s: float
     start_delay_s: float
+    min_free_mb: float
     pool: dict[str, list[str]]
     warm: bool
     preload: list[str]

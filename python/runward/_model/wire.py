@@ -358,6 +358,7 @@ class Tasks(About):
     as_finished: bool
     attempted: NotRequired[bool]
     printed: NotRequired[bool]
+    remembered: NotRequired[bool]
     start: int | None
     limit: int
 
@@ -366,6 +367,11 @@ class TasksReply(StatusReply):
     tasks: list[RunStatus]
     next: int
     more: bool
+
+
+class Forget(About):
+    #: Pairs of a task's index and the number of its attempt.
+    attempts: list[list[int]]
 
 
 class ProcessesReply(TypedDict):

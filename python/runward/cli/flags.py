@@ -29,6 +29,7 @@ _METAVARS = {
     "max_file_mb": "MIB",
     "max_memory_mb": "MIB",
     "max_stack_mb": "MIB",
+    "min_free_mb": "MIB",
     "port": "PORT",
     **dict.fromkeys(SIDE_COMMANDS, "LINE"),
     "target": "NAME",

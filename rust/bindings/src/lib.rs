@@ -64,6 +64,12 @@ struct About {
     id: String,
 }
 
+#[derive(Deserialize)]
+struct Forget {
+    id: String,
+    attempts: Vec<(u32, u32)>,
+}
+
 #[pyclass(frozen)]
 struct Client(Arc<client::Client>);
 
@@ -208,6 +214,10 @@ impl Client {
         let id = || parse::<About>(request).map(|about| about.id);
         self.call(py, scope, |client, scope| match operation {
             "tasks" => Ok(to_json(&client.tasks(scope, &id()?, &parse(request)?)?)),
+            "forget" => {
+                let Forget { id, attempts } = parse(request)?;
+                client.forget_tasks(scope, &id, &attempts).map(|()| "{}".to_owned())
+            }
             "details" => {
                 Ok(json!({"details": client.details(scope, &parse(request)?)?}).to_string())
             }

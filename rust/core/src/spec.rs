@@ -481,6 +481,7 @@ batch_options! {
     start_delay_s: Option<f64>,
     max_successes: Option<u32>,
     halt: Option<Halt>,
+    min_free_mb: Option<f64>,
     warm: bool,
     preload: Vec<String>,
     // runward sets these two itself. A retry sets the first, in place of every task's own.

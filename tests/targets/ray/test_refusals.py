@@ -1,5 +1,6 @@
 """Mistakes and impossibilities, none of which gets as far as Ray."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 import runward
+from runward._client.routing import Client, Ref
 
 
 def allow(home, **settings):
@@ -26,6 +28,7 @@ def allow(home, **settings):
         lambda sup: sup.start_batch([["true"]], target="c", leftovers="keep"),
         lambda sup: sup.start_batch([{"argv": ["true"], "leftovers": "keep"}], target="c"),
         lambda sup: sup.start_batch([["true"]], target="c", owner_pid=1),
+        lambda sup: sup.start_batch([["true"]], target="c", min_free_mb=1),
         lambda sup: sup.set_max_running(2, target="c"),
     ],
 )
@@ -33,6 +36,14 @@ def test_what_it_cannot_do_is_unsupported(sup, home, impossible):
     allow(home)
     with pytest.raises(runward.UnsupportedError):
         impossible(sup)
+
+
+def test_forgetting_is_refused_before_any_task_is_given(home):
+    allow(home)
+    with contextlib.closing(Client()) as client:
+        batch = runward.Batch(client, Ref("b-0123456789ab", "c"))
+        with pytest.raises(runward.UnsupportedError, match="has no forget"):
+            next(batch.as_completed(forget=True))
 
 
 def test_looking_for_a_run_needs_no_cluster(sup, home):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
@@ -167,6 +168,8 @@ class LocalTarget(Target):
     def _encode_batch(self, request: wire.StartBatch) -> str:
         defaults = request["options"]["defaults"]
         self._require_support(defaults)
+        if "min_free_mb" in request["options"] and sys.platform != "linux":
+            raise UnsupportedError("min_free_mb needs Linux", "Lower the concurrency instead.")
         is_owned = (request.get("lifetime") or defaults.get("lifetime")) in OWNED
         self._check_tasks(request["tasks"], is_owned, defaults.get("sandbox", False))
 

@@ -44,7 +44,9 @@ _USE_SSH = "Nodes start tasks by themselves, many at a time. Leave it out, or us
 _LACKED_OPTIONS = {
     "name": "Keep the batch's id, or find it again by repeating the start with an idempotency_key.",
     "pool": "Its values would be of one machine. Use an SSH target for each.",
-    **dict.fromkeys(("max_successes", "halt", "retry_delay_s", "start_delay_s"), _USE_SSH),
+    **dict.fromkeys(
+        ("max_successes", "halt", "retry_delay_s", "start_delay_s", "min_free_mb"), _USE_SSH
+    ),
 }
 
 

@@ -44,6 +44,8 @@ class Showing(NamedTuple):
     line_buffer: bool
     #: The labels that make a tag, if not all do.
     columns: Sequence[str] = ()
+    #: The batch may wait with no task ending, and then only a warning says why.
+    may_stall: bool = False
 
     @classmethod
     def take(cls, values: dict[str, Any]) -> Showing:
@@ -112,6 +114,7 @@ def conduct(client: Client, round: Round, fields: dict[str, Any], showing: Showi
             round.feed(status)
         return 0
 
+    showing = showing._replace(may_stall="min_free_mb" in fields)
     with ForegroundSignals(client, fields) as signals:
         status = run_blocking(round.begin(signals.lifetime, True))
         signals.apply_to(status)
@@ -171,7 +174,7 @@ def _show_tasks(
         in_order=showing.keep_order,
         start=None if round.before and not showing.keep_order else 0,
         silent_too=showing.as_json,
-        tick_s=_TICK_S if bar.is_shown else None,
+        tick_s=_TICK_S if bar.is_shown or showing.may_stall else None,
     )
     for page in pages:
         for task in filter(round.has, page.tasks):

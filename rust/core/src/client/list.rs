@@ -1,4 +1,4 @@
-//! Pages of runs, of batches, and of a batch's tasks.
+//! Pages of runs, of batches, and of a batch's tasks. Also forgetting the tasks of a page.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -6,9 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Client;
 use super::observe::Observed;
+use crate::error::Context;
 use crate::ids::Scope;
 use crate::status::{BatchStatus, RunStatus, State, Status, Tally};
+use crate::store::forgetting::Forgetting;
+use crate::store::forgotten::Marks;
+use crate::store::ledger::Ledger;
 use crate::store::{damage, index, roster};
+use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
 
 /// How many commands of `runward-shell` a list passes over in its search for older work.
@@ -50,6 +55,9 @@ pub struct TaskQuery {
     /// Leave out tasks that are known to have ended with no output.
     #[serde(default)]
     pub printed: bool,
+    /// Leave out tasks that have been forgotten.
+    #[serde(default)]
+    pub remembered: bool,
     /// None begins with the first task, or for `as_finished` with the first of this round.
     pub start: Option<usize>,
     pub limit: usize,
@@ -172,14 +180,34 @@ impl Client {
         damage::status(&self.home, &scope.place.workspace, id, error)
     }
 
-    pub fn tasks(&self, scope: &Scope, batch_id: &str, query: &TaskQuery) -> Result<TaskPage> {
-        let Observed::Batch(batch) = self.observe(scope, batch_id)? else {
-            return Err(Error::invalid(
-                format!("{batch_id} is not a batch"),
+    fn batch_id(&self, scope: &Scope, reference: &str) -> Result<String> {
+        match self.observe(scope, reference)? {
+            Observed::Batch(batch) => Ok(batch.id),
+            Observed::Run(_) => Err(Error::invalid(
+                format!("{reference} is not a batch"),
                 "A batch's id begins with b-.",
-            ));
-        };
-        let batch_id = &batch.id;
+            )),
+        }
+    }
+
+    /// Frees what these attempts have stored, each given as its task's index and its number.
+    pub fn forget_tasks(
+        &self,
+        scope: &Scope,
+        reference: &str,
+        attempts: &[(u32, u32)],
+    ) -> Result<()> {
+        let batch_id = self.batch_id(scope, reference)?;
+        let plan = self.home.batch(&batch_id).plan();
+        let _lock = file::private().open(&plan).and_then(Exclusive::wait_for).at("lock", &plan)?;
+        let prepare = |ledger: &Ledger| Forgetting::prepare(&self.home, ledger, attempts);
+        self.with_ledger(&batch_id, prepare)?.carry_out()
+    }
+
+    pub fn tasks(&self, scope: &Scope, reference: &str, query: &TaskQuery) -> Result<TaskPage> {
+        let batch_id = &self.batch_id(scope, reference)?;
+        let directory = self.home.batch(batch_id);
+        let mut marks = query.remembered.then(|| Marks::open(&directory)).transpose()?;
         self.with_ledger(batch_id, |ledger| {
             let (first, end) = match query.as_finished {
                 true => (ledger.carried_over, ledger.finish_order.len()),
@@ -188,10 +216,13 @@ impl Client {
             let task_at =
                 |at: usize| if query.as_finished { ledger.finish_order[at] } else { at as u32 };
             let is_wanted = |at: &usize| {
-                let entry = &ledger.entries[task_at(*at) as usize];
+                let (task, entry) = (task_at(*at), &ledger.entries[task_at(*at) as usize]);
+                // A mark that cannot be read is reported when the task's output is asked for.
+                let mark = marks.as_mut().and_then(|marks| marks.of(task).ok());
                 (query.tallies.is_empty() || query.tallies.contains(&entry.tally))
                     && (!query.attempted || entry.has_own_line())
                     && !(query.printed && entry.is_silent)
+                    && mark.is_none_or(|mark| mark < entry.attempt)
             };
             let mut wanted = (query.start.unwrap_or(first)..end).filter(is_wanted);
             let attempts =

@@ -133,6 +133,10 @@ impl BatchDirectory {
         self.0.join("journal.jsonl")
     }
 
+    pub fn forgotten(&self) -> PathBuf {
+        self.0.join("forgotten")
+    }
+
     pub fn summary(&self) -> PathBuf {
         self.0.join("summary")
     }

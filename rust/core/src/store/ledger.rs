@@ -4,7 +4,7 @@ mod outage;
 mod summary;
 mod warnings;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 
@@ -15,7 +15,7 @@ use super::durable;
 use super::home::Home;
 use super::origin::{self, Origin};
 use super::plan::{self, Plan, secrets};
-use super::record::{self, Added, Ended, Event, Line, Opened};
+use super::record::{self, Added, Ended, Event, Line, Opened, Started};
 use super::roster::{self, Roster};
 use super::run::{Attempt, History};
 use crate::Result;
@@ -101,6 +101,8 @@ pub struct Ledger {
     first_attempts: HashMap<u32, u32>,
     /// For the running tasks that a sandbox has refused something, the last line that says what.
     denials: HashMap<u32, Position>,
+    /// Where the attempts that have been retried started, since their output is still stored.
+    earlier_starts: BTreeMap<(u32, u32), Position>,
     last_minute: LastMinute,
     replayed_bytes: u64,
 }
@@ -133,6 +135,7 @@ impl Ledger {
             inherited_names: BTreeSet::new(),
             first_attempts: HashMap::new(),
             denials: HashMap::new(),
+            earlier_starts: BTreeMap::new(),
             last_minute: LastMinute::default(),
             replayed_bytes: 0,
         }
@@ -374,6 +377,9 @@ impl Ledger {
 
     fn replace(&mut self, task: u32, next: Entry) {
         let previous = std::mem::replace(&mut self.entries[task as usize], next);
+        if previous.attempt < next.attempt && previous.started.is_set() {
+            self.earlier_starts.insert((task, previous.attempt), previous.started);
+        }
         self.summary.counts.shift(previous.tally, next.tally, 1);
         if next.tally.is_final() {
             self.finish_order.push(task);
@@ -389,6 +395,17 @@ impl Ledger {
         let plan = File::open(directory.plan()).at("open", &directory.plan())?;
         let journal = File::open(directory.journal()).at("open", &directory.journal())?;
         tasks.into_iter().map(|task| self.attempt(&plan, &journal, task)).collect()
+    }
+
+    /// The number and the start of each attempt that a task had before its latest.
+    pub fn earlier_starts(&self, journal: &File, task: u32) -> Result<Vec<(u32, Started)>> {
+        let mut starts = Vec::new();
+        for (&(_, attempt), position) in self.earlier_starts.range((task, 0)..=(task, u32::MAX)) {
+            if let Some(Event::Started(started)) = position.read(journal)? {
+                starts.push((attempt, started));
+            }
+        }
+        Ok(starts)
     }
 
     fn attempt(&self, plan: &File, journal: &File, task: u32) -> Result<Attempt> {

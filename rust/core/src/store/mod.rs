@@ -6,6 +6,8 @@ pub(crate) mod claims;
 pub mod control;
 pub(crate) mod damage;
 pub(crate) mod durable;
+pub(crate) mod forgetting;
+pub(crate) mod forgotten;
 pub mod home;
 pub(crate) mod index;
 pub(crate) mod ledger;

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::address::{Address, Seat};
 use super::home::Home;
 use super::times;
-use crate::Result;
-use crate::error::{Context, if_present};
+use crate::error::{Code, Context, if_present};
 use crate::spec::RunSpec;
 use crate::sys::file;
+use crate::{Error, Result};
 
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
 const HEADER_BYTES: u64 = 40;
@@ -251,11 +251,17 @@ impl OutputFile {
     }
 }
 
+/// Clears the tag of the stream at `base`, which tells a reader in the middle of it that it is gone.
+pub fn withdraw(file: &File, base: u64) -> io::Result<()> {
+    file.write_all_at(&0_u64.to_le_bytes(), base)
+}
+
 /// A stream as it stood when it was opened.
 #[derive(Default)]
 pub struct Stored {
     file: Option<(File, PathBuf)>,
     base: u64,
+    is_of_task: bool,
     pub extent: Extent,
 }
 
@@ -272,7 +278,12 @@ impl Stored {
             extent.stored =
                 if extent.claimed > extent.cap { present.min(extent.head_len()) } else { present };
         }
-        Ok(Self { file: Some((file, path.to_owned())), base, extent })
+        let is_of_task = address.task.is_some();
+        Ok(Self { file: Some((file, path.to_owned())), base, is_of_task, extent })
+    }
+
+    fn has_tag(&self, file: &File) -> io::Result<bool> {
+        Ok(file::read_range(file, self.base, 8)? == self.extent.tag.to_le_bytes())
     }
 
     /// The end of what can be read.
@@ -304,6 +315,11 @@ impl Stored {
             let at = self.base + HEADER_BYTES + offset;
             file.read_exact_at(&mut bytes[filled..][..piece], at).at("read", path)?;
             filled += piece;
+        }
+        if self.is_of_task && !self.has_tag(file).at("read", path)? {
+            // Its task has been forgotten meanwhile, so we may have read a hole.
+            let message = "the task was forgotten while its output was being read";
+            return Err(Error::new(Code::Conflict, message, "Read it in the loop that forgets."));
         }
         if start + bytes.len() as u64 > self.extent.head_len() {
             // The ring may have turned while we read.

@@ -1,6 +1,7 @@
 //! Reading one run or task into a status.
 
 use super::address::{Address, Seat};
+use super::forgotten::Marks;
 use super::home::Home;
 use super::output::{self, Stored};
 use super::record::{self, Accepted, Ended, Event, Line, Request, Started};
@@ -195,6 +196,7 @@ impl Attempt {
             return Ok(Stored::default());
         }
         let mut stored = match self.last_start() {
+            Some(_) if self.is_forgotten(home)? => Stored::default(),
             Some(started) => {
                 let path = output::stream_path(home, &self.address, &started.seat, stream);
                 Stored::open(&path, started.output_at[stream], &self.address)?
@@ -316,7 +318,7 @@ impl Attempt {
                 status.max_rss_bytes = Some(usage.max_rss_bytes);
                 status.leftovers_killed = Some(usage.leftovers_killed);
                 status.output_error = usage.output_error.clone();
-                status.output_pruned = self.is_pruned(home, usage.kept).then_some(true);
+                status.output_pruned = self.is_pruned(home, usage.kept)?.then_some(true);
                 (usage.produced, usage.kept)
             }
             None => {
@@ -330,13 +332,19 @@ impl Attempt {
         Ok(status)
     }
 
-    fn is_pruned(&self, home: &Home, kept: [u64; 2]) -> bool {
-        let is_missing = |started: &Started, stream| {
-            !output::stream_path(home, &self.address, &started.seat, stream).exists()
+    fn is_forgotten(&self, home: &Home) -> Result<bool> {
+        let (Some(task), Some(_)) = (self.address.task, &self.ended) else { return Ok(false) };
+        Ok(Marks::open(&home.batch(&self.address.id))?.of(task)? >= self.address.attempt)
+    }
+
+    fn is_pruned(&self, home: &Home, kept: [u64; 2]) -> Result<bool> {
+        let Some(started) = self.started.as_ref().filter(|_| kept != [0, 0]) else {
+            return Ok(false);
         };
-        let mut streams = (0..2).filter(|&stream| kept[stream] > 0);
-        self.started
-            .as_ref()
-            .is_some_and(|started| streams.any(|stream| is_missing(started, stream)))
+        let is_missing = |stream: usize| {
+            kept[stream] > 0
+                && !output::stream_path(home, &self.address, &started.seat, stream).exists()
+        };
+        Ok((0..2).any(is_missing) || self.is_forgotten(home)?)
     }
 }

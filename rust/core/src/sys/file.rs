@@ -2,6 +2,7 @@
 
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -50,6 +51,20 @@ pub fn reserve(_file: &File, _offset: u64, _len: u64) -> io::Result<()> {
         return Err(cause.into());
     }
     Ok(())
+}
+
+/// Makes these bytes read as zeros, and frees the blocks that lie wholly among them.
+#[cfg(target_os = "linux")]
+pub fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
+    use rustix::fs::FallocateFlags;
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let punch = || rustix::fs::fallocate(file, flags, range.start, range.end - range.start);
+    Ok(rustix::io::retry_on_intr(punch)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn punch_hole(_: &File, _: Range<u64>) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Open-file-description locks belong to the descriptor and not to the process, so a reader in

@@ -1,5 +1,7 @@
 //! Facts about this machine and the calling process.
 
+mod free_memory;
+
 use std::ffi::{CStr, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
+pub use self::free_memory::Memory;
 use super::limits;
 use super::signal::{self, Delivery, Recipient};
 use crate::ids::checksum;

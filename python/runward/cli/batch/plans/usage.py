@@ -22,6 +22,7 @@ _OUR_SPELLINGS = {
     ("--header",): "leave it out, and write {column} in the command",
     ("--joblog", "--results"): "every batch has a record: see `runward results BATCH --csv`",
     ("--link", "--xapply"): "join the lists with :::+, as in ::: a b :::+ x y",
+    ("--memfree",): "write --min-free-mb MIB",
     ("--nice",): "put nice in the command, as in: runward batch -- nice -n 10 PROGRAM",
     ("--retry-failed",): "use `runward retry BATCH`",
     ("--resume-failed",): "write --resume BATCH",

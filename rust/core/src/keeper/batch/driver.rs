@@ -6,6 +6,7 @@
 mod answer;
 mod closing;
 mod kept;
+mod memory;
 mod reports;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -70,6 +71,8 @@ struct Keeper {
     limit_bell: Option<File>,
     /// When to read the limit again, where its bell cannot be listened to.
     limit_check: Option<Instant>,
+    /// When to look again, while there is too little memory for `min_free_mb`.
+    memory_check: Option<Instant>,
     timers: Timers,
     /// Whether a runner holds the ring when its task does not succeed, and when one last did.
     counts_failures: bool,
@@ -140,6 +143,7 @@ pub fn keep(
         offers: Offers::new(),
         limit_bell: None,
         limit_check: None,
+        memory_check: None,
         timers: Timers::default(),
         reported: [None; 2],
         false_starts: 0,
@@ -233,11 +237,11 @@ impl Keeper {
         poll.readable(Wake::Signals, &self.runners.inbox);
 
         let sweep = self.runners.next_sweep();
-        let limit_check = self.limit_check.take();
+        let next_check = self.limit_check.take().into_iter().chain(self.memory_check.take()).min();
         let mut must_reap = sweep.is_some();
         let answer_at = self.awaited.as_ref().map(|awaited| awaited.due);
         let deadlines =
-            [sweep, until, self.timers.next(), limit_check, self.round.syncer.due(), answer_at];
+            [sweep, until, self.timers.next(), next_check, self.round.syncer.due(), answer_at];
         let mut wakes = poll.wait(deadlines.into_iter().flatten().min()).peekable();
         self.round.syncer.start_if_due();
         if wakes.peek().is_some() {
@@ -347,7 +351,10 @@ impl Keeper {
     fn dispatch(&mut self) {
         while self.round.state.has_ready() {
             let busy = self.busy();
-            if busy >= self.round.state.concurrency() || self.waits_for_limit(busy) {
+            if busy >= self.round.state.concurrency()
+                || self.waits_for_limit(busy)
+                || self.waits_for_memory()
+            {
                 return;
             }
             if let Err(error) = self.hand_out() {

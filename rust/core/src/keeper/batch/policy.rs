@@ -66,6 +66,8 @@ impl Policy {
 
     /// Whether something must be decided before each start, even while all goes well.
     pub fn decides_each_start(&self) -> bool {
-        self.options.max_successes.is_some() || self.start_delay().is_some()
+        self.options.max_successes.is_some()
+            || self.options.min_free_mb.is_some()
+            || self.start_delay().is_some()
     }
 }

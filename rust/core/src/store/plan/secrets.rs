@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{Code, Context, if_present};
 use crate::os_text::OsText;
 use crate::spec::RunSpec;
+use crate::store::forgotten::{self, Marks};
 use crate::store::home::{BatchDirectory, names_in};
 use crate::store::record::clip;
 use crate::sys::file;
@@ -58,6 +60,10 @@ fn split_entry(entry: &OsText) -> (&[u8], &[u8]) {
 }
 
 impl Concealed {
+    pub fn range(&self) -> Range<u64> {
+        self.at.0..self.at.1
+    }
+
     /// Refuses a task that would need these defaults, once they have been erased.
     pub fn require_replaced_by(&self, task: &RunSpec) -> Result<()> {
         let own = task.secrets.as_deref();
@@ -168,10 +174,33 @@ pub fn reveal(directory: &BatchDirectory, task: u32, spec: &mut RunSpec) -> Resu
     if spec.secrets.is_none() {
         return Ok(());
     }
+    if Marks::open(directory)?.of(task)? > 0 {
+        let message = format!("task {task} has been forgotten, with its env, input and files");
+        let hint = "Name only the others in the retry's tasks, and add that one as a new task.";
+        return Err(Error::new(Code::Conflict, message, hint));
+    }
+
     let path = directory.secrets();
     let message =
         format!("the env, input and files of task {task} are gone from {}", path.display());
     Err(Error::new(Code::Storage, message, "Start the task again in another batch."))
+}
+
+/// Frees the lines of these tasks, each given with its [`Concealed::range`].
+pub fn discard(directory: &BatchDirectory, lines: Vec<(u32, Range<u64>)>) -> Result<()> {
+    let path = directory.secrets();
+    let free = |opened: File| {
+        let mut ranges = Vec::new();
+        for (task, range) in lines {
+            // A file that was begun anew may have another task's line there.
+            let start = format!("{{\"task\":{task},");
+            if file::read_range(&opened, range.start, start.len())? == start.as_bytes() {
+                ranges.push(range);
+            }
+        }
+        forgotten::discard(&opened, ranges, opened.metadata()?.len())
+    };
+    if_present(file::private().open(&path).and_then(free)).at("free", &path).map(drop)
 }
 
 /// For a batch with nothing left to retry, under the lock on its plan.
