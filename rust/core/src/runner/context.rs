@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
-use super::start::scratch::ScratchPlace;
 use super::warm::templates::Templates;
 use crate::Result;
 use crate::error::Context;
@@ -16,6 +16,7 @@ use crate::store::control::{self, Action, Bells, Fifo, Mailbox, Termination};
 use crate::store::home::Home;
 use crate::store::record::Started;
 use crate::store::roster::{Activity, Roster, Row};
+use crate::store::scratch::Scratch;
 use crate::store::{index, troubles};
 use crate::sys::channel::{Channel, Frame};
 use crate::sys::exit_watch::ExitWatch;
@@ -68,6 +69,23 @@ pub struct RunnerContext {
     quit_acted_on: bool,
     /// The run or task whose leftovers are the present work.
     origin: Option<Address>,
+}
+
+/// Where work with `scratch` starts. `start/scratch.rs` makes and removes the directories.
+#[derive(Default)]
+pub struct ScratchPlace {
+    /// The parent for work that has no sandbox. A sandbox has a parent of its own.
+    pub parent: Option<Scratch>,
+    /// The present attempt's directory.
+    pub directory: Option<PathBuf>,
+    /// How many directories this runner has made. Each is named by its number.
+    pub made: u64,
+}
+
+impl ScratchPlace {
+    pub fn directory(&self) -> Option<&Path> {
+        self.directory.as_deref()
+    }
 }
 
 impl RunnerContext {

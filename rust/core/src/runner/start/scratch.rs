@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::{DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 
 use crate::os_text::OsText;
 use crate::runner::context::RunnerContext;
@@ -19,22 +19,6 @@ use crate::sys::memory;
 
 /// Reading a request with this much in `files` has raised the runner's peak memory.
 const LARGE_BYTES: usize = 64 << 10;
-
-#[derive(Default)]
-pub struct ScratchPlace {
-    /// The parent for work that has no sandbox. A sandbox has a parent of its own.
-    parent: Option<Scratch>,
-    /// The present attempt's directory.
-    directory: Option<PathBuf>,
-    /// How many directories this runner has made. Each is named by its number.
-    made: u64,
-}
-
-impl ScratchPlace {
-    pub fn directory(&self) -> Option<&Path> {
-        self.directory.as_deref()
-    }
-}
 
 fn parent_of(runner: &RunnerContext) -> Option<&Scratch> {
     let of_sandbox = runner.confinement.as_ref().and_then(Confinement::scratch_parent);
