@@ -160,7 +160,6 @@ def test_everyday_tools_need_no_approval(agent, user, repository):
         assert printed(client, "./sample") == "built\n"
         assert printed(client, f"{require('java')} Main.java") == "written\n"
 
-        line = (
-            f"uv init -q --bare && uv add -q {wheel} && uv run sample && uvx -q --from {wheel} sample"
-        )
+        line = f"uv init -q --bare && uv add -q {wheel} && uv run -q sample"
+        line += f" && uvx -q --from {wheel} sample"
         assert printed(client, line, env={"UV_OFFLINE": "1"}) == "imported\nran\n" * 2
