@@ -332,6 +332,15 @@ def test_an_install_by_java_finds_the_proxy(confined, secure_registry, project):
     assert (done.stdout, denials(done)) == (b"hello", []), done.stderr
 
 
+def test_an_install_by_nodes_own_fetch_finds_the_proxy(confined, secure_registry):
+    node = require("node")
+    if b"--use-env-proxy" not in subprocess.check_output([node, "--help"]):
+        pytest.skip("it needs Node 22.21 or later")
+    code = f"fetch('{secure_registry.url}').then(it => it.text()).then(console.log)"
+    done = confined(f'{node} -e "{code}"', allow_hosts=["registry.test"])
+    assert (done.stdout, denials(done)) == (b"hello\n", []), done.stderr
+
+
 def test_a_look_up_that_goes_round_the_proxy_is_explained(confined):
     done = confined(f"{PYTHON} -c 'import socket; socket.socket(type=2).connect((\"{FAR}\", 53))'")
     assert denials(done) == [("connect", "DNS")]
