@@ -61,21 +61,27 @@ def test_size_of_the_tool_list(figure):
     for tool in tools:
         del tool["outputSchema"]
     size = len(json.dumps({"tools": tools}, separators=(",", ":")))
-    figure.value("tools/list for core, without output schemas", size, "bytes")
+    figure.value("tools/list for core, without output schemas", size, "bytes", at_most=13_000)
 
 
-def test_a_call_beside_live_runs(figure, rounds, tmp_path):
+@pytest.mark.parametrize("tool", ["run_start", "run_poll"])
+def test_a_call_beside_live_runs(figure, rounds, tmp_path, tool):
     """The two servers have state directories of their own, so that one of them has no live run."""
-    start_true = {"argv": ["/bin/true"]}
-    with serve() as busy, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RUNWARD_HOME", str(tmp_path / "other"))
-        with serve() as idle:
-            for _ in range(100):
-                busy.call("run_start", argv=["sleep", "300"], lifetime="owner", wait_s=0)
-            contenders = {
-                "with 100 live runs": calls(busy, "run_start", start_true),
-                "with none": calls(idle, "run_start", start_true),
-            }
-            samples = interleave(contenders, rounds(20))
-    title = "run_start of /bin/true on a server with 100 live runs, against one with none"
+
+    def contender(client):
+        start_true = {"argv": ["/bin/true"]}
+        finished = {"run_id": client.call("run_start", **start_true, wait_s=30)["run_id"]}
+        return calls(client, tool, start_true if tool == "run_start" else finished)
+
+    with serve() as busy, serve(env={"RUNWARD_HOME": str(tmp_path / "other")}) as idle:
+        live = [
+            busy.call("run_start", argv=["sleep", "300"], lifetime="owner", wait_s=0)["run_id"]
+            for _ in range(100)
+        ]
+        contenders = {"with 100 live runs": contender(busy), "with none": contender(idle)}
+        samples = interleave(contenders, rounds(20))
+        assert busy.call("run_wait", ids=live, wait_s=0)["unfinished"] == 100
+        assert busy.call("run_stop", ids=live, grace_s=30)["acknowledged"]
+
+    title = f"{tool} of /bin/true on a server with 100 live runs, against one with none"
     figure.ratio(title, samples, *contenders, at_most=1.1)
