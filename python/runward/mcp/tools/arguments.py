@@ -125,15 +125,16 @@ ENDINGS = {
 
 #: What every tool that starts a run lists. All of a run's fields would not fit in one schema.
 LISTED_FOR_START = (
-    "command", "argv", "cwd", "env", "name", "session", "timeout_s", "stdin", "max_memory_mb",
-    "sandbox", "writable", "readable", "pass_env", "allow_hosts", "port", "restart", "watch",
-    "wait_s", "until_output", "until_port", "until_ready", "workspace", "target", "idempotency_key",
+    "command", "argv", "cwd", "env", "name", "session", "timeout_s", "stdin", "input", "leftovers",
+    "max_memory_mb", "sandbox", "writable", "readable", "pass_env", "allow_hosts", "port",
+    "restart", "watch", "wait_s", "until_output", "until_port", "until_ready", "workspace",
+    "target", "idempotency_key",
 )  # fmt: skip
 #: What it lists outside the `core` set, whose thirteen tools must share their room.
 LISTED_FOR_ROOMY_START = (
     *LISTED_FOR_START,
-    "input", "env_file", "leftovers", "merge_output", "idle_timeout_s", "allow_ports", "scratch",
-    "files", "ready_output", "ready_http", "stop_command", "max_bytes",
+    "env_file", "merge_output", "idle_timeout_s", "allow_ports", "scratch", "files",
+    "ready_output", "ready_http", "stop_command", "max_bytes",
 )  # fmt: skip
 
 

@@ -146,7 +146,8 @@ _OPTIONS = arguments.described(
     retries="For each failed task.",
     open="Stay open for batch_add.",
     name="Usable as its id.",
-    preload="Modules to import once for all python tasks.",
+    warm="Start Python tasks faster, by forking.",
+    preload="Modules to import once for all Python tasks.",
 )
 _RETRY = arguments.described(
     {name: fields.RETRY[name] for name in (*fields.RETUNE, "tasks")}
@@ -156,7 +157,7 @@ _RETRY = arguments.described(
 )
 _LISTED_FOR_START = (
     "concurrency", "retries", "max_failures", "open", "cwd", "timeout_s", "sandbox", "scratch",
-    "max_stack_mb", "preload", "wait_s", "idempotency_key",
+    "max_stack_mb", "warm", "preload", "wait_s", "idempotency_key",
 )  # fmt: skip
 _DEFAULTS = {name: arguments.PROGRAM[name] for name in fields.BATCH_DEFAULTS}
 
