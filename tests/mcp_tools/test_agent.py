@@ -195,3 +195,23 @@ def test_a_default_path_is_judged_and_does_not_bar_a_restart(home, tmp_path):
     with serve("--agent") as client:
         run_id = client.call("run_start", argv=["tool"])["run_id"]
         assert client.call("run_restart", run_id=run_id, wait_s=30)["stdout"] == "Linux\n"
+
+
+def test_a_start_with_a_port_and_its_restart_return_when_it_is_ready(agent):
+    slow = f"sleep 0.3; exec {sys.executable} -m http.server --bind 127.0.0.1 $PORT"
+    started = agent.call("run_start", command=slow, port="auto", timeout_s=50, wait_s=40)
+    restarted = agent.call("run_restart", run_id=started["run_id"], wait_s=40)
+    for reply in (started, restarted):
+        assert (reply["woke_on"], reply["ready"]) == ("ready", True)
+    assert restarted["attempt"] == 2
+
+    # With no check, a service is ready once it has started.
+    for fields in ({"restart": "on_failure"}, {"watch": ["*.py"]}):
+        worker = agent.call("run_start", command="sleep 50", timeout_s=50, wait_s=0, **fields)
+        assert agent.call("run_restart", run_id=worker["run_id"])["woke_on"] == "ready"
+
+
+def test_an_argument_that_is_only_named_takes_effect(agent):
+    assert "max_stack_mb" in agent.tools()["run_start"]["description"]
+    # A host that knows no type for an argument may send it as text.
+    assert agent.call("run_start", command="ulimit -s", max_stack_mb="3")["stdout"] == "3072\n"
