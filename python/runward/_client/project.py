@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from runward._model.requests import resolve_directory
+from runward._native import sha256
 
 #: In order of preference, where a directory has several.
 STACK_FILES = ("runward.toml", "Procfile.dev", "Procfile")
@@ -25,7 +25,7 @@ class Project(NamedTuple):
     def workspace(self) -> str:
         """The directory's name, for people, and a digest of its path, to tell checkouts apart."""
         label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(self.root))[:32].strip(".-")
-        digest = hashlib.sha256(os.fsencode(self.root)).hexdigest()[:8]
+        digest = sha256(os.fsencode(self.root))[:8]
         return f"{label or 'project'}-{digest}"
 
 

@@ -402,6 +402,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(sandbox::is_protected, module)?)?;
     module.add_function(wrap_pyfunction!(check_pattern, module)?)?;
     module.add_function(wrap_pyfunction!(text::check_globs, module)?)?;
+    module.add_function(wrap_pyfunction!(text::sha256, module)?)?;
     module.add_function(wrap_pyfunction!(check_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(retain_executable, module)?)?;

@@ -1,4 +1,4 @@
-//! Cursors, patterns and globs, which only the core parses.
+//! Cursors, patterns and globs, which only the core parses, and digests.
 
 use pyo3::prelude::*;
 use runward_core::text;
@@ -36,6 +36,12 @@ impl Cursor {
     fn __str__(&self) -> String {
         self.0.to_string()
     }
+}
+
+/// Python's `hashlib` loads OpenSSL, which would add milliseconds to most commands.
+#[pyfunction]
+pub fn sha256(bytes: &[u8]) -> String {
+    runward_core::ids::sha256(bytes)
 }
 
 #[pyfunction]

@@ -1,12 +1,18 @@
 //! How work is named, and who may see it.
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::{Error, Result};
 
 pub const MAX_NAME_CHARS: usize = 128;
 /// Of a task's name.
 pub const MAX_LABEL_CHARS: usize = 512;
+
+/// In hexadecimal. The names of a project's workspace and of its stack's files come from it.
+pub fn sha256(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
 
 /// What a user typed where an id goes. Parsing it is what keeps `../x` out of every path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

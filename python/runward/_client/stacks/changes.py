@@ -6,7 +6,6 @@ what a server adds to them, leave each other's services alone.
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from runward._client.stacks.definition import StackFile
 from runward._client.stacks.manifest import Member
 from runward._client.stacks.variables import Request
 from runward._model.fields import SIDE_COMMANDS
+from runward._native import sha256
 from runward._targets.local.sandbox import FIELDS as SANDBOX_FIELDS
 
 _MAX_NAMED = 6
@@ -35,7 +35,7 @@ def digests_of(request: Request, salt: str) -> dict[str, str]:
     """By field, and by variable as `$NAME`. A variable has two: as it is written, and as it is."""
 
     def digest(value: object) -> str:
-        return hashlib.sha256(json.dumps([salt, value]).encode()).hexdigest()[:16]
+        return sha256(json.dumps([salt, value]).encode())[:16]
 
     apart = ("env", "stack_env_files")
     digests = {name: digest(value) for name, value in request.spec.items() if name not in apart}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Collection, Mapping
@@ -14,6 +13,7 @@ from runward._base.ops import Op
 from runward._client.project import Project
 from runward._client.routing import Client
 from runward._model.results import Status
+from runward._native import sha256
 
 #: Names the ports that runward has given to a program outside a stack. Another `up` that inherits
 #: them must not take them for the user's own.
@@ -54,7 +54,7 @@ class Manifest:
 
     def __init__(self, client: Client) -> None:
         whose = json.dumps([client.scope["account"], client.scope["workspace"]])
-        stem = os.path.join(client.home, "stacks", hashlib.sha256(whose.encode()).hexdigest()[:32])
+        stem = os.path.join(client.home, "stacks", sha256(whose.encode())[:32])
         self._path, self._lock = f"{stem}.json", f"{stem}.lock"
 
     def has_been_used(self) -> bool:

@@ -10,6 +10,7 @@ from rich.text import Text
 from textual import work
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
+from textual.events import Hide
 from textual.widget import Widget
 from textual.widgets import DataTable, Footer, Input, Log
 
@@ -72,6 +73,12 @@ def _searched_text(status: Status | BatchStatus) -> str:
     return " ".join((status.id, _label(status), status.workspace, *shown))
 
 
+class _SearchField(Input):
+    def on_hide(self, event: Hide) -> None:
+        """Textual would take the focus away, though `/` may have opened the field again by now."""
+        event.prevent_default()
+
+
 class Dashboard(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -100,7 +107,7 @@ class Dashboard(App[None]):
             cursor_type="row", cursor_foreground_priority="renderable"
         )
         self._pane = Log()
-        self._input = Input(compact=True, select_on_focus=False)
+        self._input = _SearchField(compact=True, select_on_focus=False)
         #: The words that the table and the log are narrowed to, and which of them `/` last chose.
         self._searches: dict[Widget, str] = {self._table: "", self._pane: ""}
         self._searched: Widget = self._table
