@@ -236,5 +236,8 @@ def test_a_sandbox_is_unsupported_at_a_start_and_in_an_add(sup, target):
     batch = sup.start_batch([], open=True, target=target)
     with pytest.raises(runward.UnsupportedError, match="sandbox"):
         batch.add([{"argv": ["true"], "sandbox": True}])
+    for name in ("readable", "pass_env", "allow_hosts"):
+        with pytest.raises(runward.UnsupportedError, match=name):
+            batch.add([{"argv": ["true"], name: ["word"]}])
     batch.close()
     assert batch.wait().total == 0

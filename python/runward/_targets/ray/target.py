@@ -22,6 +22,7 @@ from runward._base.ops import Op, deadline_after, has_passed
 from runward._model import operations
 from runward._model.operations import Operation, Reply, Request
 from runward._targets.base import Target
+from runward._targets.local import sandbox
 from runward._targets.ray.copies import Copies
 from runward._targets.ray.link import Call, DriverDied, Link, Settings
 from runward._targets.ray.messages import Answer
@@ -199,6 +200,10 @@ def _refuse_what_it_cannot_do(operation: Operation[Request, Any], request: Reque
     if any("env_file" in spec for spec in operation.specs(request)):
         hint = "Give its variables as env, or have the command read the file on its node."
         raise UnsupportedError("env_file is not available on Ray", hint)
+    for spec in operation.specs(request):
+        if names := sorted(name for name in sandbox.FIELDS if spec.get(name)):
+            hint = "Ray has no sandbox. Use an SSH target for confined work."
+            raise UnsupportedError(f"Ray does not support {', '.join(names)}", hint)
     if operations.START_BATCH.matches(request, operation):
         options: Mapping[str, object] = request["options"]
         for name, instead in _LACKED_OPTIONS.items():
