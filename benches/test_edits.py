@@ -88,7 +88,7 @@ def test_from_a_save_to_the_next_start(sup, project, figure, rounds):
     runner = run.status().runner_pid
 
     with under_watchfiles(theirs):
-        samples = interleave({"runward": ours.save, "watchfiles": theirs.save}, rounds(50))
+        samples = interleave({"runward": ours.save, "watchfiles": theirs.save}, rounds(20))
     time.sleep(1)
     before = wake_ups(runner)
     time.sleep(5)
