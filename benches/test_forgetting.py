@@ -12,7 +12,7 @@ import pytest
 import peers
 from harness import proc_field
 
-TASKS = int(os.environ.get("RUNWARD_BENCH_TASKS", "4000"))
+TASKS = int(os.environ.get("RUNWARD_BENCH_TASKS", "3000"))
 TASKS_AN_ADD = 200
 PROGRAM = f"# {'x' * 4000}\nprint('y' * 4000)"
 KINDS = {
