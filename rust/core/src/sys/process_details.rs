@@ -1,11 +1,14 @@
 //! What an ending needs to know about one process. What a system cannot tell is "no".
 
 use std::fs;
+use std::io::Read;
+use std::mem::MaybeUninit;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
 #[cfg(not(target_os = "linux"))]
 pub use super::libproc::{is_busy, name};
-use super::processes::{Process, read_small};
+use super::processes::Process;
 
 pub const SHELLS: [&str; 10] =
     ["sh", "ash", "bash", "busybox", "dash", "ksh", "ksh93", "mksh", "yash", "zsh"];
@@ -14,7 +17,8 @@ pub const SHELLS: [&str; 10] =
 #[cfg(target_os = "linux")]
 pub fn name(pid: i32) -> String {
     let mut buffer = [0; 64];
-    let name = read_small(&format!("/proc/{pid}/comm"), &mut buffer).unwrap_or_default();
+    let path = format!("/proc/{pid}/comm");
+    let name = super::processes::read_small(&path, &mut buffer).unwrap_or_default();
     String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
 }
 
@@ -36,20 +40,65 @@ pub enum Reaction {
     Unknown,
 }
 
-pub fn reaction(pid: i32, signal: i32) -> Reaction {
-    let mut buffer = [0; 8192];
-    let status = read_small(&format!("/proc/{pid}/status"), &mut buffer).unwrap_or_default();
-    let status = String::from_utf8_lossy(status);
-    let holds = |name: &str| {
-        let digits = status.lines().find_map(|line| line.strip_prefix(name))?;
-        Some(u64::from_str_radix(digits.trim(), 16).ok()? >> (signal - 1) & 1 == 1)
-    };
-    match (holds("SigCgt:"), holds("SigIgn:"), holds("SigBlk:")) {
-        (Some(true), ..) => Reaction::Catches,
-        (_, Some(true), _) => Reaction::Ignores,
-        (.., Some(true)) => Reaction::Blocks,
-        (Some(false), ..) => Reaction::Default,
-        (None, ..) => Reaction::Unknown,
+/// A process's `status` in `/proc`. Opening it takes longer than reading it.
+pub struct StatusFile {
+    #[cfg_attr(target_os = "linux", allow(dead_code))]
+    pid: i32,
+    file: Option<fs::File>,
+}
+
+impl StatusFile {
+    pub fn open(pid: i32) -> Self {
+        Self { pid, file: fs::File::open(format!("/proc/{pid}/status")).ok() }
+    }
+
+    pub fn read(&self) -> Traits {
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let read = self.file.as_ref().and_then(|it| rustix::io::pread(it, &mut buffer, 0).ok());
+        let status = read.map_or(&[][..], |(filled, _)| filled);
+
+        let mut traits = Traits::default();
+        for line in status.split(|&byte| byte == b'\n') {
+            let mask = |digits| u64::from_str_radix(str::from_utf8(digits).ok()?.trim(), 16).ok();
+            if let Some(name) = line.strip_prefix(b"Name:") {
+                traits.name = String::from_utf8_lossy(name.trim_ascii()).into_owned();
+            } else if let Some(digits) = line.strip_prefix(b"SigBlk:") {
+                traits.blocked = mask(digits);
+            } else if let Some(digits) = line.strip_prefix(b"SigIgn:") {
+                traits.ignored = mask(digits);
+            } else if let Some(digits) = line.strip_prefix(b"SigCgt:") {
+                traits.caught = mask(digits);
+            }
+        }
+        #[cfg(not(target_os = "linux"))]
+        traits.name.push_str(&name(self.pid));
+        traits
+    }
+}
+
+/// A process's name, and what it does with signals.
+#[derive(Default)]
+pub struct Traits {
+    pub name: String,
+    blocked: Option<u64>,
+    ignored: Option<u64>,
+    caught: Option<u64>,
+}
+
+impl Traits {
+    pub fn of(pid: i32) -> Self {
+        StatusFile::open(pid).read()
+    }
+
+    pub fn reaction(&self, signal: i32) -> Reaction {
+        let holds = |mask: Option<u64>| Some(mask? >> (signal - 1) & 1 == 1);
+        match (holds(self.caught), holds(self.ignored), holds(self.blocked)) {
+            (Some(true), ..) => Reaction::Catches,
+            (_, Some(true), _) => Reaction::Ignores,
+            (.., Some(true)) => Reaction::Blocks,
+            (Some(false), ..) => Reaction::Default,
+            (None, ..) => Reaction::Unknown,
+        }
     }
 }
 
@@ -65,9 +114,21 @@ pub fn is_busy(pid: i32) -> bool {
 
 /// The pids of its children. The list is empty on a kernel that does not keep one.
 pub fn children(pid: i32) -> Vec<i32> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
-    let text = lists.collect::<Vec<_>>().join(" ");
+    let mut text = String::new();
+    let mut add = |thread: &Path| {
+        // `take` spares the two calls with which a file asks for its size.
+        let list = fs::File::open(thread.join("children")).map(|file| file.take(u64::MAX));
+        let _ = list.and_then(|mut list| list.read_to_string(&mut text));
+        text.push(' ');
+    };
+
+    // The directory has two links, and one more for each thread.
+    let threads = PathBuf::from(format!("/proc/{pid}/task"));
+    if threads.metadata().is_ok_and(|directory| directory.nlink() == 3) {
+        add(&threads.join(pid.to_string()));
+    } else {
+        fs::read_dir(threads).into_iter().flatten().flatten().for_each(|it| add(&it.path()));
+    }
     text.split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 

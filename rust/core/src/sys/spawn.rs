@@ -88,9 +88,9 @@ impl<'a> Prepared<'a> {
     }
 }
 
-/// Returns once the program is executing or has failed to, with a pidfd if `whole_tree` and the
-/// kernel has them. No other thread of the calling process may be at work.
-pub fn spawn(launch: &Launch, whole_tree: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
+/// Returns once the program is executing or has failed to. No other thread of the calling process
+/// may be at work.
+pub fn spawn(launch: &Launch, whole_tree: bool) -> Result<Child, Failure> {
     let prepared = Prepared::new(launch)?;
     if prepared.brokered_filter().is_some() {
         return Err(io::Error::from_raw_os_error(libc::EPERM).into());
@@ -104,25 +104,22 @@ pub fn spawn(launch: &Launch, whole_tree: bool) -> Result<(Child, Option<OwnedFd
 
 /// Like [`spawn`], for a brokered filter, whose listener it returns too.
 #[cfg(target_os = "linux")]
-pub fn spawn_with_listener(
-    launch: &Launch,
-    whole_tree: bool,
-) -> Result<(Child, Option<OwnedFd>, OwnedFd), Failure> {
+pub fn spawn_with_listener(launch: &Launch) -> Result<(Child, OwnedFd), Failure> {
     let prepared = Prepared::new(launch)?;
-    let (child, pidfd) = settle(by_clone(&prepared)?)?;
+    let child = settle(by_clone(&prepared)?)?;
     let listener = prepared.listener.take().ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
-    Ok((child, pidfd.filter(|_| whole_tree), listener))
+    Ok((child, listener))
 }
 
-type Spawned = (libc::pid_t, Option<OwnedFd>, Option<Failure>);
+type Spawned = (libc::pid_t, Option<Failure>);
 
-fn settle((pid, pidfd, failure): Spawned) -> Result<(Child, Option<OwnedFd>), Failure> {
+fn settle((pid, failure): Spawned) -> Result<Child, Failure> {
     if let Some(failure) = failure {
         // SAFETY: waits for our own child, which is on its way out.
         unsafe { libc::waitpid(pid, std::ptr::null_mut(), 0) };
         return Err(failure);
     }
-    Ok((Child::new(pid).expect("a new child is not init"), pidfd))
+    Ok(Child::new(pid).expect("a new child is not init"))
 }
 
 /// Runs in a child that shares its parent's descriptors, so the listener lands in the parent. The
@@ -149,7 +146,6 @@ fn leave_listener(prepared: &Prepared) -> io::Result<()> {
 /// `vfork` with a stack of its own: no page tables are copied.
 #[cfg(target_os = "linux")]
 fn by_clone(prepared: &Prepared) -> io::Result<Spawned> {
-    use std::os::fd::FromRawFd;
     type Shared<'a> = (&'a Prepared<'a>, Option<Failure>);
 
     extern "C" fn child(shared: *mut libc::c_void) -> i32 {
@@ -163,20 +159,13 @@ fn by_clone(prepared: &Prepared) -> io::Result<Spawned> {
     // Left uninitialised, so that only the pages the child touches cost memory.
     let mut stack = Box::<[u128]>::new_uninit_slice(2048);
     let mut shared: Shared = (prepared, None);
-    let mut pidfd: libc::c_int = -1;
-    // Some kernels ignore the flag, and some give a pidfd that cannot be polled.
-    static HAS_PIDFDS: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-    let pidfd_flag =
-        if *HAS_PIDFDS.get_or_init(super::host::has_pidfds) { libc::CLONE_PIDFD } else { 0 };
     let files_flag = prepared.brokered_filter().map_or(0, |_| libc::CLONE_FILES);
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | pidfd_flag | files_flag | libc::SIGCHLD;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | files_flag | libc::SIGCHLD;
     // SAFETY: the stack is aligned and, like `shared`, outlives the child's use of our memory.
-    // If the kernel has changed `pidfd`, that is a new descriptor.
     unsafe {
         let top = stack.as_mut_ptr_range().end.cast();
-        let pid = check(libc::clone(child, top, flags, (&raw mut shared).cast(), &raw mut pidfd))?;
-        let pidfd = if pidfd >= 0 { Some(OwnedFd::from_raw_fd(pidfd)) } else { None };
-        Ok((pid, pidfd, shared.1))
+        let pid = check(libc::clone(child, top, flags, (&raw mut shared).cast()))?;
+        Ok((pid, shared.1))
     }
 }
 
@@ -203,7 +192,7 @@ fn by_fork(prepared: &Prepared) -> io::Result<Spawned> {
         ][usize::from(report[0])],
         errno: report[1].into(),
     });
-    Ok((pid, None, failure))
+    Ok((pid, failure))
 }
 
 /// Runs in the child, and returns only if the program could not be started.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use crate::sys::daemon;
-use crate::sys::process_details::{self as details, Moment, Reaction};
+use crate::sys::process_details::{self as details, Moment, Reaction, Traits};
 use crate::sys::processes::{self, Process};
 use crate::sys::signal::{self, Delivery};
 
@@ -61,7 +61,7 @@ impl FirstSignal {
     }
 
     pub fn is_passed_on_by(&self, pid: i32) -> bool {
-        may_forward(pid, details::reaction(pid, self.number))
+        may_forward(pid, Traits::of(pid).reaction(self.number))
     }
 
     pub fn has_reached_group(&self) -> bool {
@@ -75,8 +75,7 @@ impl FirstSignal {
     }
 
     /// Call it just before the program alone is signalled.
-    pub fn note_program(&mut self, pid: i32) {
-        let reaction = details::reaction(pid, self.number);
+    pub fn note_program(&mut self, pid: i32, reaction: Reaction) {
         self.program = Some((pid, reaction));
         if may_outlive(pid, reaction) {
             self.expect_clean_up();
@@ -86,6 +85,13 @@ impl FirstSignal {
     /// Call it once the program has been reaped. Returns whether it had been signalled alone.
     pub fn forget_program(&mut self) -> bool {
         self.program.take().is_some()
+    }
+
+    /// Whether each of our own children has had the signal in a pass.
+    pub fn has_reached_own_children(&self) -> bool {
+        let is_reached = |child: &i32| self.reached.iter().any(|(pid, _)| pid == child);
+        !self.reached.is_empty()
+            && details::children(std::process::id() as i32).iter().all(is_reached)
     }
 
     fn expect_clean_up(&mut self) {
@@ -147,7 +153,8 @@ impl FirstSignal {
                 continue;
             }
 
-            let is_supervisor = details::name(process.pid) == daemon::PROCESS_NAME;
+            let traits = Traits::of(process.pid);
+            let is_supervisor = traits.name == daemon::PROCESS_NAME;
             let is_new = !self.has_reached(process);
             if is_new {
                 due.push((
@@ -155,7 +162,7 @@ impl FirstSignal {
                     parent,
                     if is_supervisor { libc::SIGTERM } else { self.number },
                 ));
-            } else if self.on_terminal && is_interactive_shell(process.pid) {
+            } else if self.on_terminal && is_interactive_shell(process.pid, &traits) {
                 // It ignores TERM, so it needs HUP. It would forward HUP, so its jobs end first.
                 if has_children(process.pid) {
                     look_again = true;
@@ -167,7 +174,7 @@ impl FirstSignal {
             let reaction = match self.program {
                 // A handler that acts once has been removed by now.
                 Some((pid, reaction)) if pid == process.pid => reaction,
-                _ => details::reaction(process.pid, self.number),
+                _ => traits.reaction(self.number),
             };
             may_clean_up |= is_new && may_outlive(process.pid, reaction);
             let rule = if is_supervisor {
@@ -217,9 +224,9 @@ fn may_outlive(pid: i32, reaction: Reaction) -> bool {
 }
 
 /// A shell ignores the terminal's stop signals only if it does job control.
-fn is_interactive_shell(pid: i32) -> bool {
+fn is_interactive_shell(pid: i32, traits: &Traits) -> bool {
     details::is_shell(pid)
         && [libc::SIGTSTP, libc::SIGTTOU]
             .into_iter()
-            .any(|number| details::reaction(pid, number) == Reaction::Ignores)
+            .any(|number| traits.reaction(number) == Reaction::Ignores)
 }

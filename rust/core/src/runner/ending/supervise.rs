@@ -67,10 +67,15 @@ struct Supervision<'a, 'w> {
 pub fn until_empty(
     runner: &mut RunnerContext,
     work: &mut Work,
-    tree: Tree,
+    mut tree: Tree,
     streams: Streams,
     began: Instant,
 ) -> Conclusion {
+    // A batch's tasks are many and are seldom stopped, so they would not earn it back.
+    if work.row.address.task.is_none() && !runner.serves_shell {
+        tree.prepare_for_stop();
+    }
+
     let (spec, cpu_before) = (work.spec, tree.cpu);
     let time_left = |deadline_us: u64| Duration::from_micros(deadline_us.saturating_sub(now_us()));
     let mut supervision = Supervision {
@@ -123,10 +128,6 @@ impl Supervision<'_, '_> {
 
     fn turn(&mut self) {
         let mut poll = Poll::new();
-        if let Some(pidfd) = &self.tree.pidfd {
-            // It counts as a signal, so that the same exit's SIGCHLD does not wake us again.
-            poll.readable(Wake::Orders(OrderSource::Signals), pidfd);
-        }
         self.runner.watch(&mut poll, Wake::Orders, self.work.spec.ends_with_owner());
         self.streams.watch(&mut poll, Wake::Streams);
         self.stop_command.watch(&mut poll, Wake::Probe);

@@ -1,16 +1,17 @@
 //! The processes of one run: reaping them, signalling them, and knowing when none is left.
 
 use std::collections::HashSet;
-use std::os::fd::OwnedFd;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use super::first_signal::FirstSignal;
-use crate::sys::aside;
 use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::memory::Inheritance;
+use crate::sys::process_details::{Reaction, StatusFile};
 use crate::sys::processes::{self, Process};
 use crate::sys::reap::{self, Exit, Reaped};
 use crate::sys::signal::{self, Child, Recipient};
+use crate::sys::{aside, host};
 
 /// The first signal usually empties the tree within this time. Only after it do we scan the process
 /// table, whose cost grows with everything else on the machine.
@@ -27,8 +28,8 @@ pub enum Remains {
 
 pub struct Tree {
     pub leader: Child,
-    /// Present until the leader is reaped, where the kernel has them.
-    pub pidfd: Option<OwnedFd>,
+    /// The leader's, if it has been opened ahead of a stop.
+    status_file: Option<StatusFile>,
     /// False where the leader's group is all that we can see.
     whole: bool,
     pub exit: Option<Exit>,
@@ -40,8 +41,6 @@ pub struct Tree {
     /// When [`Tree::sweep`] wants to be called.
     pub sweep_at: Option<Instant>,
     sweep_interval: Duration,
-    /// Whether a process below our own children can be signalled by itself.
-    reaches_deep: bool,
     /// The tree is a run of leftovers, which has no program of its own.
     is_leftovers: bool,
     first_signal: Option<FirstSignal>,
@@ -51,11 +50,10 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(leader: Child, pidfd: Option<OwnedFd>, whole: bool) -> Self {
+    pub fn new(leader: Child, whole: bool) -> Self {
         Self {
             leader,
-            reaches_deep: pidfd.is_some(),
-            pidfd,
+            status_file: None,
             whole,
             exit: None,
             remains: Remains::Some,
@@ -69,6 +67,19 @@ impl Tree {
             killing: None,
             killed: HashSet::new(),
         }
+    }
+
+    /// Does the slow part of a stop's first look now, while nobody waits for us.
+    pub fn prepare_for_stop(&mut self) {
+        if self.exit.is_none() && self.reaches_deep() {
+            self.status_file = Some(StatusFile::open(self.leader.pid()));
+        }
+    }
+
+    /// Whether a process below our own children can be signalled by itself.
+    fn reaches_deep(&self) -> bool {
+        static HAS_PIDFDS: LazyLock<bool> = LazyLock::new(host::has_pidfds);
+        self.whole && *HAS_PIDFDS
     }
 
     /// From here on, `exit` is that of the last process to end.
@@ -127,7 +138,7 @@ impl Tree {
                     self.cpu += cpu;
                     self.max_rss_bytes = self.max_rss_bytes.max(max_rss_bytes);
                     if pid == self.leader.pid() && self.exit.is_none() || self.is_leftovers {
-                        (self.exit, self.pidfd) = (Some(exit), None);
+                        (self.exit, self.status_file) = (Some(exit), None);
                     }
                     // Its children are ours now, and may not have been signalled.
                     if self.first_signal.is_some() || self.killing.is_some() {
@@ -152,6 +163,7 @@ impl Tree {
             && self.killing.is_none()
             && let Some(first) = &mut self.first_signal
             && first.forget_program()
+            && !first.has_reached_own_children()
         {
             first.quick_pass();
         }
@@ -166,15 +178,11 @@ impl Tree {
         (self.sweep_at, self.sweep_interval) = (None, FIRST_SWEEP);
         let is_ordered = first.hold_until.is_some();
         let one_by_one = is_ordered
-            && (self.reaches_deep
+            && (self.reaches_deep()
                 || self.exit.is_none() && first.is_passed_on_by(self.leader.pid()));
         match self.group() {
-            // The program is first in any order, so its signal needs no look at the tree. If it
-            // is the whole tree, the ending then costs no more than a signal to the group.
-            Some(group) if is_ordered && self.reaches_deep && self.whole => {
-                first.note_program(self.leader.pid());
-                signal::send(&Recipient::Child(self.leader), first.number);
-                signal::send(&group, libc::SIGCONT);
+            Some(group) if is_ordered && self.reaches_deep() => {
+                self.signal_program(&mut first, &group);
             }
             Some(group) if !one_by_one => {
                 first.note_group(self.leader.pid());
@@ -188,6 +196,24 @@ impl Tree {
         }
         self.first_signal = Some(first);
         self.sweep_soon();
+    }
+
+    /// The program is first in any order, so its signal needs no look at the tree. If it is the
+    /// whole tree, the ending then costs no more than a signal to the group.
+    fn signal_program(&mut self, first: &mut FirstSignal, group: &Recipient) {
+        let pid = self.leader.pid();
+        let traits = self.status_file.get_or_insert_with(|| StatusFile::open(pid)).read();
+        let reaction = traits.reaction(first.number);
+        first.note_program(pid, reaction);
+        signal::send(&Recipient::Child(self.leader), first.number);
+        signal::send(group, libc::SIGCONT);
+
+        // A program that catches SIGCHLD, as a shell does, is likely to have children. If it is
+        // already dying, they need not wait until it has gone.
+        let is_dying = reaction == Reaction::Default && first.number == libc::SIGTERM;
+        if is_dying && traits.reaction(libc::SIGCHLD) == Reaction::Catches {
+            first.quick_pass();
+        }
     }
 
     pub fn kill(&mut self) {
@@ -211,12 +237,12 @@ impl Tree {
     }
 
     fn signal_those_due(&mut self) {
-        let group = self.group();
+        let group = self.group().filter(|_| !self.reaches_deep());
         let Some(first) = &mut self.first_signal else { return };
         let mut look_again = self.whole && first.pass();
 
         // Where the leader's children cannot be reached one by one, the group is signalled.
-        if let Some(group) = group.filter(|_| !self.reaches_deep && !first.has_reached_group()) {
+        if let Some(group) = group.filter(|_| !first.has_reached_group()) {
             if first.is_holding() && self.exit.is_none() {
                 look_again = true;
             } else {

@@ -117,7 +117,7 @@ fn run(
     let null = File::open("/dev/null")?;
     let (output, far_end) = streams::output_pipe()?;
     let stdio = [null.as_fd(), far_end.as_fd(), far_end.as_fd()];
-    let (leader, pidfd) = match program::start(spec, environment, stdio, &[], runner) {
+    let leader = match program::start(spec, environment, stdio, &[], runner) {
         Ok(started) => started,
         Err(failure) => {
             let reason = program::explain(failure, spec).error.unwrap_or_default();
@@ -125,7 +125,7 @@ fn run(
         }
     };
 
-    let (mut tree, output) = (Tree::new(leader, pidfd, whole_tree), File::from(output));
+    let (mut tree, output) = (Tree::new(leader, whole_tree), File::from(output));
     let (mut printed, mut is_killing) = (Vec::new(), false);
     while tree.remains == Remains::Some {
         let mut poll = Poll::new();

@@ -103,14 +103,14 @@ fn start_and_follow(
         if let Some(tree) = plan.as_mut().and_then(|plan| forking::fork(runner, plan, &streams)) {
             return Ok((streams, tree));
         }
-        let (leader, pidfd) = program::start(
+        let leader = program::start(
             spec,
             environment,
             streams.far_ends(&runner.null),
             &work.attachments.passed,
             runner,
         )?;
-        Ok((streams, Tree::new(leader, pidfd, runner.args.keeper_args.whole_tree)))
+        Ok((streams, Tree::new(leader, runner.args.keeper_args.whole_tree)))
     });
     let session_warnings = session.map(Session::program_started).unwrap_or_default();
 

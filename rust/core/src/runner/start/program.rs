@@ -22,8 +22,6 @@ pub const SHORTAGES: [i32; 2] = [libc::EAGAIN, libc::ENFILE];
 /// Linux takes no argument of 128 KiB or more.
 const MAX_WORD_BYTES: usize = (128 << 10) - 1;
 
-type Started = (Child, Option<OwnedFd>);
-
 /// The arguments of one `execve`, and the directory that it is made in.
 pub struct Command<'a> {
     pub program: &'a Path,
@@ -38,7 +36,7 @@ pub fn start(
     stdio: [BorrowedFd; 3],
     passed: &[(RawFd, OwnedFd)],
     runner: &RunnerContext,
-) -> Result<Started, Failure> {
+) -> Result<Child, Failure> {
     resolve(spec, inherited, runner, |command| execute(command, spec, stdio, passed, runner))
 }
 
@@ -49,7 +47,7 @@ pub fn execute(
     stdio: [BorrowedFd; 3],
     passed: &[(RawFd, OwnedFd)],
     runner: &RunnerContext,
-) -> Result<Started, Failure> {
+) -> Result<Child, Failure> {
     let (args, confinement) = (&runner.args, runner.confinement.as_ref());
     let launch = Launch {
         program: &text(command.program.as_os_str().as_bytes())?,
@@ -67,7 +65,7 @@ pub fn execute(
 
     memory::forget_growth();
     match confinement.and_then(Confinement::broker) {
-        Some(broker) => broker.spawn(&launch, args.keeper_args.whole_tree),
+        Some(broker) => broker.spawn(&launch),
         None => spawn::spawn(&launch, args.keeper_args.whole_tree),
     }
 }

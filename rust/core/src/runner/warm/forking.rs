@@ -24,7 +24,7 @@ use crate::store::record::{Ended, clip};
 use crate::sys::aside;
 use crate::sys::kill::{self, Refusals, Round};
 use crate::sys::reap::{self, Reaped};
-use crate::sys::signal::{self, Child};
+use crate::sys::signal::Child;
 
 /// A template is started again if its imports have read a variable that it was not given.
 const MAX_STARTS: usize = 3;
@@ -224,7 +224,7 @@ pub fn fork(runner: &mut RunnerContext, plan: &mut Plan, streams: &Streams) -> O
     let reason = match lines.fork(request, &descriptors) {
         Ok(Message::Started(pid)) if reap::is_child(pid) && !aside::contains(pid) => {
             let leader = Child::new(pid).expect("our child is not init");
-            let mut tree = Tree::new(leader, signal::open_pidfd(pid).ok(), true);
+            let mut tree = Tree::new(leader, true);
             tree.inheritance = *inheritance;
             return Some(tree);
         }

@@ -94,7 +94,7 @@ fn spawn(
         directory: &CString::new(needs.directory.as_os_str().as_encoded_bytes())?,
     };
     let stdio = [0, 1, 1].map(|stream| far.stdio[stream].as_fd());
-    let (child, _) = program::execute(&command, work.spec, stdio, &far.passed, runner)
+    let child = program::execute(&command, work.spec, stdio, &far.passed, runner)
         .map_err(|failure| io::Error::from_raw_os_error(failure.errno))?;
 
     let process = Process::set_aside(child);

@@ -23,7 +23,7 @@ impl Broker {
         Err("this system has no seccomp notification".to_owned())
     }
 
-    pub fn spawn(&self, _: &Launch, _: bool) -> Result<(Child, Option<OwnedFd>), Failure> {
+    pub fn spawn(&self, _: &Launch) -> Result<Child, Failure> {
         match *self {}
     }
 

@@ -101,11 +101,7 @@ impl Broker {
 
     /// The broker's thread starts the program. That nests the tree's Landlock domain in the
     /// broker's, without which the broker could not read a caller's memory.
-    pub fn spawn(
-        &self,
-        launch: &Launch,
-        whole_tree: bool,
-    ) -> Result<(Child, Option<OwnedFd>), Failure> {
+    pub fn spawn(&self, launch: &Launch) -> Result<Child, Failure> {
         let mut slot = self.thread.borrow_mut();
         // A copy of the runner has neither the original's thread nor its descriptors.
         std::mem::forget(slot.take_if(|thread| thread.pid != std::process::id()));
@@ -122,9 +118,9 @@ impl Broker {
 
         let plan = &self.plan;
         let spawned = thread.errands.run(|server| {
-            let (child, pidfd, listener) = spawn::spawn_with_listener(launch, whole_tree)?;
+            let (child, listener) = spawn::spawn_with_listener(launch)?;
             server.adopt(Listener::new(listener), Families::new(plan));
-            Ok((child, pidfd))
+            Ok(child)
         });
         spawned.unwrap_or_else(|| Err(io::Error::from(Errno::PERM).into()))
     }
