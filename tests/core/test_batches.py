@@ -308,6 +308,20 @@ def test_quick_tasks_keep_their_order_their_concurrency_and_their_retries(sup, c
         assert starts == sorted(starts)
 
 
+def test_the_keeper_knows_which_of_a_stream_of_quick_tasks_have_failed(sup):
+    choose = random.Random(1)
+    fails = [choose.random() < 0.1 for _ in range(800)]
+    tasks = [["/bin/false"] if is_failing else QUICK for is_failing in fails]
+    # The keeper alone decides what becomes of these.
+    tasks += [{"argv": QUICK, "depends_on": [index]} for index in range(len(fails))]
+
+    batch = sup.start_batch(tasks, concurrency=2)
+    failed = sum(fails)
+    expected = {"succeeded": 2 * (len(fails) - failed), "failed": failed, "skipped": failed}
+    assert counts(batch.wait()) == expected
+    assert [outcome == "skipped" for outcome in outcomes(batch)[len(fails) :]] == fails
+
+
 def test_a_slow_task_among_quick_ones_holds_up_no_other_and_is_stopped_alone(sup):
     batch = sup.start_batch([QUICK] * 500 + [["sleep", "30"]] + [QUICK] * 500, concurrency=2)
     eventually(lambda: batch.status().succeeded == 1000)

@@ -3,6 +3,8 @@
 //! It spares quick tasks a round trip to the keeper. One compare-and-swap both claims an offer and
 //! names the claimant, so tasks are taken in order, and a runner may die at any instant.
 //!
+//! The same swap can say that the runner's last task has succeeded, which spares it a report.
+//!
 //! A runner whose task fails can *hold* the ring, so that none is claimed until the keeper has
 //! counted the failure.
 
@@ -23,6 +25,15 @@ pub const FIRST_NUMBER: u32 = 1;
 /// What a slot's holder is, when it is no runner's seat.
 const OPEN: u32 = u32::MAX;
 const WITHDRAWN: u32 = 0;
+/// Set beside a seat, for [`Claimant::has_succeeded`].
+const SUCCEEDED: u32 = 1 << 31;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Claimant {
+    pub seat: u32,
+    /// Its last task has succeeded with nothing to remark, and it sends no report of that.
+    pub has_succeeded: bool,
+}
 
 /// Offers are numbered in order. A slot has the number of its offer with the holder, then the task.
 #[derive(Clone, Copy)]
@@ -79,7 +90,8 @@ impl TaskRing {
     }
 
     /// Takes the oldest open offer. It has no slot, since a runner keeps its own.
-    pub fn claim(&self, seat: u32) -> Option<Assignment> {
+    pub fn claim(&self, Claimant { seat, has_succeeded }: Claimant) -> Option<Assignment> {
+        let ours = if has_succeeded { seat | SUCCEEDED } else { seat };
         let mut number = self.oldest.load(SeqCst) as u32;
         loop {
             let [holder, rest @ ..] = self.slot(number);
@@ -91,7 +103,7 @@ impl TaskRing {
             // Last, and after the offer was seen: a hold ends only once all offers are withdrawn.
             self.holds.iter().all(|word| word.load(SeqCst) == 0).then_some(())?;
             if holder
-                .compare_exchange(state(number, OPEN), state(number, seat), SeqCst, SeqCst)
+                .compare_exchange(state(number, OPEN), state(number, ours), SeqCst, SeqCst)
                 .is_ok()
             {
                 let (task, attempt) = ((which >> 32) as u32, which as u32);
@@ -112,11 +124,12 @@ impl TaskRing {
         self.slot(number)[0].load(SeqCst) as u32 == OPEN
     }
 
-    /// Settles the oldest offer, which must not be open. Returns the seat that has claimed it.
-    pub fn settle(&self, number: u32) -> Option<u32> {
+    /// Settles the oldest offer, which must not be open. Returns who has claimed it.
+    pub fn settle(&self, number: u32) -> Option<Claimant> {
         let holder = self.slot(number)[0].load(SeqCst) as u32;
         self.oldest.store(number.wrapping_add(1).into(), SeqCst);
-        (holder != WITHDRAWN).then_some(holder)
+        let (seat, has_succeeded) = (holder & !SUCCEEDED, holder & SUCCEEDED != 0);
+        (holder != WITHDRAWN).then_some(Claimant { seat, has_succeeded })
     }
 
     /// Has no effect on an offer that has been claimed.
@@ -148,25 +161,27 @@ mod tests {
         ring.hold(1);
         ring.hold(HOLDING_SEATS - 1);
 
+        let claimant = Claimant { seat: 2, has_succeeded: false };
         ring.end_hold(1);
-        assert!(ring.claim(2).is_none());
+        assert!(ring.claim(claimant).is_none());
         ring.end_hold(HOLDING_SEATS - 1);
-        assert_eq!(ring.claim(2).map(|claimed| claimed.task), Some(7));
+        assert_eq!(ring.claim(claimant).map(|claimed| claimed.task), Some(7));
     }
 
     #[test]
     fn each_offer_is_withdrawn_or_goes_whole_to_the_one_seat_that_the_keeper_sees() {
         let (ring, _memory) = TaskRing::create().unwrap();
         let is_over = AtomicBool::new(false);
-        let claim_all = |seat| {
-            let attempts = std::iter::from_fn(|| (!is_over.load(SeqCst)).then(|| ring.claim(seat)));
+        let claim_all = |who| {
+            let attempts = std::iter::from_fn(|| (!is_over.load(SeqCst)).then(|| ring.claim(who)));
             let whole = |got: &Assignment| {
                 assert_eq!(got.line, (got.task.into(), u64::from(got.attempt) * 2))
             };
-            attempts.flatten().inspect(whole).map(|got| (got.task, seat)).collect::<Vec<_>>()
+            attempts.flatten().inspect(whole).map(|got| (got.task, who)).collect::<Vec<_>>()
         };
         std::thread::scope(|scope| {
-            let runners = [1, 2].map(|seat| scope.spawn(move || claim_all(seat)));
+            let claimants = [1, 2].map(|seat| Claimant { seat, has_succeeded: seat == 1 });
+            let runners = claimants.map(|who| scope.spawn(move || claim_all(who)));
             let (mut open, mut seen, mut next) = (VecDeque::new(), Vec::new(), FIRST_NUMBER);
             while seen.len() < 5000 {
                 for task in next..next + 100 {

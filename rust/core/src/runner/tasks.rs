@@ -28,7 +28,7 @@ use crate::store::plan::secrets;
 use crate::store::record::Event;
 use crate::store::roster::Activity;
 use crate::sys::file;
-use crate::task_ring::TaskRing;
+use crate::task_ring::{Claimant, TaskRing};
 use crate::{Error, Result};
 
 /// What a runner keeps open between the tasks of one batch.
@@ -147,6 +147,7 @@ impl Batch {
             Ok(_) if !runner.keeper_is_alive() => return Break(false),
             Ok(prepared) => prepared,
             Err(error) => {
+                runner.vacate();
                 runner.report(&Report::Refused(error));
                 return Break(false);
             }
@@ -227,17 +228,21 @@ impl Batch {
             return Break(false);
         }
 
-        let is_vacated = runner.vacate();
         // Deleted files are no reason to retire: unlike a client, a keeper has no better runner.
-        let retiring = !is_vacated || has_unkillable || runner.inbox.told_to_quit();
-        runner.bells.state_changed();
+        let is_spent = has_unkillable || runner.inbox.told_to_quit();
+        let has_succeeded = tally == Tally::Succeeded && warning.is_none() && cold.is_none();
         // The claim comes before the report, so that the keeper never takes a busy runner for idle.
-        let next = self
-            .ring
-            .filter(|_| !retiring && !again)
-            .and_then(|ring| ring.claim(runner.seat.number));
-        let remains = has_unkillable.then_some(Remains::Unkillable);
-        runner.report(&Report::Done { tally, again, retiring, warning, remains, cold });
+        let claimant = Claimant { seat: runner.seat.number, has_succeeded };
+        let next = self.ring.filter(|_| !is_spent && !again).and_then(|ring| ring.claim(claimant));
+
+        // The next task's row takes the place of this one's.
+        let is_seat_usable = next.is_some() || runner.vacate();
+        let retiring = is_spent || !is_seat_usable;
+        runner.bells.state_changed();
+        if next.is_none() || !has_succeeded {
+            let remains = has_unkillable.then_some(Remains::Unkillable);
+            runner.report(&Report::Done { tally, again, retiring, warning, remains, cold });
+        }
         next.map_or(Break(!retiring), Continue)
     }
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use self::answer::AwaitedAnswer;
 use super::events::{Attempt, Effect, Event};
-use super::offers::{NAP, Offers};
+use super::offers::{DEAF_NAP, NAP, Offers};
 use super::opening::{self, Opened};
 use super::reserve::JournalReserve;
 use super::round::Round;
@@ -31,7 +31,7 @@ use crate::store::{running_limit, troubles};
 use crate::sys::channel::Channel;
 use crate::sys::exit_watch::ExitWatch;
 use crate::sys::poll::{self, Poll};
-use crate::task_ring::HOLDING_SEATS;
+use crate::task_ring::{Claimant, HOLDING_SEATS};
 use crate::{Error, Result};
 
 const LIMIT_INTERVAL: Duration = Duration::from_millis(50);
@@ -48,12 +48,21 @@ enum Wake {
     Runner(u32),
 }
 
+#[derive(Default)]
 struct RunnerSlot {
     /// None once the runner has hung up or is about to.
     link: Option<Channel>,
     /// The first is the one that it reports next. Any others it has claimed since, one by one.
     /// Each comes with a point of the journal that its lines follow.
     tasks: VecDeque<(u32, u64)>,
+    /// Those of its tasks that a claim has shown to have succeeded. No report comes for them.
+    succeeded: VecDeque<u32>,
+}
+
+impl RunnerSlot {
+    fn has_first_succeeded(&self) -> bool {
+        self.tasks.front().is_some_and(|(task, _)| self.succeeded.front() == Some(task))
+    }
 }
 
 struct Keeper {
@@ -80,6 +89,8 @@ struct Keeper {
     ends_with_owner: bool,
     /// When the last two tasks were reported, the later one first.
     reported: [Option<Instant>; 2],
+    /// A runner has sent a report in this turn.
+    has_heard: bool,
     watching_owner: bool,
     /// The batch's `owner_pid`. None once its end has been acted on.
     named_owner: Option<ExitWatch>,
@@ -146,6 +157,7 @@ pub fn keep(
         memory_check: None,
         timers: Timers::default(),
         reported: [None; 2],
+        has_heard: false,
         false_starts: 0,
         awaited,
         has_imported: false,
@@ -205,7 +217,7 @@ impl Keeper {
 
     fn tell(&self, seat: u32, task: u32, action: Action) {
         // Any task before a runner's last is over.
-        if let Some(RunnerSlot { link: Some(link), tasks }) = self.slots.get(&seat)
+        if let Some(RunnerSlot { link: Some(link), tasks, .. }) = self.slots.get(&seat)
             && tasks.back().is_some_and(|&(last, _)| last == task)
         {
             // A runner that cannot be told is dead, and its tree is about to be killed.
@@ -214,13 +226,23 @@ impl Keeper {
     }
 
     fn turn(&mut self) {
-        let nap_until = (self.offers.len() > 0).then(|| Instant::now() + NAP);
+        let now = Instant::now();
+        let nap_until = (self.offers.len() > 0).then_some(now + NAP);
         let is_alert = self.last_hold.is_some_and(|at| at.elapsed() < ALERT_FOR);
-        if !is_alert && self.offers.are_plenty(self.round.state.concurrency()) {
+        let has_heard = std::mem::take(&mut self.has_heard);
+        if has_heard && !is_alert && self.offers.are_plenty(self.round.state.concurrency()) {
             // Reports gather meanwhile, and one wake-up serves them all.
-            self.listen(false, nap_until);
+            self.listen(false, Some(now + DEAF_NAP));
         }
-        self.listen(true, nap_until);
+        // Nothing else would wake us for a success that a withdrawal of offers has brought to light.
+        let has_uncounted = self.slots.values().any(RunnerSlot::has_first_succeeded);
+        self.listen(true, if has_uncounted { Some(now) } else { nap_until });
+
+        self.note_claims();
+        let uncounted = self.slots.iter().filter(|(_, slot)| slot.has_first_succeeded());
+        for seat in uncounted.map(|(&seat, _)| seat).collect::<Vec<_>>() {
+            self.count_successes(seat);
+        }
     }
 
     fn listen(&mut self, to_runners: bool, until: Option<Instant>) {
@@ -441,7 +463,7 @@ impl Keeper {
         // If it is dead already, handing it a task will show that.
         let _ =
             link.send_with(&self.join, &self.round.environment, self.offers.memory().as_slice());
-        self.slots.insert(seat, RunnerSlot { link: Some(link), tasks: VecDeque::new() });
+        self.slots.insert(seat, RunnerSlot { link: Some(link), ..RunnerSlot::default() });
         Ok(seat)
     }
 
@@ -473,8 +495,11 @@ impl Keeper {
     }
 
     fn note_claims(&mut self) {
-        while let Some((seat, task, journal_from)) = self.offers.next_claim() {
+        while let Some((claimant, task, journal_from)) = self.offers.next_claim() {
+            let Claimant { seat, has_succeeded } = claimant;
             if let Some(slot) = self.slots.get_mut(&seat) {
+                let last = slot.tasks.back().filter(|_| has_succeeded);
+                slot.succeeded.extend(last.map(|&(last, _)| last));
                 slot.tasks.push_back((task, journal_from));
                 self.step(Event::Claimed { holder: seat, task });
             }

@@ -5,12 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use crate::protocol::Assignment;
-use crate::task_ring::{FIRST_NUMBER, SLOTS, TaskRing};
+use crate::task_ring::{Claimant, FIRST_NUMBER, SLOTS, TaskRing};
 
-/// How long reports may wait while there are offers, which is how far the counts may lag.
-pub const NAP: Duration = Duration::from_millis(4);
+/// How long the keeper sleeps while there are offers, which is how far the counts may lag.
+pub const NAP: Duration = Duration::from_millis(10);
+/// For so long of a nap it hears no reports, if there have just been some and offers are plenty.
+pub const DEAF_NAP: Duration = Duration::from_millis(4);
 /// More than one runner gets through in a nap.
-const OFFERS_EACH: usize = 32;
+const OFFERS_EACH: usize = 64;
 
 pub struct Offers {
     /// None where there is no shared memory.
@@ -69,8 +71,8 @@ impl Offers {
         self.ring.iter().for_each(|(ring, _)| ring.end_hold(seat));
     }
 
-    /// Settles offers up to the first that is claimed: its seat, task and point of the journal.
-    pub fn next_claim(&mut self) -> Option<(u32, u32, u64)> {
+    /// Settles offers up to the first that is claimed: by whom, its task and its point of the journal.
+    pub fn next_claim(&mut self) -> Option<(Claimant, u32, u64)> {
         let (ring, _) = self.ring.as_ref()?;
         loop {
             let &(task, journal_from) = self.unsettled.front()?;
@@ -81,8 +83,8 @@ impl Offers {
             let claimant = ring.settle(self.oldest_number);
             self.unsettled.pop_front();
             self.oldest_number = self.number(1);
-            if let Some(seat) = claimant {
-                return Some((seat, task, journal_from));
+            if let Some(claimant) = claimant {
+                return Some((claimant, task, journal_from));
             }
         }
     }

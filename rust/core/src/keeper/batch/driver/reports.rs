@@ -12,9 +12,29 @@ use crate::store::record::{self, Ended};
 use crate::sys::channel::Channel;
 
 impl Keeper {
+    /// Counts the seat's tasks that need no report, up to the first that does.
+    pub(super) fn count_successes(&mut self, seat: u32) {
+        while let Some(slot) = self.slots.get_mut(&seat).filter(|slot| slot.has_first_succeeded())
+            && let Some(task) = slot.succeeded.pop_front()
+        {
+            slot.tasks.pop_front();
+            self.false_starts = 0;
+            self.reported = [Some(Instant::now()), self.reported[0]];
+            self.round.sync_soon();
+            self.count_first_as_running(seat);
+            self.step(Event::Stored { task, tally: Tally::Succeeded, again: false });
+        }
+    }
+
     pub(super) fn hear(&mut self, seat: u32) {
-        let Some(slot) = self.slots.get_mut(&seat) else { return };
+        let Some(slot) = self.slots.get(&seat) else { return };
         let report = slot.link.as_ref().and_then(Channel::receive).map(|frame| frame.message);
+        self.has_heard = true;
+
+        // The report is about the task that follows those.
+        self.note_claims();
+        self.count_successes(seat);
+        let Some(slot) = self.slots.get_mut(&seat) else { return };
         if matches!(report, None | Some(Report::Refused(_) | Report::Done { retiring: true, .. })) {
             slot.link = None;
         }
@@ -25,7 +45,6 @@ impl Keeper {
                 let Some((task, _)) = slot.tasks.pop_front() else { return };
                 self.false_starts = 0;
                 self.reported = [Some(Instant::now()), self.reported[0]];
-                self.note_claims();
                 self.count_first_as_running(seat);
                 if let Some(warning) = warning.filter(|_| !again) {
                     self.round.summary.warnings.note(task, tally, &warning);
