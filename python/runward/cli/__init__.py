@@ -64,6 +64,10 @@ class _LazyGroup(click.Group):
             return None
         module = importlib.import_module(f"{__name__}.commands.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        if not gc.isenabled():
+            # `_runward_command` has turned it off for the imports, whose objects all stay in use.
+            gc.freeze()
+            gc.enable()
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
