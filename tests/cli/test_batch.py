@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support import eventually, trees
+from support import RUNWARD, eventually, trees
 from support.state import stored_bytes
 
 AWKWARD = [
@@ -87,6 +87,14 @@ def test_output_is_whole_and_unmixed_whatever_the_cap(cli, home):
 def test_tags_name_each_line(cli):
     done = cli("batch", "-k", "--tag", "-c", r"printf '%s\nend'", ":::", "a", "b")
     assert done.stdout == "a\ta\na\tend\nb\tb\nb\tend\n"
+
+
+def test_short_and_long_outputs_keep_their_order_and_their_bytes(cli):
+    sizes = [40_000 if number % 25 == 24 else number for number in range(100)]
+    line = r"printf '%*s\377\n' {} out; printf '%s\355\263\277' {} >&2"
+    argv = [RUNWARD, "batch", "-k", "-c", line, ":::"]
+    printed = subprocess.check_output([*argv, *map(str, sizes)], stderr=subprocess.STDOUT)
+    assert printed == b"".join(b"%*s\xff\n%d\xed\xb3\xbf" % (it, b"out", it) for it in sizes)
 
 
 def test_failures_are_summarised_and_retry_runs_only_them(cli, sup, tmp_path):

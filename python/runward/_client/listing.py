@@ -76,6 +76,7 @@ def page_of_tasks(
     attempted: bool = False,
     printed: bool = False,
     remembered: bool = False,
+    with_output: bool = False,
 ) -> Op[TaskPage]:
     """A page of a batch's tasks, in input order.
 
@@ -84,7 +85,7 @@ def page_of_tasks(
 
     With `attempted`, a target may leave out the tasks that ended in the queue. With `printed`, it
     may leave out the tasks that ended with no output. With `remembered`, it leaves out those that
-    have been forgotten.
+    have been forgotten. With `with_output`, the page may have the short outputs.
     """
     request: wire.Tasks = {
         "id": ref.id,
@@ -95,11 +96,16 @@ def page_of_tasks(
         "attempted": attempted,
         "printed": printed,
         "remembered": remembered,
+        "with_output": with_output,
     }
     reply, target = yield from client.ask(ref, operations.TASKS, request)
     status = expect(BatchStatus, status_from_wire(reply["status"], target))
     tasks = [from_wire(Status, task, target=target) for task in reply["tasks"]]
-    return TaskPage(status, tasks, reply["next"], reply["more"])
+    outputs = {
+        task_id: [text.encode("utf-8", "surrogateescape") for text in texts]
+        for task_id, texts in reply.get("outputs", {}).items()
+    }
+    return TaskPage(status, tasks, reply["next"], reply["more"], outputs)
 
 
 def list_processes(client: Client, ref: Ref) -> Op[list[Process]]:

@@ -653,3 +653,5 @@ class TaskPage(NamedTuple):
     tasks: list[Status]
     next: int
     more: bool
+    #: By a task's id: all of its stdout and stderr. It has only some tasks, and only on request.
+    outputs: Mapping[str, Sequence[bytes]]

@@ -359,12 +359,15 @@ class Tasks(About):
     attempted: NotRequired[bool]
     printed: NotRequired[bool]
     remembered: NotRequired[bool]
+    with_output: NotRequired[bool]
     start: int | None
     limit: int
 
 
 class TasksReply(StatusReply):
     tasks: list[RunStatus]
+    #: By a task's id: all of its stdout and stderr, with escapes for bytes that are not UTF-8.
+    outputs: NotRequired[dict[str, list[str]]]
     next: int
     more: bool
 

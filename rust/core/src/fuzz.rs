@@ -80,6 +80,7 @@ fn read_everything(home: &Path, cursor: Option<String>) -> usize {
     for id in ids.clone() {
         let query = TaskQuery {
             printed: false,
+            with_output: true,
             remembered: false,
             tallies: Vec::new(),
             as_finished: false,

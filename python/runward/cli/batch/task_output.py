@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import select
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from runward._base.ops import Json, run_blocking
 from runward._client.hints import about_encoding
@@ -21,6 +22,8 @@ _PAGE = 1000
 _ENDED = [tally for tally in TALLIES if tally not in UNFINISHED]
 #: Looking once a task would take the CPU from short tasks, so they gather for this long.
 _GATHER_S = 0.05
+#: They gather for twice as long once this many have finished between two looks.
+_MANY = 50
 
 
 def finished_tasks(
@@ -31,6 +34,7 @@ def finished_tasks(
     follow: bool = True,
     start: int | None = 0,
     silent_too: bool = False,
+    with_output: bool = False,
     tick_s: float | None = None,
 ) -> Iterator[TaskPage]:
     """Each finished task once, in input order or as they finish.
@@ -51,6 +55,7 @@ def finished_tasks(
                 as_finished=not in_order,
                 attempted=not (silent_too or must_wait_turn),
                 printed=not silent_too,
+                with_output=with_output,
             )
         )
         if must_wait_turn:
@@ -58,12 +63,13 @@ def finished_tasks(
             # Statuses past a slow task would be read again and again.
             limit = min(2 * len(page.tasks) + 2, _PAGE)
         yield page
+        is_rapid = wording.done(page.status) - wording.done(batch) >= _MANY
         batch, start = page.status, page.next
         if page.more:
             continue
         if batch.state is State.FINISHED or not follow:
             return
-        run_blocking(wait_for(client, ref, {"wait_s": _GATHER_S}))
+        run_blocking(wait_for(client, ref, {"wait_s": _GATHER_S * (2 if is_rapid else 1)}))
         run_blocking(wait_for_progress(client, ref, wording.done(batch), tick_s))
 
 
@@ -83,9 +89,61 @@ def _up_to_first_unfinished(page: TaskPage) -> TaskPage:
     return page._replace(tasks=ready, next=page.tasks[len(ready)].index or 0, more=False)
 
 
+def print_outputs(
+    client: Client,
+    tasks: Sequence[Status],
+    known: Mapping[str, Sequence[bytes]],
+    tag_of: Callable[[Status], str | None],
+) -> bool:
+    """As `print_output` for each task. Those whose output is `known` share their writes."""
+    writes = _JoinedWrites()
+    is_mid_line = False
+    for task in tasks:
+        tag = tag_of(task)
+        if (output := known.get(task.run_id)) is None:
+            writes.flush()
+            is_mid_line = print_output(client, task, tag)
+            continue
+
+        is_mid_line = False
+        for descriptor, data in zip(streams.DESCRIPTORS.values(), output, strict=True):
+            if data:
+                whole = data if tag is None else _tagged(data, tag)
+                writes.add(descriptor, whole)
+                is_mid_line |= not whole.endswith(b"\n") and os.isatty(descriptor)
+    writes.flush()
+    return is_mid_line
+
+
+def _tagged(data: bytes, tag: str) -> bytes:
+    prefix = _prefix(tag)
+    return prefix + data.removesuffix(b"\n").replace(b"\n", b"\n" + prefix) + b"\n"
+
+
+def _prefix(tag: str | None) -> bytes:
+    return b"" if tag is None else common.exact_bytes(f"{tag}\t")
+
+
+class _JoinedWrites:
+    """Joins pieces up to the size that a pipe never mixes with another process's writes."""
+
+    def __init__(self) -> None:
+        self._descriptor, self._data = 1, b""
+
+    def add(self, descriptor: int, data: bytes) -> None:
+        if descriptor != self._descriptor or len(self._data) + len(data) > select.PIPE_BUF:
+            self.flush()
+        self._descriptor = descriptor
+        self._data += data
+
+    def flush(self) -> None:
+        data, self._data = self._data, b""
+        common.write(self._descriptor, data)
+
+
 def print_output(client: Client, task: Status, tag: str | None) -> bool:
     """Prints all of it, whatever the cap. Returns whether it left a terminal in mid-line."""
-    prefix = b"" if tag is None else common.exact_bytes(f"{tag}\t")
+    prefix = _prefix(tag)
     is_mid_line = False
     for stream, descriptor in streams.DESCRIPTORS.items():
         if streams.produced(task, stream):
@@ -97,11 +155,14 @@ def print_output(client: Client, task: Status, tag: str | None) -> bool:
     return is_mid_line
 
 
-def with_output(client: Client, task: Status, *, spool: bool) -> Json:
+def with_output(
+    client: Client, task: Status, *, spool: bool, known: Sequence[bytes] | None = None
+) -> Json:
     flat = task.to_json()
-    for stream in streams.DESCRIPTORS:
-        data = bytearray()
-        run_blocking(streams.copy(client, task, stream, data.extend, spool=spool))
+    for position, stream in enumerate(streams.DESCRIPTORS):
+        data = bytearray(known[position] if known else b"")
+        if not known:
+            run_blocking(streams.copy(client, task, stream, data.extend, spool=spool))
         try:
             flat[stream] = data.decode()
         except UnicodeDecodeError:

@@ -8,16 +8,21 @@ use super::Client;
 use super::observe::Observed;
 use crate::error::Context;
 use crate::ids::Scope;
+use crate::os_text::OsText;
 use crate::status::{BatchStatus, RunStatus, State, Status, Tally};
 use crate::store::forgetting::Forgetting;
 use crate::store::forgotten::Marks;
 use crate::store::ledger::Ledger;
+use crate::store::run::Attempt;
 use crate::store::{damage, index, roster};
 use crate::sys::file::{self, Exclusive};
 use crate::{Error, Result};
 
 /// How many commands of `runward-shell` a list passes over in its search for older work.
 const MAX_COMMANDS_PASSED: usize = 2000;
+/// The most output that comes with a page of tasks: for one task, and for all of them.
+const MAX_SHORT_OUTPUT_BYTES: u64 = 32 << 10;
+const MAX_PAGE_OUTPUT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Deserialize)]
 pub struct ListQuery {
@@ -58,6 +63,9 @@ pub struct TaskQuery {
     /// Leave out tasks that have been forgotten.
     #[serde(default)]
     pub remembered: bool,
+    /// Include the tasks' short outputs, which spares the caller a read for each.
+    #[serde(default)]
+    pub with_output: bool,
     /// None begins with the first task, or for `as_finished` with the first of this round.
     pub start: Option<usize>,
     pub limit: usize,
@@ -68,6 +76,9 @@ pub struct TaskPage {
     /// As of the same moment as the tasks.
     pub status: BatchStatus,
     pub tasks: Vec<RunStatus>,
+    /// By a task's id: all of its stdout and stderr, if it has finished and they are short.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub outputs: BTreeMap<String, [OsText; 2]>,
     /// The `start` of the next page.
     pub next: usize,
     pub more: bool,
@@ -234,9 +245,29 @@ impl Client {
                     .iter()
                     .map(|attempt| attempt.status(&self.home))
                     .collect::<Result<_>>()?,
+                outputs: self.short_outputs(if query.with_output { &attempts } else { &[] }),
                 next: next.unwrap_or(end),
                 more: next.is_some(),
             })
         })
+    }
+
+    /// Leaves out any output that is not whole. The caller's own read of it then says why.
+    fn short_outputs(&self, attempts: &[Attempt]) -> BTreeMap<String, [OsText; 2]> {
+        let mut room = MAX_PAGE_OUTPUT_BYTES;
+        let output_of = |attempt: &Attempt| {
+            let produced = attempt.ended.as_ref()?.usage.as_ref()?.produced;
+            let size = produced[0].saturating_add(produced[1]);
+            (1..=MAX_SHORT_OUTPUT_BYTES).contains(&size).then_some(())?;
+            room = room.checked_sub(size)?;
+
+            let whole = |stream: usize| {
+                let (mut bytes, len) = (Vec::new(), produced[stream] as usize);
+                let start = attempt.stream(&self.home, stream).ok()?.read(0, len, &mut bytes);
+                (start.ok()? == 0 && bytes.len() == len).then_some(OsText(bytes))
+            };
+            Some((attempt.public_id(), [whole(0)?, whole(1)?]))
+        };
+        attempts.iter().filter_map(output_of).collect()
     }
 }
