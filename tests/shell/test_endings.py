@@ -131,7 +131,7 @@ def test_the_model_is_told_of_a_stop_from_outside(sup):
     assert (
         command.communicate()[1] == f"runward: this command was stopped from outside ({run.id})\n"
     )
-    assert command.returncode == -signal.SIGTERM
+    assert command.returncode == 128 + signal.SIGTERM
 
 
 def test_a_killed_runner_loses_the_result_and_leaves_nothing(sup, project):
@@ -155,7 +155,7 @@ def test_a_limit_ends_one_command_with_a_line_for_the_model(sup, monkeypatch, li
     monkeypatch.setenv(f"RUNWARD_SHELL_{limit.upper()}", "40")
     done = shell.run(f"{trap} {line}")
 
-    assert done.returncode != 0
+    assert done.returncode > 128
     last = done.stderr.splitlines()[-1]
     assert last.startswith(f"runward: this command was over its limit ({limit}: ")
     assert "over the limit of 40" in last

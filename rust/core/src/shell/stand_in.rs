@@ -198,9 +198,11 @@ impl StandIn<'_> {
         }
 
         let (id, reason) = (&self.address.id, ended.error.as_deref().unwrap_or_default());
+        let is_our_doing = ended.outcome == Outcome::Limit
+            || ended.outcome == Outcome::Stopped && !self.relayed.contains(&SIGTERM);
         match ended.outcome {
             Outcome::Limit => say(format_args!("this command was over its limit ({reason})")),
-            Outcome::Stopped if !self.relayed.contains(&SIGTERM) => {
+            Outcome::Stopped if is_our_doing => {
                 say(format_args!("this command was stopped from outside ({id})"));
             }
             Outcome::Lost | Outcome::ExecFailed | Outcome::Skipped => {
@@ -216,7 +218,10 @@ impl StandIn<'_> {
             // With neither, it was stopped before its start.
             (fatal, _) => {
                 let fatal = fatal.unwrap_or(SIGTERM);
-                stand_in::die_by(fatal);
+                // opencode drops the output of a shell that a signal killed, and our line with it.
+                if !is_our_doing {
+                    stand_in::die_by(fatal);
+                }
                 // Pid 1 cannot be killed by its own signal.
                 128 + fatal as u8
             }
