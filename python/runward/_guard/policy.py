@@ -133,6 +133,12 @@ class Rule:
     env_names: frozenset[str] = frozenset()
     #: Whose calls it judges, with None for the owner. Empty for everybody's.
     accounts: tuple[str | None, ...] = ()
+    #: The agent's host whose rule this is. None for a rule in the settings.
+    host: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.host}'s rule" if self.host else f"rule {self.number}"
 
     def resolved(self) -> _ResolvedRule:
         """Links are followed for each request, as they may have changed since the last."""
@@ -163,7 +169,7 @@ class _ResolvedRule(NamedTuple):
         )
         if not all(each(launch) for each in covers):
             return None
-        reason = f"rule {rule.number} says {rule.decision}"
+        reason = f"{rule.name} says {rule.decision}"
         reason += f" for {' '.join([rule.program, *rule.args])}" if rule.program else ""
         reason += f" in {rule.directory}" if rule.directory else ""
         reason += f" in the project {rule.project}" if rule.project else ""
@@ -319,7 +325,7 @@ class Policy:
     def warnings(self) -> list[str]:
         """About paths and programs that do not exist. They may be made later, or be misspelled."""
         missing = (
-            f"warning: rule {rule.number} names {path}, which does not exist"
+            f"warning: {rule.name} names {path}, which does not exist"
             for rule in self.rules
             for path in (rule.program, rule.directory, rule.project)
             if rule.target in (None, "local")

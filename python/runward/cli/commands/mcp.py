@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -111,6 +112,7 @@ def mcp(
     from runward._guard.guard import Caller, Guard
     from runward._guard.policy import Policy, read_policy
     from runward._guard.source import PolicySource
+    from runward.cli.hosts.rules import rules_of_host
     from runward.mcp.defaults import Defaults
     from runward.mcp.http.settings import read_http_settings
     from runward.mcp.server.offer import offer_of
@@ -127,11 +129,12 @@ def mcp(
         defaults = Defaults(load_mcp_settings(client.home), is_agent=agent)
         http = read_http_settings(load_settings(client.home))
         project = _sandbox_root() if sandbox else None
+        host_rules = rules_of_host()
 
         def read(settings: Section) -> Policy:
             policy = read_policy(settings, project)
             policy.bounds.require_kernel(client.registry.local.capabilities())
-            return policy
+            return dataclasses.replace(policy, rules=policy.rules + host_rules)
 
         source = PolicySource(client.home, read, common.note)
         policy = source.current()

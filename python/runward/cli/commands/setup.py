@@ -15,10 +15,13 @@ from runward._targets.settings import resolve_home
 from runward.cli import common, flags
 from runward.cli.hosts.documents import save_script
 from runward.cli.hosts.draft import Draft
-from runward.cli.hosts.host import Request, installed, require_plain, route_any, route_for
+from runward.cli.hosts.host import Host, Request, installed, require_plain, route_any, route_for
 from runward.cli.hosts.known import HOSTS, host_of
 
 _LIMITS = {name: RUN[name] for name in ("max_memory_mb", "max_processes")}
+_ASKS = (
+    "Its own rules still judge its shell. It asks before a tool of runward's starts or stops work."
+)
 _limit_options = flags.options(
     _LIMITS,
     max_memory_mb="Memory limit for each command, MiB.",
@@ -71,9 +74,21 @@ def setup(
     else:
         print(f"{name} was already set up for {where}.")
 
-    if not undo:
-        for note in (*draft.notes, *_cautions(request)):
-            print(common.visible(note))
+    if undo:
+        notes = _other_set_up(host, request)
+    else:
+        notes = [_ASKS, *draft.notes, *host.caveats(find_project()), *_cautions(request)]
+    for note in notes:
+        print(common.visible(note))
+
+
+def _other_set_up(host: Host, request: Request) -> list[str]:
+    """The set-up that an undo leaves in force here, if there is one."""
+    if not os.path.isdir(host.folder(None if request.project else find_project())):
+        return []
+    if request.project:
+        return ["It is still set up for all your projects. Leave out --project to undo that."]
+    return ["It is still set up for this project. Add --project to undo that."]
 
 
 def _this_project() -> Project:
@@ -135,5 +150,7 @@ def host(argv: tuple[str, ...], **limits: Any) -> NoReturn:
     folder = os.path.join(home, "hosts", digest)
     make_directory(folder)
 
+    # A host that is also set up keeps that route, which takes the limits from here.
+    os.environ.update(route.limits)
     os.environ.update(route_once(write, route, folder), RUNWARD_OWNER_PID=str(os.getpid()))
     common.become(argv, os.environb)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import hashlib
 import json
 import os
+import re
 import stat
 import tempfile
 import tomllib
@@ -22,6 +24,8 @@ Keys = tuple[str, ...]
 ABSENT: Any = object()
 #: The one key of a shell's start-up file.
 LINES = "lines"
+#: A larger file was written by a program, in a layout that an edit keeps.
+_LAYOUT_BYTES = 65_536
 _UNTOUCHED = "No file was changed."
 
 
@@ -139,6 +143,31 @@ class Document:
             raise InvalidArgumentError(problem, f"{hint} {_UNTOUCHED}")
         has_mark = (self.content or b"").startswith(codecs.BOM_UTF8)
         return text.encode("utf-8-sig" if has_mark else "utf-8", self._errors)
+
+    def layout(self) -> list[str] | None:
+        """Where the file has spaces and commas, and a digest. Its text may be secret."""
+        if self.content is None or len(self.content) > _LAYOUT_BYTES:
+            return None
+        mask = re.sub(rb"[^\s,]", b"x", self.content)
+        return [mask.decode(), hashlib.sha256(self.content).hexdigest()]
+
+    def render_in(self, layout: list[str] | None) -> bytes:
+        """Gives the very file that had this layout, if only spaces and commas would differ.
+
+        Adding a key spreads a one-line object over several lines, which removing it does not undo.
+        """
+        content = self.render()
+        if layout is None:
+            return content
+
+        mask, digest = layout
+        ink = iter(re.sub(rb"[\s,]", b"", content))
+        earlier = bytes(next(ink, 0) if mark == "x" else ord(mark) for mark in mask)
+        if next(ink, None) is not None or hashlib.sha256(earlier).hexdigest() != digest:
+            return content
+        # The user may have changed a space or a comma inside a value.
+        values = self._syntax.parse(earlier.decode("utf-8-sig", self._errors))
+        return content if any(_differences(values, self.values, ())) else earlier
 
     def require_writable(self) -> None:
         """Somebody may manage the file with another tool, which marks it read-only."""

@@ -43,6 +43,8 @@ class Draft:
         #: What did not exist before: files, folders, and tables or lists as a file with keys.
         self._new_paths: list[str] = self._receipt.get("new_paths", default=[])
         self._new_containers: list[list[str]] = self._receipt.get("new_containers", default=[])
+        #: Of each file, from before the first set-up.
+        self._layouts: dict[str, list[str] | None] = self._receipt.get("layouts", default={})
         for change in reversed(self._receipt.get("changes", default=[])):
             self._revert(change)
 
@@ -149,9 +151,10 @@ class Draft:
 
     def commit(self) -> None:
         """Keeps an order in which a crash leaves no setting that names a missing script."""
-        edits = [(document, document.render()) for document in self._edited()]
+        edits = [(it, it.render_in(self._layouts.get(it.path))) for it in self._edited()]
         for document, _ in edits:
             document.require_writable()
+            self._layouts.setdefault(document.path, document.layout())
 
         if not self._is_removal():
             self._note_new_paths([*(document.path for document, _ in edits), *self._scripts])
@@ -182,6 +185,7 @@ class Draft:
     def _save_receipt(self) -> None:
         receipt = {
             "changes": self._changes,
+            "layouts": self._layouts,
             "new_containers": self._new_containers,
             "new_paths": self._new_paths,
             "scripts": sorted({*self._scripts, *self._stale_scripts()}),

@@ -11,22 +11,26 @@ from runward.cli.hosts.documents import LINES, Document
 from runward.cli.hosts.draft import SERVER, Draft
 from runward.cli.hosts.host import (
     ACTING_TOOLS,
+    OWN_SANDBOX,
     Host,
     Request,
     Wiring,
     directory,
     first_on_path,
+    last_flag,
     last_server,
+    server_in,
 )
 from runward.cli.hosts.scripts import Route, Write
 
 _POLICY = f"""# Written by `runward setup gemini`, which overwrites it.
-# Rules for run_shell_command do not cover these tools, so Gemini CLI asks about them in every mode.
-# Any rule of yours with a higher priority wins.
+# Rules for run_shell_command do not cover these tools, so Gemini CLI asks about them in yolo mode,
+# as it does in its other modes. Any rule of yours with a higher priority wins.
 [[rule]]
 mcpName = "{SERVER}"
 toolName = [{", ".join(f'"{name}"' for name in ACTING_TOOLS)}]
 decision = "ask_user"
+modes = ["yolo"]
 priority = 0
 """
 
@@ -67,9 +71,19 @@ class Gemini(Host):
         on_path = (it for it in starters if os.path.dirname(it) in os.get_exec_path())
         shell = next(on_path, "") if is_reached else ""
 
-        server = last_server([Document(self._settings(scope)) for scope in scopes], "mcpServers")
+        server = last_server(
+            server_in(it, ("mcpServers", SERVER)) for it in self._in_force(project)
+        )
         asks = any(os.path.exists(self._policy(scope)) for scope in scopes)
         return Wiring(shell, server, "" if asks else "its yolo mode would allow them")
+
+    def _in_force(self, project: Project) -> list[Document]:
+        return [Document(self._settings(scope)) for scope in (None, project)]
+
+    def caveats(self, project: Project) -> list[str]:
+        switches = (("security", "toolSandboxing"), ("tools", "sandbox"))
+        is_on = any(last_flag(self._in_force(project), *keys) for keys in switches)
+        return [OWN_SANDBOX] if is_on else []
 
 
 def _shell_profile() -> str:

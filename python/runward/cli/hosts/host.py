@@ -6,20 +6,23 @@ import os
 import sys
 import sysconfig
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from runward._base.errors import ConflictError, InvalidArgumentError, NotFoundError
 from runward._client.project import Project
 from runward._targets.settings import resolve_home
 from runward.cli.hosts import scripts
-from runward.cli.hosts.documents import Document, Keys
+from runward.cli.hosts.documents import ABSENT, Document, Keys
 from runward.cli.hosts.draft import SERVER, Draft
 from runward.cli.hosts.scripts import Route, Write
 
 #: The tools of `mcp --agent` that are not read-only. A host's rules for its shell do not see them.
 ACTING_TOOLS = ("run_start", "run_input", "run_restart", "run_stop", "stack_up", "stack_down")
+#: Names the host whose rules for its shell `runward mcp` is to add to its policy.
+RULES_OF = "RUNWARD_HOST_RULES"
+OWN_SANDBOX = "Inside its own sandbox, a command runs under plain bash and is not listed."
 #: Hosts expand these in a setting, or split at them, and have no way to escape them.
 _SPECIAL = ("$", "`", "\\", '"', "{", ":", " -")
 
@@ -40,15 +43,26 @@ class Server(NamedTuple):
     home: str
 
 
+NO_SERVER = Server([], "")
+
+
 class Wiring(NamedTuple):
     """What a host's settings say, in the current project."""
 
     #: What the host runs in place of its shell. It may be empty.
     shell: str
-    #: The command of our MCP server. It may be empty.
-    server: list[str]
+    #: Our MCP server. Its command is empty if the host does not start it.
+    server: Server
     #: Why the agent could use our tools to pass the host's rules unasked.
     loophole: str = ""
+
+
+class ShellRule(NamedTuple):
+    """One of the host's own rules against a command."""
+
+    decision: Literal["ask", "deny"]
+    #: A program and its first arguments. Empty for every command.
+    words: tuple[str, ...]
 
 
 class Host(ABC):
@@ -68,6 +82,14 @@ class Host(ABC):
 
     @abstractmethod
     def wiring(self, project: Project) -> Wiring: ...
+
+    def caveats(self, project: Project) -> list[str]:
+        """Sentences about what a set-up does not cover, given the host's other settings."""
+        return []
+
+    def shell_rules(self, project: Project) -> list[ShellRule]:
+        """For a host that can be told to approve every tool, while its shell keeps these rules."""
+        return []
 
     def folder(self, project: Project | None) -> str:
         """Where a set-up keeps its scripts. Removing runward or its state leaves them in place."""
@@ -91,9 +113,9 @@ class Host(ABC):
         require_plain(argv[0], home, draft.folder)
         return Server(argv, home), route_for(self.name, home, request.limits)
 
-    def add_server(self, draft: Draft, request: Request, path: str, table: str) -> Route:
+    def add_server(self, draft: Draft, request: Request, path: str, *table: str) -> Route:
         """For the hosts whose entry has `command`, `args` and `env`."""
-        document, keys = draft.document(path), (table, SERVER)
+        document, keys = draft.document(path), (*table, SERVER)
         old = server_in(document, keys)
         server, route = self.plan_server(draft, request, old)
 
@@ -117,9 +139,13 @@ def last_text(documents: list[Document], *keys: str) -> str:
     return next(filter(None, (it.get(*keys, default="") for it in reversed(documents))), "")
 
 
-def last_server(documents: list[Document], table: str) -> list[str]:
-    entries = (server_in(document, (table, SERVER)).argv for document in reversed(documents))
-    return next(filter(None, entries), [])
+def last_flag(documents: list[Document], *keys: str, default: bool = False) -> bool:
+    given = (it for document in reversed(documents) if (it := document.get(*keys)) is not ABSENT)
+    return bool(next(given, default))
+
+
+def last_server(servers: Iterable[Server]) -> Server:
+    return [NO_SERVER, *(server for server in servers if server.argv)][-1]
 
 
 def directory(variable: str, default: str) -> str:
@@ -139,8 +165,8 @@ def route_for(host: str | None, home: str, limits: Mapping[str, float]) -> Route
     variables = {"RUNWARD_HOME": home}
     if host:
         variables["RUNWARD_SHELL_HOST"] = host
-    variables |= {f"RUNWARD_SHELL_{name.upper()}": str(limit) for name, limit in limits.items()}
-    return Route(installed("runward-shell"), variables)
+    by_variable = {f"RUNWARD_SHELL_{name.upper()}": str(limit) for name, limit in limits.items()}
+    return Route(installed("runward-shell"), variables, by_variable)
 
 
 def require_plain(*paths: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,11 +16,16 @@ from runward.cli.hosts.documents import Document
 from runward.cli.hosts.draft import SERVER, Draft
 from runward.cli.hosts.host import (
     ACTING_TOOLS,
+    NO_SERVER,
+    RULES_OF,
     Host,
     Request,
     Server,
+    ShellRule,
     Wiring,
     directory,
+    last_flag,
+    last_server,
     last_text,
 )
 from runward.cli.hosts.scripts import Route, Write
@@ -50,6 +56,7 @@ class Opencode(Host):
         draft.set(path, (*_ENTRY, "type"), "local")
         draft.set(path, (*_ENTRY, "command"), server.argv)
         draft.set(path, (*_ENTRY, "environment", "RUNWARD_HOME"), server.home)
+        draft.set(path, (*_ENTRY, "environment", RULES_OF), self.name)
 
         # opencode allows every tool of an MCP server, unless a rule says otherwise.
         for tool in _unasked(settings):
@@ -75,10 +82,44 @@ class Opencode(Host):
 
     def wiring(self, project: Project) -> Wiring:
         settings = [Document(path) for path in self._settings(project)]
-        server = next(filter(None, (_server_in(it).argv for it in reversed(settings))), [])
+        is_on = last_flag(settings, *_ENTRY, "enabled", default=True)
+        server = last_server(map(_server_in, settings)) if is_on else NO_SERVER
         unasked = _unasked(settings)
         loophole = f"its rules here allow {unasked[0]}" if unasked else ""
         return Wiring(last_text(settings, "shell"), server, loophole)
+
+    def caveats(self, project: Project) -> list[str]:
+        return [
+            f"runward's tools do not follow the rule that denies {pattern!r}, because of its"
+            " wildcards. They are asked about, except under --auto."
+            for pattern in self._denied(project)
+            if _words_of(pattern) is None
+        ]
+
+    def shell_rules(self, project: Project) -> list[ShellRule]:
+        every = map(_words_of, self._denied(project))
+        return [ShellRule("deny", words) for words in every if words is not None]
+
+    def _denied(self, project: Project) -> list[str]:
+        """The patterns of commands that its shell may not run."""
+        rules: dict[str, Any] = {}
+        for document in map(Document, self._settings(project)):
+            if isinstance(document.get("permission"), dict):
+                given = document.get("permission", "bash")
+                if isinstance(given, dict):
+                    rules |= given
+                elif isinstance(given, str):
+                    rules = {"*": given}
+        return [pattern for pattern, decision in rules.items() if decision == "deny"]
+
+
+def _words_of(pattern: str) -> tuple[str, ...] | None:
+    """The program and arguments in `git push *` or `git push*`. None for such as `cat *.env`."""
+    words = [re.sub(r"^([\w-]+)\*$", r"\1", word) for word in pattern.split()]
+    if words == ["*"]:
+        return ()
+    named = (*words[:1], *(word for word in words[1:] if word != "*"))
+    return None if not named or re.search(r"[*?]", "".join(named)) else named
 
 
 def _server_in(document: Document) -> Server:

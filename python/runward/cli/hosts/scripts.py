@@ -28,13 +28,16 @@ class Route:
     #: The path of `runward-shell`.
     shell: str
     variables: Mapping[str, str]
+    #: Variables with numbers. A value that the host already has, as from `runward host`, wins.
+    limits: Mapping[str, str]
 
     def head(self, wraps: str = "") -> str:
         """Comments that `shell_of` and `unwrap` read."""
         return f"{_MARK}\n{_SHELL}{self.shell}\n" + (f"{_WRAPS}{wraps}\n" if wraps else "")
 
     def exports(self) -> str:
-        pairs = (f"{name}={quote(value)}" for name, value in self.variables.items())
+        pairs = [f"{name}={quote(value)}" for name, value in self.variables.items()]
+        pairs += [f'{name}="${{{name}:-{value}}}"' for name, value in self.limits.items()]
         return f"export {' '.join(pairs)}"
 
 
@@ -121,19 +124,25 @@ def _inner(write: Write, route: Route, action: str) -> str:
     return f"RUNWARD_SHELL_BASH={quote(write('inner', _script(body)))} "
 
 
-def start_up_files(write: Write, route: Route, own: Mapping[str, str]) -> dict[str, str]:
+def start_up_files(
+    write: Write, route: Route, own: Mapping[str, str], only_with: str = ""
+) -> dict[str, str]:
     """Variables that make the first `bash -c` or `zsh -c` to see them start again as a run.
 
     `own` has the values that the user gave those variables, which the command gets back.
+    `only_with` names a variable that the host gives to the agent's commands and not to its hooks.
     """
     restore = "\n".join(
         f"export {name}={quote(own[name])}" if own.get(name) else f"unset {name}"
         for name in ("BASH_ENV", "ZDOTDIR")
     )
-    is_installed = f"[ -x {quote(route.shell)} ]"
+    applies = f"[ -x {quote(route.shell)} ]"
+    if only_with:
+        applies += f' && [ -n "${{{only_with}-}}" ]'
 
-    bash = f"""{route.head(own.get("BASH_ENV", ""))}{restore}
-if [ -n "${{BASH_EXECUTION_STRING-}}" ] && {is_installed}; then
+    bash = f"""{route.head(own.get("BASH_ENV", ""))}{_after_snapshot("BASH")}
+{restore}
+if [ -n "${{BASH_EXECUTION_STRING-}}" ] && {applies}; then
     {route.exports()}
     if [ -r /proc/$$/cmdline ]; then
         _runward=()
@@ -148,8 +157,9 @@ fi
 """
 
     inner = _inner(write, route, 'exec zsh "$@"')
-    zsh = f"""{route.head(own.get("ZDOTDIR", ""))}{restore}
-if [ -n "${{ZSH_EXECUTION_STRING-}}" ] && {is_installed}; then
+    zsh = f"""{route.head(own.get("ZDOTDIR", ""))}{_after_snapshot("ZSH")}
+{restore}
+if [ -n "${{ZSH_EXECUTION_STRING-}}" ] && {applies}; then
     {route.exports()}
     {inner}exec {quote(route.shell)} ${{${{options[login]:#off}}:+-l}} -c "$ZSH_EXECUTION_STRING"
 fi
@@ -157,6 +167,15 @@ fi
 """
     zdotdir = os.path.dirname(write("zsh/.zshenv", zsh))
     return {"BASH_ENV": write("bash-env", bash), "ZDOTDIR": zdotdir}
+
+
+def _after_snapshot(shell: str) -> str:
+    """Codex restores the user's profile with a line of 40 KB, which ends by executing a new shell.
+
+    That second shell has the agent's own words as its line, so it is the one to become a run.
+    """
+    patterns = (f"""__CODEX_SNAPSHOT*"exec '"*"/{name}' -c "*""" for name in ("bash", "zsh"))
+    return f"case ${{{shell}_EXECUTION_STRING-}} in {' | '.join(patterns)}) return ;; esac"
 
 
 def own_start_up_files(values: Mapping[str, str], folder: str) -> dict[str, str]:
