@@ -19,7 +19,7 @@ define suite
 endef
 
 .PHONY: demo build test lint format generate wheel install-wheel test-wheel test-upgrade \
-	test-portable test-machines conformance sweep sweep-sample sweep-planted replay fuzz bench \
+	test-portable test-machines test-hosts conformance sweep sweep-sample sweep-planted replay fuzz bench \
 	bench-brief surface check-macos
 
 demo: build
@@ -101,6 +101,12 @@ test-upgrade: build $(VENV)/.group-test target/release-0.2
 # with qemu-system-x86, qemu-system-arm, cpio and e2fsprogs. ONLY selects tests, as pytest's -k does.
 test-machines: build $(VENV)/.group-test
 	$(BIN)/pytest --capture=no --verbose tests/machines -k '$(ONLY)'
+
+# Real agent hosts contact outside addresses, so they get a network namespace with only loopback.
+test-hosts: build $(VENV)/.group-test
+	cd tests/hosts && npm ci
+	env -i PATH="$$PATH" unshare --net $$(test $$(id -u) = 0 || echo --map-root-user) \
+		sh -c 'ip link set lo up && exec $(BIN)/pytest --numprocesses 3 --timeout 180 tests/hosts'
 
 conformance: build $(VENV)/.group-test
 	cd tests/conformance && npm ci --ignore-scripts --no-audit --no-fund
