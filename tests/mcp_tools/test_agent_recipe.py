@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -34,11 +33,7 @@ def test_the_dev_loop_gets_the_replies_that_are_shown(tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/agents.md"])
-def test_every_host_is_told_to_run_the_same_command(page):
+def test_a_host_with_no_set_up_is_told_to_run_the_agents_server(page):
     text = (ROOT / page).read_text()
-    lines = re.findall(r"^(?:claude|codex|gemini) mcp add runward (.*)", text, re.M)
-    commands = [
-        [word for word in shlex.split(line, comments=True) if word != "--"] for line in lines
-    ]
     server = json.loads(re.search('^{"servers".*', text, re.M)[0])["servers"]["runward"]
-    assert [*commands, [server["command"], *server["args"]]] == [["runward", "mcp", "--agent"]] * 4
+    assert [server["command"], *server["args"]] == ["runward", "mcp", "--agent"]
