@@ -185,7 +185,6 @@ impl Confinement {
             network: terms.no_network,
             spares_tcp: ports.is_some(),
             meddling: is_sandboxed,
-            truncation: is_sandboxed && abi < Abi::TRUNCATION,
             brokered: is_sandboxed.then_some(Brokered {
                 is_interruptible: abi < Abi::MOVES,
                 allows_udp: is_open,

@@ -11,7 +11,6 @@ impl Abi {
     pub const FILES: Self = Self(1);
     /// Before it, no file can be moved or linked to another directory.
     pub const MOVES: Self = Self(2);
-    pub const TRUNCATION: Self = Self(3);
     pub const TCP: Self = Self(4);
     pub const SIGNALS: Self = Self(6);
     /// Also the newest that we use, so that a later kernel refuses nothing that we have not tried.
@@ -128,11 +127,17 @@ mod linux {
     /// Listing is left open, or else the parents of a hidden path could not be listed. Executing a
     /// file needs the right to read it.
     fn handled(abi: ABI) -> BitFlags<AccessFs> {
-        AccessFs::from_write(abi) | AccessFs::ReadFile
+        writing(abi) | AccessFs::ReadFile
     }
 
     fn handled_by_broker(abi: ABI) -> BitFlags<AccessFs> {
-        AccessFs::from_write(abi) & !AccessFs::ResolveUnix
+        writing(abi) & !AccessFs::ResolveUnix
+    }
+
+    /// The filter and the broker judge truncation. Landlock would look for that right at every
+    /// `open`, in each directory up to the root, and so slow down reading.
+    fn writing(abi: ABI) -> BitFlags<AccessFs> {
+        AccessFs::from_write(abi) & !AccessFs::Truncate
     }
 
     fn finish(created: RulesetCreated, abi: ABI) -> io::Result<Ruleset> {

@@ -15,8 +15,6 @@ pub struct Forbidden {
     /// The kernel's keyrings, another process's limits, typing into a terminal, and the other
     /// things that Landlock does not see.
     pub meddling: bool,
-    /// Emptying a file that is not opened for writing, which an old Landlock does not judge.
-    pub truncation: bool,
     /// Present if a broker answers some of the calls.
     pub brokered: Option<Brokered>,
 }
@@ -227,8 +225,6 @@ mod filter {
             }
             if forbidden.meddling {
                 filter.forbid_meddling();
-            }
-            if forbidden.truncation {
                 filter.forbid_truncation();
             }
             if let Some(brokered) = forbidden.brokered {
@@ -365,6 +361,7 @@ mod filter {
             self.rule(libc::SYS_ioctl, &[Is(1, libc::TIOCSTI as c_int)], REFUSE);
         }
 
+        /// Landlock judges only the right to write, and this would empty a file without it.
         fn forbid_truncation(&mut self) {
             let mask = libc::O_TRUNC | libc::O_WRONLY | libc::O_RDWR;
             for &(call, position) in OPENS {
