@@ -1,7 +1,7 @@
 """Warm starts, against cold ones and against the usual ways to evaluate generated Python.
 
 Every contender runs two programs at a time, and its time includes its own start and its imports.
-Cold batches are shorter, so each figure compares the time for one task.
+Cold batches and the harness run fewer tasks, so each figure compares the time for one task.
 """
 
 import json
@@ -72,7 +72,7 @@ def test_human_eval(figure, rounds, sup, tmp_path):
         "warm": supervised(sup, inline(many), preload=["numpy"], cwd=project),
         "warm, sandboxed": supervised(sup, in_files, preload=["numpy"], cwd=project, sandbox=True),
         "cold": supervised(sup, inline(problems), cwd=project),
-        "human-eval": peer(HARNESS, many),
+        "human-eval": peer(HARNESS, problems * 3),
         "forking pool": peer(POOL, [program_of(problem) for problem in many]),
     }
     samples = interleave(contenders, rounds(2), warm_up=0)
