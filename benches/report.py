@@ -25,7 +25,7 @@ HEADLINES = (
 )
 #: The benchmarks whose other figures go under each heading.
 GROUPS = {
-    "Batches": ("batch", "streaming", "forgetting"),
+    "Batches": ("batch", "streaming", "forgetting", "warm"),
     "Runs and stops": ("spawn", "stop", "endings", "input", "subprocess", "sandbox"),
     "The command line and services": ("cli", "shell", "services", "edits", "watching"),
     "Output and scale": ("output", "scale"),

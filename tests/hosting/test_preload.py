@@ -36,6 +36,19 @@ def test_a_python_that_may_run_anything_may_import(guarded):
     )
 
 
+def test_imports_do_not_get_past_a_ceiling(guarded):
+    client = guarded("[policy.ceilings]\nmax_memory_mb = 500\n")
+    start = {"tasks": [{"argv": [sys.executable, "-m", "absent"]}], "wait_s": 30}
+    assert client.call("batch_start", **start)["state"] == "finished"
+    for options in ({"warm": True}, {"preload": ["json"]}):
+        refusal = client.refusal("batch_start", **start, **options)
+        assert refusal.startswith("approval_required") and "ceiling on max_memory_mb" in refusal
+
+    owner.approve(refusal)
+    batch_id = client.call("batch_start", **start, **options)["batch_id"]
+    assert client.refusal("batch_retry", batch_id=batch_id).startswith("approval_required")
+
+
 def test_added_and_retried_tasks_are_judged_with_the_imports(guarded, sup):
     client = guarded(ASK + rule("allow", program=sys.executable, args=["-m", "absent"]))
     tasks = [{"argv": [sys.executable, "-m", "absent"]}]

@@ -107,6 +107,13 @@ open("random.py", "w")
     assert {batch.task(n).output() for n in range(3)} == {b"['main.py'] True True\n"}
 
 
+def test_tasks_with_scratch_directories_share_a_template(start):
+    """A change in `/tmp`, which is above this test's state directory, renews the sandbox."""
+    task = [sys.executable, "-c", "import marker; print(marker.PID)"]
+    batch = start(*[task] * 20, preload=["marker"], scratch=True)
+    assert len({batch.task(n).output() for n in range(20)}) <= 10
+
+
 def test_tasks_that_each_use_up_their_sandbox_are_said_to_start_cold(start):
     task = [sys.executable, "-c", "import os; open(os.environ['TMPDIR'] + '/left', 'x')"]
     status = start(*[task] * 6, warm=True).status()

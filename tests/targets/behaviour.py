@@ -7,6 +7,7 @@ share files with it and see its processes.
 
 import asyncio
 import os
+import sys
 
 import pytest
 
@@ -105,6 +106,27 @@ class BatchBehaviour:
             shown = batch.task(n).output().decode().split()
             assert shown == ["own", "shared", "s", str(n), task.scratch_path]
             assert not os.path.exists(task.scratch_path)
+
+    def test_python_tasks_start_warm_and_the_others_are_counted(self, sup, target):
+        task = [sys.executable, "-c", "import sys; print('csv' in sys.modules)"]
+        batch = sup.start_batch([*[task] * 40, ["true"]], target=target, preload=["csv"])
+        status = batch.wait(40)
+        assert counts(status) == {"succeeded": 41}
+        assert [task.warm for task in batch.results()] == [True] * 40 + [False]
+        assert batch.task(39).output() == b"True\n"
+        assert list(status.warnings) == [
+            '1 task started cold, "40": its program is true, not python'
+        ]
+
+    def test_a_failed_preload_is_one_error(self, sup, target, tmp_path):
+        tasks = [[sys.executable, "-c", "open('ran', 'w')"]] * 5
+        try:
+            batch = sup.start_batch(tasks, target=target, preload=["absent"], cwd=tmp_path)
+            error = batch.wait(40).error
+        except runward.InvalidArgumentError as refusal:
+            error = refusal.message
+        assert "preload: cannot import absent" in error
+        assert not (tmp_path / "ran").exists()
 
     def test_endings_are_told_apart(self, sup, target):
         tasks = [

@@ -228,6 +228,9 @@ class Examiner:
             )
             reach = measure() if len(specs) <= _QUICK_TASKS else (yield from blocking(measure))
             verdict = strictest([verdict, self._verdict_on(reach)])
+            if options and (reason := self._bounds.unbound_imports(options)):
+                # With no reach remembered, a retry is asked about too.
+                verdict, reach = strictest([verdict, Verdict("ask", reason)]), None
         remember = partial(
             self._remember, request["id"], specs, defaults, reach, is_addition, bool(preload)
         )

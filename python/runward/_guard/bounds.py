@@ -47,6 +47,7 @@ CEILINGS = table(
     *(field for name, field in PROGRAM.items() if name.startswith("max_")),
 )
 #: With any ceiling. A tree is ended no sooner than this after it has passed one.
+_SAMPLED = ("max_memory_mb", "max_cpu_s", "max_processes")
 _MAX_KILL_AFTER_S = 60
 
 
@@ -220,6 +221,12 @@ class Bounds:
                 asked = f"{limits[name]:g}" if name in limits else "none"
                 return f"its {name} is {asked}, and the ceiling is {most:g}"
         return self.too_patient(limits.get("kill_after_s", 0))
+
+    def unbound_imports(self, options: wire.BatchOptions) -> str | None:
+        """A warm task is not charged for what its Python has done before the fork."""
+        is_warm = options.get("warm") or options.get("preload")
+        passed = [name for name in _SAMPLED if is_warm and name in self.ceilings]
+        return f"the ceiling on {passed[0]} does not bind its warm starts" if passed else None
 
     def too_patient(self, kill_after_s: float) -> str | None:
         if not self.ceilings or kill_after_s <= _MAX_KILL_AFTER_S:

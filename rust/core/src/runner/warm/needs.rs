@@ -90,7 +90,9 @@ impl Needs {
     fn follows_directory(&self, entry: &CStr) -> bool {
         let scratch = self.scratch.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
         let value = entry.to_bytes().get(name_of(entry).len() + 1..).unwrap_or_default();
-        name_of(entry) == b"PWD" || scratch.is_some_and(|scratch| value.starts_with(scratch))
+        // The path may come after a flag, as it does in `MAVEN_OPTS`.
+        name_of(entry) == b"PWD"
+            || scratch.is_some_and(|it| memchr::memmem::find(value, it).is_some())
     }
 
     /// The terms of a template for this task. A task's `own` variables are left out where they
