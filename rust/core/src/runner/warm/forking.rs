@@ -134,6 +134,7 @@ fn survey(
     })?;
 
     let name = argv.first().map(|word| word.to_bytes().to_vec());
+    let scratch_parent = runner.confinement.as_ref().and_then(Confinement::scratch_parent);
     let needs = Needs {
         interpreter: Interpreter {
             program,
@@ -144,6 +145,7 @@ fn survey(
         },
         first_directory: invocation.first_directory(&argv, &directory)?,
         scratch: spec.scratch().then(|| directory.clone()),
+        scratch_parent: scratch_parent.map(|parent| parent.path().to_owned()),
         directory,
         environment,
     };

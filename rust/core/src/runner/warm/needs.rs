@@ -47,6 +47,8 @@ pub struct Needs {
     /// Where Python looks first for modules.
     pub first_directory: PathBuf,
     pub scratch: Option<PathBuf>,
+    /// In a sandbox: the parent of that directory, as the sandbox's variables spell it.
+    pub scratch_parent: Option<PathBuf>,
     /// The task's whole environment.
     pub environment: Vec<CString>,
 }
@@ -88,7 +90,7 @@ impl EarlyVariables {
 impl Needs {
     /// `PWD`, and in a scratch directory `TMPDIR` and the caches, differ for every task.
     fn follows_directory(&self, entry: &CStr) -> bool {
-        let scratch = self.scratch.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
+        let scratch = self.scratch_parent.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
         let value = entry.to_bytes().get(name_of(entry).len() + 1..).unwrap_or_default();
         // The path may come after a flag, as it does in `MAVEN_OPTS`.
         name_of(entry) == b"PWD"
