@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::needs::{Needs, Terms};
 use super::shadows::Shadows;
-use super::template::{Lines, Message, Process};
+use super::template::{Lines, Message, Process, Ties};
 use super::templates::Template;
 use crate::runner::context::{OrderSource, RunnerContext};
 use crate::runner::start::{confining, program};
@@ -51,7 +51,7 @@ pub fn start(
 ) -> Result<Template, Setback> {
     let passing = |cause| Setback::Passing(format!("its template could not be started: {cause}"));
     let mut template = spawn(runner, work, needs, terms).map_err(passing)?;
-    let (has_local, modules) = await_imports(runner, work, &mut template)?;
+    let (ties, modules) = await_imports(runner, work, &mut template)?;
 
     let pid = template.process.pid();
     let is_alone = aside::are_the_only_children()
@@ -60,7 +60,10 @@ pub fn start(
         return Err(Setback::Unfit("the imports left a process running".to_owned()));
     }
 
-    terms.first_directory = has_local.then(|| needs.first_directory.clone());
+    terms.first_directory = ties.has_module.then(|| needs.first_directory.clone());
+    if ties.has_file {
+        terms.directory = Some(needs.directory.clone());
+    }
     template.shadows = Shadows::of(modules.split(|&byte| byte == b'/'));
     template.inheritance = Some(Inheritance::of(pid));
     template.lines.output = None;
@@ -103,12 +106,12 @@ fn spawn(
     Ok(Template { process, lines, shadows: Shadows::default(), inheritance: None, listener, fence })
 }
 
-/// Returns whether a module came from the task's directory, and the names of the others.
+/// Also returns the names of the modules that a task's own file could shadow.
 fn await_imports(
     runner: &mut RunnerContext,
     work: &mut Work,
     template: &mut Template,
-) -> Result<(bool, Vec<u8>), Setback> {
+) -> Result<(Ties, Vec<u8>), Setback> {
     let limit = work.spec.timeout().map(|timeout| timeout.max(MIN_TIME_LIMIT));
     let until = limit.map(|limit| Instant::now() + limit);
     let mut is_importing = false;
@@ -121,9 +124,9 @@ fn await_imports(
                 is_importing = true;
                 continue;
             }
-            (Some(Message::Ready { has_local, modules, variables }), _) => {
+            (Some(Message::Ready { ties, modules, variables }), _) => {
                 learn(&variables);
-                return Ok((has_local, modules));
+                return Ok((ties, modules));
             }
             (Some(Message::Failed { reason, variables }), _) => {
                 learn(&variables);

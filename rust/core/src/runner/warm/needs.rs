@@ -59,7 +59,7 @@ pub struct Terms {
     pub interpreter: Interpreter,
     /// Its variables, except those that follow the task's directory.
     pub fixed: HashSet<CString>,
-    /// Present if the interpreter or its path was found from the task's directory.
+    /// Present if the interpreter, its path or the imports depend on the task's directory.
     pub directory: Option<PathBuf>,
     /// Present if a module was imported from there.
     pub first_directory: Option<PathBuf>,
@@ -74,7 +74,7 @@ pub fn name_of(entry: &CStr) -> &[u8] {
 pub struct EarlyVariables(HashSet<Vec<u8>>);
 
 impl EarlyVariables {
-    /// `names` are separated by `=`.
+    /// `names` are separated by `=`. The name `*` stands for every variable.
     pub fn learn(&mut self, names: &[u8]) {
         self.0.extend(names.split(|&byte| byte == b'=').map(<[u8]>::to_vec));
     }
@@ -82,6 +82,7 @@ impl EarlyVariables {
     fn has(&self, entry: &CStr) -> bool {
         let name = name_of(entry);
         self.0.contains(name)
+            || self.0.contains(&b"*"[..])
             || READ_AT_START.iter().any(|known| known.as_bytes() == name)
             || PREFIXES_READ_AT_START.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
     }

@@ -26,6 +26,7 @@ import _weakref
 import atexit
 import builtins
 import gc
+import io
 import os
 
 #: A pipe with one byte for each fork, and a socket for all other messages.
@@ -93,18 +94,100 @@ C_STDIN = Pointer.in_dll(C, "stdin")
 
 #: The modules whose shared random generator an import has given a seed. A task must get that seed.
 SEEDED = {}
+#: Each such module's functions that seed that generator, save its state, and restore it.
+GENERATORS = {
+    "random": ("seed", "getstate", "setstate"),
+    "numpy.random": ("seed", "get_state", "set_state"),
+    "torch": ("manual_seed", "get_rng_state", "set_rng_state"),
+}
+#: The names of the variables that the imports have used. `*` means that they have listed all.
+USED = set()
+#: The files of the task's directory that the imports have opened or looked for.
+OWN_FILES = set()
 
 
-def note_seeding(module: object, name: str, undo: list) -> None:
-    seed = getattr(module, name)
+class Watched:
+    """Stands in for a function during the imports. `watch` gets the function and its arguments."""
 
-    def noting(*arguments: object, **keywords: object) -> object:
-        if any(value is not None for value in (*arguments, *keywords.values())):
-            SEEDED[module.__name__] = None
+    original = None
+
+    def __init__(self, original: object, watch: object) -> None:
+        self.original, self._watch = original, watch
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
+        return self._watch(self.original, *arguments, **keywords)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.original, name)
+
+
+class WatchedArguments(list):
+    """Stands in for `sys.argv` during the imports, when it has no task's arguments yet."""
+
+    original = sys.argv
+    was_read = False
+
+    def _read(self) -> list:
+        self.was_read = True
+        return self.copy()
+
+    def __getitem__(self, place: object) -> object:
+        return self.copy()[0] if place == 0 else self._read()[place]
+
+    def __iter__(self) -> object:
+        return iter(self._read())
+
+    def __contains__(self, word: object) -> bool:
+        return word in self._read()
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def watch(owner: object, name: str, watcher: object) -> None:
+    setattr(owner, name, Watched(getattr(owner, name), watcher))
+
+
+def stop_watching() -> None:
+    """It looks in every module, since `from sys import argv` has copied a stand-in."""
+    for module in list(MODULES.values()):
+        if issubclass(type(module), Module):
+            # `vars` would make a lazy module load.
+            namespace = object.__getattribute__(module, "__dict__")
+            for name, value in list(namespace.items()):
+                if type(value) in (Watched, WatchedArguments):
+                    namespace[name] = value.original
+
+
+def watch_generator(name: str) -> None:
+    """An import may set a seed for its own use, and then put back the state that it found."""
+    unseeded_states = []
+
+    def note(is_seeded: bool) -> None:
+        SEEDED.pop(name, None)
+        if is_seeded:
+            SEEDED[name] = None
+
+    def seeding(seed: object, /, *arguments: object, **keywords: object) -> object:
+        note(any(value is not None for value in (*arguments, *keywords.values())))
         return seed(*arguments, **keywords)
 
-    setattr(module, name, noting)
-    undo.append((module, name, seed))
+    def saving(save: object, /, *arguments: object, **keywords: object) -> object:
+        state = save(*arguments, **keywords)
+        if name not in SEEDED:
+            unseeded_states.append(state)
+        return state
+
+    def restoring(restore: object, /, *arguments: object, **keywords: object) -> object:
+        given = (*arguments, *keywords.values())
+        note(not any(state is value for state in unseeded_states for value in given))
+        return restore(*arguments, **keywords)
+
+    for function, watcher in zip(GENERATORS[name], (seeding, saving, restoring)):  # noqa: B905
+        watch(MODULES[name], function, watcher)
 
 
 def spare_openssl(name: str) -> None:
@@ -118,55 +201,91 @@ def spare_openssl(name: str) -> None:
         pass
 
 
-def watch_imports(undo: list) -> None:
-    plain_import = builtins.__import__
-    seeders = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+def watch_imports() -> None:
+    awaited = dict(GENERATORS)
 
-    def watching(name: str, *arguments: object, **keywords: object) -> object:
+    def importing(plain: object, /, name: str, *arguments: object, **keywords: object) -> object:
         if name in ("_hashlib", "_ssl") and name not in MODULES:
             spare_openssl(name)
-        imported = plain_import(name, *arguments, **keywords)
-        for found in [
-            it for it in seeders if seeders[it] in getattr(MODULES.get(it), "__dict__", ())
-        ]:
-            note_seeding(MODULES[found], seeders.pop(found), undo)
+        imported = plain(name, *arguments, **keywords)
+        for module, functions in list(awaited.items()):
+            namespace = getattr(MODULES.get(module), "__dict__", ())
+            if all(function in namespace for function in functions) and awaited.pop(module, None):
+                watch_generator(module)
         return imported
 
-    builtins.__import__ = watching
-    undo.append((builtins, "__import__", plain_import))
+    watch(builtins, "__import__", importing)
 
 
-def preload(names: list, directory: str) -> set:
-    """Imports the modules, and returns the names of the variables that they have read."""
-    read = set()
-    look_up = type(os.environ).__getitem__
+def watch_files() -> None:
+    """An import may read its settings from the directory, and the next task may have others."""
+    inside = os.getcwd() + "/"
 
-    def noting(environ: object, name: object) -> object:
-        if isinstance(name, (str, bytes)):
-            read.add(os.fsdecode(name))
-        return look_up(environ, name)
+    def using(function: object, /, *arguments: object, **keywords: object) -> object:
+        if arguments and isinstance(arguments[0], (str, bytes, os.PathLike)):
+            path = os.fsdecode(arguments[0])
+            is_own = path.startswith(inside) and "-packages/" not in path
+            # Code with no file has a name such as `<string>`, which tracebacks look for.
+            if is_own or (path and not path.startswith(("/", "<"))):
+                OWN_FILES.add(path)
+        return function(*arguments, **keywords)
 
+    for owner, name in (builtins, "open"), (io, "open"), (os.path, "exists"), (os.path, "isfile"):
+        watch(owner, name, using)
+
+
+def watch_variables() -> dict:
+    """Returns the methods of `os.environ` that it has replaced."""
+    kind = type(os.environ)
+    originals = {name: getattr(kind, name) for name in ("__getitem__", "__setitem__", "__iter__")}
+
+    def noting(method: object) -> object:
+        def noted(environ: object, name: object = None, *value: object) -> object:
+            if method is originals["__iter__"]:
+                USED.add("*")
+                return method(environ)
+            if isinstance(name, (str, bytes)):
+                USED.add(os.fsdecode(name))
+            return method(environ, name, *value)
+
+        return noted
+
+    for name, method in originals.items():
+        setattr(kind, name, noting(method))
+    return originals
+
+
+def preload(names: list, directory: str) -> None:
+    """Imports the modules, and notes what they use that differs from task to task."""
     # It comes last, so that one task's `numpy.py` is not what all the others get.
     is_added = bool(directory) and directory not in sys.path
     if is_added:
         sys.path.append(directory)
-    undo = [(type(os.environ), "__getitem__", look_up)]
-    type(os.environ).__getitem__ = noting
-    watch_imports(undo)
+    began_in = os.getcwd()
+    arguments = sys.argv = WatchedArguments(sys.argv)
+    environ_methods = watch_variables()
+    watch_files()
+    watch_imports()
+
     for name in names:
         try:
             __import__(name)
         except BaseException as error:
-            reason = f"cannot import {name}: {describe(error)} (in {sys.executable})"
-            give_up("failed", reason, "=".join(read))
-    for owner, name, original in undo:
-        setattr(owner, name, original)
+            if not arguments.was_read:
+                reason = f"cannot import {name}: {describe(error)} (in {sys.executable})"
+                give_up("failed", reason, "=".join(USED))
+        if os.getpid() != TEMPLATE:
+            os._exit(0)
+        if arguments.was_read:
+            give_up("unfit", f"the import of {name} reads sys.argv")
+        if os.getcwd() != began_in:
+            give_up("unfit", f"the import of {name} changes the directory")
+
+    stop_watching()
+    for name, method in environ_methods.items():
+        setattr(type(os.environ), name, method)
     if is_added and directory in sys.path:
         sys.path.remove(directory)
-
-    if os.getpid() != TEMPLATE:
-        os._exit(0)
-    return read
 
 
 def describe(error: BaseException) -> str:
@@ -242,6 +361,15 @@ def rehearse() -> None:
     exec(compile_command("def rehearsal(): return [each for each in ()]"), {})
     has_work_left(_weakref.ref(sys))
     shows_resource_warnings()
+
+
+def forget_changeable_finders() -> None:
+    """A relative entry of the path differs by task, and an earlier task may make a missing one."""
+    standard_archive = "/python{}{}.zip".format(*sys.version_info)
+    for entry, finder in list(sys.path_importer_cache.items()):
+        is_missing = finder is None and not str(entry).endswith(standard_archive)
+        if is_missing or not os.path.isabs(entry):
+            del sys.path_importer_cache[entry]
 
 
 def flush_everything() -> None:
@@ -340,7 +468,7 @@ def get_ready() -> object:
     _, _, directory, *names = sys.argv
     directory = directory if HAS_FIRST_PATH else ""
     tell("importing")
-    variables = preload(names, directory)
+    preload(names, directory)
     if obstacle := find_obstacle():
         give_up("unfit", obstacle)
 
@@ -354,8 +482,7 @@ def get_ready() -> object:
         SEEDED["random"] = MODULES["random"].getstate()
     flush_everything()
     os.chdir("/")
-    for relative in ("", "."):
-        sys.path_importer_cache.pop(relative, None)
+    forget_changeable_finders()
     # Whatever comes after it in `sys.modules` is the task's.
     MODULES["__main__"] = MODULES.pop("__main__")
     if "tempfile" in MODULES:
@@ -366,7 +493,8 @@ def get_ready() -> object:
         C.malloc_trim(0)
 
     shadowable = shadowable if HAS_FIRST_PATH else []
-    tell("ready", str(int(has_local)), "/".join(shadowable), "=".join(variables))
+    ties = ("m" if has_local else "") + ("f" if OWN_FILES else "")
+    tell("ready", ties, "/".join(shadowable), "=".join(USED))
     return fork
 
 

@@ -24,12 +24,19 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
 const LAST_OUTPUT_BYTES: usize = 4096;
 
+/// What the imports have taken from the task that the template was started for.
+pub struct Ties {
+    /// A module came from the directory that Python searches first.
+    pub has_module: bool,
+    /// They have opened or looked for a file of the working directory.
+    pub has_file: bool,
+}
+
 pub enum Message {
     /// The interpreter works, and the imports have begun.
     Importing,
     Ready {
-        /// A module came from the first task's own directory.
-        has_local: bool,
+        ties: Ties,
         /// Separated by `/`.
         modules: Vec<u8>,
         /// The names of the variables that the imports have read, separated by `=`.
@@ -99,8 +106,8 @@ impl Lines {
         let fields: Vec<&[u8]> = self.buffer.split(|&byte| byte == 0).collect();
         Some(match fields[..] {
             [b"importing"] => Message::Importing,
-            [b"ready", has_local, modules, variables] => Message::Ready {
-                has_local: has_local == b"1",
+            [b"ready", ties, modules, variables] => Message::Ready {
+                ties: Ties { has_module: ties.contains(&b'm'), has_file: ties.contains(&b'f') },
                 modules: modules.to_vec(),
                 variables: variables.to_vec(),
             },
