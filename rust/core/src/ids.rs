@@ -66,10 +66,8 @@ fn is_label(text: &str) -> bool {
 }
 
 pub(crate) fn random_hex() -> Result<String> {
-    let random = getrandom::u64().map_err(|cause| {
-        let errno = cause.raw_os_error().unwrap_or(libc::EIO);
-        Error::system("get random bytes", &std::io::Error::from_raw_os_error(errno))
-    })?;
+    let random =
+        crate::sys::random::number().map_err(|cause| Error::system("get random bytes", &cause))?;
     Ok(format!("{:012x}", random >> 16))
 }
 

@@ -63,7 +63,7 @@ pub fn require(directory: &Path) -> io::Result<()> {
 
 /// Tries a FIFO of its own in `directory`.
 pub fn probe(directory: &Path) -> io::Result<HangUps> {
-    let name = getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()))?;
+    let name = super::random::number()?;
     let path = directory.join(format!("{name:x}.probe"));
     fifo::make(&path)?;
     let found = try_out(&path);

@@ -30,6 +30,7 @@ pub mod poll;
 pub mod process_details;
 pub mod processes;
 pub mod pty;
+pub mod random;
 pub mod reap;
 pub mod removal;
 pub mod restrictions;
