@@ -31,7 +31,7 @@ _DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 #: The guests' Python. Bytecode is compiled on the host, where that is some 30 times faster.
 _PYTHON = "python3.11"
 _SITE_PACKAGES = f"opt/venv/lib/{_PYTHON}/site-packages"
-_COMMAND = "#!/opt/venv/bin/python\nfrom runward.cli import main\nraise SystemExit(main())\n"
+_COMMAND = "#!/opt/venv/bin/python\nfrom _runward_command import main\nraise SystemExit(main())\n"
 #: What Debian's installation scripts would have written, and the guest's one ordinary user.
 _SETTINGS = {
     "etc/group": "root:x:0:\ntty:x:5:\nuser:x:4000:\n",
