@@ -118,7 +118,7 @@ def imports_of(spec: wire.Spec, preload: Sequence[str]) -> wire.Spec | None:
 
 
 def doubt_about_variables(spec: wire.Spec, defaults: wire.Spec) -> str | None:
-    """Why its variables or files could make a program's name stand for other code, if they could."""
+    """Why its variables or files could make a program's name stand for other code, if so."""
     if found := next(filter(None, map(_STEERING.match, variables_of(spec, defaults))), None):
         return f"it sets {found[1]}"
     if "files" in spec or "files" in defaults:
