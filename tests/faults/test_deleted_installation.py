@@ -42,6 +42,8 @@ assert runward.Supervisor().run(["true"]).success
 def test_an_mcp_server_still_starts_runs_and_batches(copy):
     with serve(env={"PYTHONPATH": str(copy.root)}) as client:
         assert str(copy.package) in Path(f"/proc/{client.pid}/maps").read_text()
+        # The server answers a greeting while it is still loading, and a call only afterwards.
+        assert "run_strat" in client.refusal("run_strat")
         shutil.rmtree(copy.package)
         assert client.call("run_start", argv=["echo", "run"], wait_s=30)["stdout"] == "run\n"
         tasks = [{"argv": ["true"]}] * 3

@@ -192,7 +192,11 @@ def test_a_runner_whose_keeper_has_died_syncs_its_own_result(trace):
 batch = sup.start_batch([["sleep", "30"]])
 while not batch.task(0).status().pid:
     time.sleep(0.01)
-os.kill(batch.status().keeper_pid, 9)
+import select, signal
+keeper = os.pidfd_open(batch.status().keeper_pid)
+signal.pidfd_send_signal(keeper, signal.SIGKILL)
+# A keeper that is in a sync dies only when the sync has ended.
+select.select([keeper], [], [])
 batch.task(0).signal("SIGTERM")
 batch.wait()
 """)

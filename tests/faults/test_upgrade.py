@@ -42,7 +42,8 @@ def test_a_keeper_of_another_version_refuses_its_client_and_says_what_to_do(copy
     # What the new executable would see of an old host.
     runner.rename(copy.package / "newer")
     older = """site=$(printf %s "$2" | sed 's/"version":"/&0./')"""
-    runner.write_text(f'#!/bin/bash\n{older}\nexec {copy.package}/newer "$1" "$site"\n')
+    newer = f'exec -a "$0" {copy.package}/newer "$1" "$site"'
+    runner.write_text(f"#!/bin/bash\n{older}\n{newer}\n")
     runner.chmod(0o755)
     script = "try: sup.start(['true'])\nexcept runward.UnsupportedError as error: print(error)"
     with copy.python(script) as host:
