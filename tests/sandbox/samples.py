@@ -1,7 +1,16 @@
-"""Small projects and packages for real tools to work on."""
+"""Small programs, projects and packages for sandboxed runs to work on."""
 
 import zipfile
 
+#: The part of a program that says whether the sandbox allows an action.
+WORKS = """
+def works(action):
+    try:
+        action()
+    except OSError:
+        return False
+    return True
+"""
 HOOKS = """
 repos:
 - repo: local

@@ -6,17 +6,14 @@ import sys
 
 import pytest
 
-ATTEMPTS = """
+from sandbox.samples import WORKS
+
+ATTEMPTS = f"""
 import json, os, pty, sys, tempfile
 project, unique = sys.argv[1:]
 def write(path): open(path, "x").close()
-def works(action):
-    try:
-        action()
-    except OSError:
-        return False
-    return True
-print(json.dumps([name for name, action in {
+{WORKS}
+print(json.dumps([name for name, action in {{
     "write": lambda: write("new"),
     "protected name": lambda: os.makedirs(".git/hooks"),
     "move": lambda: os.rename("new", ".git/hooks/new"),
@@ -40,7 +37,7 @@ print(json.dumps([name for name, action in {
     "move out": lambda: os.rename("seed", "../seed"),
     "tmp": lambda: write("/tmp/" + unique),
     "shm": lambda: write("/dev/shm/" + unique),
-}.items() if works(action)]))
+}}.items() if works(action)]))
 os.chmod(".", 0)
 """
 ALLOWED = [

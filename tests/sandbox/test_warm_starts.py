@@ -5,20 +5,17 @@ import sys
 
 import pytest
 
+from sandbox.samples import WORKS
+
 #: Prints the names of the actions that work.
-ATTEMPTS = """
+ATTEMPTS = f"""
 import json, os, socket, sys
 project, outside = sys.argv[1:]
 def serve():
     with socket.create_server(("127.0.0.1", 0)) as server:
         socket.create_connection(server.getsockname()).close()
-def works(action):
-    try:
-        action()
-    except OSError:
-        return False
-    return True
-print(json.dumps([name for name, action in {
+{WORKS}
+print(json.dumps([name for name, action in {{
     "write": lambda: open("new", "w"),
     "move": lambda: (os.makedirs("sub", exist_ok=True), os.rename("new", "sub/new")),
     "chmod": lambda: os.chmod("sub/new", 0o600),
@@ -28,7 +25,7 @@ print(json.dumps([name for name, action in {
     "credentials": lambda: open(os.path.expanduser("~/.ssh/id_ed25519")),
     "own port": serve,
     "signal to the runner": lambda: os.kill(os.getppid(), 0),
-}.items() if works(action)]))
+}}.items() if works(action)]))
 """
 AT_THE_TEMPLATE = """
 import marker, os

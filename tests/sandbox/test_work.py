@@ -8,18 +8,14 @@ import sys
 import pytest
 
 import runward
+from sandbox.samples import WORKS
 from support import RUNWARD, eventually
 from support.mcp_client import serve
 
-PORTS = """
+PORTS = f"""
 import json, socket, sys
 allowed, other = (("127.0.0.1", int(port)) for port in sys.argv[1:])
-def works(action):
-    try:
-        action()
-    except OSError:
-        return False
-    return True
+{WORKS}
 print(json.dumps([works(action) for action in (
     lambda: socket.socket().connect(allowed),
     lambda: socket.socket().connect(other),

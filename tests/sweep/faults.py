@@ -22,7 +22,6 @@ IN_PYTHON = {
     "cancel-late": "an async call is cancelled just as what it waited for arrives",
 }
 KINDS = AT_CALLS | IN_PYTHON
-KILLING = {"kill", "kill-after", "torn"}
 #: With no other faults than these, a scenario must go exactly as it does with none.
 HARMLESS = {"freeze", "stall", "sigstop", "sigusr1"}
 #: Left out unless a scenario asks for them: each is slow, or would repeat itself.
