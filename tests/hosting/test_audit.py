@@ -133,6 +133,17 @@ def test_long_paths_are_clipped(guarded, home, tmp_path):
     assert (home / "guard" / "audit.jsonl").stat().st_size < 5000
 
 
+def test_whatever_would_widen_a_sandbox_is_recorded(guarded, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    wider = {"readable": [str(project)], "allow_hosts": ["example.com"]}
+    wider |= {"allow_ports": [5432], "pass_env": ["TOKEN"]}
+    start = {"argv": ["false"], "cwd": str(project), "sandbox": True}
+    refusal = guarded(POLICY).refusal("run_start", **start, **wider)
+    assert refusal.startswith("denied: "), refusal
+    [entry] = owner.audit()
+    assert {name: entry[name] for name in wider} == wider
+
+
 def test_no_entry_is_over_its_size(home):
     log, text = AuditLog(str(home)), "😀" * 5000
     log.write(command=text, cwd=text, writable=[text] * 50, env_names=[""] * 9999, id="r-1")

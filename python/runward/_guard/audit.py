@@ -32,6 +32,8 @@ _KEPT_S = 14 * 86_400
 #: An entry younger than this is never removed, so no caller can flood away what it has just done.
 _RECENT_S = 86_400
 _MAX_FIELD_CHARS = 2000
+#: The fields that widen a sandbox.
+_WIDENING = ("writable", "readable", "allow_hosts", "allow_ports", "pass_env")
 _SYNC_DELAY_S = 1.0
 _FILE_NAME = re.compile(r"audit(?:\.([1-9][0-9]*))?\.jsonl")
 
@@ -74,7 +76,7 @@ def summary_of(spec: wire.Spec) -> dict[str, object]:
         **{name: spec.get(name) for name in ("env_file", "session", "sandbox") if name in spec},
         "scratch": spec.get("scratch"),
         "file_names": list(spec.get("files", ())) or None,
-        "writable": spec.get("writable") or None,
+        **{name: spec.get(name) or None for name in _WIDENING},
         "env_names": names or None,
         "input_bytes": None if fed is None else len(fed.encode(errors="surrogateescape")),
     }

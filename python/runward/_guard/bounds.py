@@ -235,7 +235,7 @@ class Bounds:
 
     def require_kernel(self, capabilities: Mapping[str, bool]) -> None:
         if self.require_sandbox and not capabilities["sandbox"]:
-            hint = "It needs Landlock, in Linux 5.13 or later. `runward doctor` says what is amiss."
+            hint = "It needs Landlock and Linux 5.14 or later. `runward doctor` says what is amiss."
             raise UnsupportedError("a sandbox is required, and this kernel has none", hint)
 
 
