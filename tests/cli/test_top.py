@@ -113,6 +113,24 @@ def test_a_search_narrows_the_table_or_the_log_and_help_names_the_keys(sup, web,
     assert worker.stop().was_running
 
 
+def test_the_log_keeps_to_its_end_as_the_table_grows_until_the_user_scrolls_back(sup, screen):
+    talker = sup.start("seq 60; exec timeout 50 cat", shell=True, name="talker", stdin="pipe")
+    screen.expect(r"^60")
+    other = sup.start(["sleep", "50"], name="other")
+    screen.expect(r"other +default")
+    talker.send("later\n", wait_s=0)
+    screen.expect(r"^later")
+
+    screen.press("tab")
+    screen.press("home")
+    screen.expect(r"^1\b")
+    talker.send("latest\n", wait_s=0)
+    screen.expect(r"talker .*latest[\s\S]*^1\b")
+    screen.press("end")
+    screen.expect(r"^latest")
+    assert talker.stop().was_running and other.stop().was_running
+
+
 def test_it_shows_a_batch_that_starts_later_with_its_tasks_lines(sup, screen):
     screen.expect("Nothing is running")
     batch = sup.start_batch(

@@ -79,6 +79,28 @@ class _SearchField(Input):
         event.prevent_default()
 
 
+class _LogPane(Log):
+    """Shows the end of its lines, whatever its height becomes, until the user scrolls back."""
+
+    is_following = True
+
+    def follow(self) -> None:
+        self.is_following = True
+        # Without force, Textual ignores this until it has drawn the scroll bar.
+        self.scroll_end(animate=False, force=True)
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        if self.is_vertical_scroll_end:
+            self.is_following = True
+        elif new_value < old_value:
+            self.is_following = False
+
+    def on_resize(self) -> None:
+        if self.is_following:
+            self.follow()
+
+
 class Dashboard(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -106,7 +128,7 @@ class Dashboard(App[None]):
         self._table: DataTable[Text] = DataTable(
             cursor_type="row", cursor_foreground_priority="renderable"
         )
-        self._pane = Log()
+        self._pane = _LogPane()
         self._input = _SearchField(compact=True, select_on_focus=False)
         #: The words that the table and the log are narrowed to, and which of them `/` last chose.
         self._searches: dict[Widget, str] = {self._table: "", self._pane: ""}
@@ -184,7 +206,7 @@ class Dashboard(App[None]):
         if isinstance(status, Status):
             source = (status.id, search, status.stdout_bytes, status.stderr_bytes)
         # Someone who has scrolled back is reading.
-        if source == self._logged or (is_same_view and not pane.is_vertical_scroll_end):
+        if source == self._logged or (is_same_view and not pane.is_following):
             return
 
         try:
@@ -198,8 +220,7 @@ class Dashboard(App[None]):
         found = _found(search, len(texts), len(lines), "recent line")
         pane.border_title = Text("  ").join([found, title]) if search else title
         pane.clear().write_lines(texts)
-        # After the next refresh, when a new table has left the pane its height.
-        pane.scroll_end(animate=False)
+        pane.follow()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "clear_search":
