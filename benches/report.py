@@ -19,6 +19,7 @@ PANELS = {
 HEADLINES = (
     "Batch of ",
     "`runward batch` of 10,000 /bin/true",
+    "HumanEval",
     "Start to final status, against",
     "Stop until acknowledged",
     "PSS for each of 5,000",
