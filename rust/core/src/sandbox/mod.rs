@@ -32,7 +32,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use self::broker::{Broker, knows_unix_listeners, obstacle};
+#[cfg(feature = "client")]
+pub(crate) use self::broker::obstacle;
+pub(crate) use self::broker::{Broker, knows_unix_listeners};
 pub use self::layout::Layout;
 use self::layout::show;
 use self::network::Reach;
