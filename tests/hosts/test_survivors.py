@@ -14,8 +14,9 @@ ESCAPES = """\
 exec </dev/null >/dev/null 2>&1
 sleep $1 &
 (trap '' HUP INT TERM; exec sleep $1) &
-setsid sleep $1 &
-(setsid sleep $1 &)
+setsid sh -c 'touch first-$0; exec sleep $0' $1 &
+(setsid sh -c 'touch second-$0; exec sleep $0' $1 &)
+for _ in $(seq 1000); do test -e first-$1 -a -e second-$1 && break; sleep 0.01; done
 touch started-$1
 """
 SECONDS = {"stop": 151, "exit": 152, "KILL": 153}

@@ -2,6 +2,8 @@
 
 import json
 
+from support.programs import free_port
+
 LISTEN = "python3 -m http.server --bind 127.0.0.1 $PORT"
 
 
@@ -10,7 +12,7 @@ def test_it_passes_a_port_in_both_forms_and_an_argument_that_is_not_listed(host)
     host.allow_tools_in_project()
     host.start()
 
-    for port in (3000, "auto"):
+    for port in (free_port(), "auto"):
         said = host.use("runward", "run_start", command=LISTEN, port=port, timeout_s=30)
         assert "woke_on" in said and "ready" in said.partition("woke_on")[2][:16]
     assert "3072" in host.use("runward", "run_start", command="ulimit -s", max_stack_mb=3)
