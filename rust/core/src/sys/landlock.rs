@@ -14,6 +14,7 @@ impl Abi {
     pub const TCP: Self = Self(4);
     pub const SIGNALS: Self = Self(6);
     /// Also the newest that we use, so that a later kernel refuses nothing that we have not tried.
+    #[cfg(target_os = "linux")]
     pub const UNIX_SOCKETS: Self = Self(9);
 }
 
