@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 
 import pytest
 
 from support import RUNWARD, eventually, processes
+from support.programs import free_port
 
 SSHD = "/usr/sbin/sshd"
 
@@ -19,11 +19,6 @@ def require_sshd():
     if not (os.path.exists(SSHD) and shutil.which("ssh")):
         required = os.environ.get("RUNWARD_REQUIRE_TARGETS") == "1"
         (pytest.fail if required else pytest.skip)("OpenSSH's server and client are needed")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def make_key(path):

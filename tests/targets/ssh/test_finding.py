@@ -11,7 +11,7 @@ from runward._client.routing import Client, Ref
 from runward._client.runs import start_run
 from runward._client.waiting import status_of
 from support import eventually
-from support.sshd import free_port
+from support.programs import free_port
 
 
 @pytest.fixture
