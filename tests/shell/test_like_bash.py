@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 import termios
 from subprocess import DEVNULL, PIPE, STDOUT
 
@@ -225,6 +226,58 @@ def test_ignored_signals_limits_and_the_umask_are_inherited(alike):
 
     line = "grep SigIgn /proc/self/status; ulimit -Sn; umask"
     alike(lambda shell: outcome(shell, "-c", line, preexec_fn=prepare))
+
+
+# With one command in the line, bash executes it and changes no signal of its own.
+SHOW_SIGNALS = "grep -E '^Sig(Blk|Ign)' /proc/self/status"
+
+
+@pytest.mark.parametrize("is_supervised", [True, False])
+def test_every_ignored_or_blocked_signal_is_inherited(home, is_supervised):
+    ignored = [signal.SIGTERM, signal.SIGCHLD, signal.SIGRTMIN, signal.SIGRTMAX]
+    blocked = [signal.SIGUSR1, signal.SIGRTMIN + 1]
+    if not is_supervised:
+        # The runner then fails, after the shell has begun to catch signals.
+        home.mkdir(exist_ok=True)
+        (home / "workspaces").touch()
+
+    def prepare():
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+
+    expected = outcome("bash", "-c", SHOW_SIGNALS, preexec_fn=prepare)
+    assert outcome(SHELL, "-c", SHOW_SIGNALS, preexec_fn=prepare) == expected
+    assert (home / "unsupervised.json").exists() != is_supervised
+
+    masks = [int(word, 16) for word in expected[1].split()[1::2]]
+    for mask, numbers in zip(masks, [blocked, ignored], strict=True):
+        assert all(mask >> (number - 1) & 1 for number in numbers)
+
+
+def test_signals_that_the_c_library_keeps_for_itself_are_inherited(alike, project):
+    """glibc's `posix_spawn`, which make uses, leaves them ignored."""
+
+    def scenario(shell):
+        pid = os.posix_spawnp(shell, [shell, "-c", f"exec {SHOW_SIGNALS} >shown"], os.environ)
+        return os.waitpid(pid, 0)[1], (project / "shown").read_text()
+
+    assert alike(scenario)[0] == 0
+
+
+def test_a_blocked_signal_reaches_a_command_that_waits_for_it(alike):
+    program = "import signal; print(flush=True); exit(signal.sigtimedwait([10], 30).si_signo)"
+
+    def block():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
+    def scenario(shell):
+        with start(shell, f"exec {sys.executable} -c '{program}'", preexec_fn=block) as command:
+            command.stdout.readline()
+            command.send_signal(signal.SIGUSR1)
+        return command.returncode
+
+    assert alike(scenario) == signal.SIGUSR1
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "QUIT", "USR1", "ALRM"])

@@ -17,6 +17,7 @@ use crate::store::address::Seat;
 use crate::store::control::Action;
 use crate::store::record::{Ended, Tuning};
 use crate::sys::limits::SoftLimits;
+use crate::sys::signal_settings::SignalSettings;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -102,8 +103,8 @@ pub struct ShellCommand {
     pub descriptors: Vec<OwnedFd>,
     /// The runner's end of the socket to the shell.
     pub link: OwnedFd,
-    /// The program ignores them, as it would have under bash.
-    pub ignored_signals: Vec<i32>,
+    /// The host's, which the program inherits as it would have under bash.
+    pub signals: SignalSettings,
     /// The program's standard input is a terminal that the shell has given up for it.
     pub takes_terminal: bool,
 }

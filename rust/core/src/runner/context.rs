@@ -22,6 +22,7 @@ use crate::sys::channel::{Channel, Frame};
 use crate::sys::exit_watch::ExitWatch;
 use crate::sys::poll::{self, Poll};
 use crate::sys::signal::Inbox;
+use crate::sys::signal_settings::SignalSettings;
 use crate::sys::{aside, daemon};
 
 /// The places that an order can come from.
@@ -57,6 +58,8 @@ pub struct RunnerContext {
     pub serves_shell: bool,
     /// The program's standard input is to be its controlling terminal.
     pub gives_terminal: bool,
+    /// What the program is to ignore or block, which is nothing except under the shell.
+    pub program_signals: SignalSettings,
     /// Present for a run with `watch`, after which a runner takes no other work.
     pub file_watch: Option<Box<FileWatch>>,
     control: Mailbox,
@@ -140,6 +143,7 @@ impl RunnerContext {
             scratch: ScratchPlace::default(),
             serves_shell: false,
             gives_terminal: false,
+            program_signals: SignalSettings::default(),
             file_watch: None,
             control,
             link,

@@ -27,19 +27,18 @@ use self::tasks::Batch;
 use crate::protocol::{Report, RunnerArgs, ShellCommand, ToRunner};
 use crate::store::troubles;
 use crate::sys::channel::Frame;
-use crate::sys::{host, stand_in};
+use crate::sys::host;
 use crate::{Error, Result};
 
 /// The whole life of a runner that was forked for one command of `runward-shell`.
 pub(crate) fn serve_shell(args: RunnerArgs, command: ShellCommand, owner: OwnedFd) {
-    let ShellCommand { job, descriptors, link, ignored_signals, takes_terminal } = command;
+    let ShellCommand { job, descriptors, link, signals, takes_terminal } = command;
     let mut runner = match RunnerContext::with(args, link.into(), owner) {
         Ok(runner) => runner,
         Err(error) => return troubles::note(error),
     };
     (runner.serves_shell, runner.gives_terminal) = (true, takes_terminal);
-    // Without SIGCHLD, the kernel would reap the tree and keep no exit status.
-    ignored_signals.into_iter().filter(|&it| it != libc::SIGCHLD).for_each(stand_in::ignore);
+    runner.program_signals = signals;
 
     job::run(&mut runner, &job, &host::environment(), descriptors);
 }

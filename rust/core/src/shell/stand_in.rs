@@ -23,6 +23,7 @@ use crate::store::run;
 use crate::sys::channel::Channel;
 use crate::sys::forking::{self, Side};
 use crate::sys::poll::Poll;
+use crate::sys::signal_settings::SignalSettings;
 use crate::sys::stand_in::{self, Caught};
 use crate::sys::{entry, fifo, host, limits, signal};
 use crate::{Error, Result};
@@ -65,10 +66,12 @@ pub fn supervise(
     // The pipe closes however this process ends.
     let (owner, _alive) = fifo::pipe().doing("create a pipe")?;
 
-    let ignored_signals = stand_in::ignored_signals();
-    let caught = INTERRUPTS.into_iter().chain(MESSAGES).chain(OTHERS);
-    let signals = Caught::catch(caught.filter(|signal| !ignored_signals.contains(signal)))
-        .doing("catch signals")?;
+    let settings = SignalSettings::of_this_process();
+    let relayed = INTERRUPTS.into_iter().chain(MESSAGES).chain(OTHERS);
+    let caught = relayed.filter(|&signal| !settings.ignores(signal));
+    let signals = Caught::catch(caught.clone()).doing("catch signals")?;
+    // The program starts with them blocked, but it may unblock them.
+    settings.unblock(caught);
     let gave_terminal = stand_in::give_up_terminal();
     // `pkill -f` in the line would otherwise find its own pattern here.
     entry::retitle("runward-shell");
@@ -80,13 +83,14 @@ pub fn supervise(
         job,
         descriptors: descriptors.copies,
         link: far_end,
-        ignored_signals,
+        signals: settings,
         takes_terminal: gave_terminal,
     };
     match launch(home, command, owner).and_then(|()| stand_in.follow(inherited)) {
         Ok(ended) => Ok(stand_in.conclude(&ended)),
         Err(error) => {
             stand_in.withdraw();
+            settings.apply();
             Err(error)
         }
     }

@@ -39,6 +39,7 @@ pub mod seccomp;
 pub mod shared;
 pub mod sibling;
 pub mod signal;
+pub mod signal_settings;
 #[cfg(target_os = "linux")]
 pub mod socket_table;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]

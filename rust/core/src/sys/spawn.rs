@@ -10,6 +10,7 @@ use super::limits::SoftLimits;
 use super::restrictions::{self, Restrictions};
 use super::seccomp::Filter;
 use super::signal::Child;
+use super::signal_settings::SignalSettings;
 
 pub struct Launch<'a> {
     /// From `directory`.
@@ -26,6 +27,7 @@ pub struct Launch<'a> {
     pub max_file_bytes: Option<u64>,
     pub max_stack_bytes: Option<u64>,
     pub limits: &'a SoftLimits,
+    pub signals: SignalSettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -240,6 +242,7 @@ fn prepare(prepared: &Prepared) -> io::Result<()> {
         // SAFETY: as above.
         check(unsafe { libc::dup2(source.as_raw_fd(), *number) })?;
     }
+    launch.signals.apply();
     launch.limits.restore()?;
     launch.max_file_bytes.map_or(Ok(()), restrictions::cap_file_size)
 }

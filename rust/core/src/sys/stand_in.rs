@@ -18,26 +18,15 @@ extern "C" fn on_signal(signal: i32) {
     let _ = rustix::io::write(pipe, &[signal as u8]);
 }
 
-/// Returns the disposition that the signal had. With None, that is left as it is.
-fn dispose(signal: i32, handler: Option<sighandler_t>) -> sighandler_t {
+/// Returns the disposition that the signal had.
+fn dispose(signal: i32, handler: sighandler_t) -> sighandler_t {
     // SAFETY: all zeroes is a valid `sigaction`, and our one handler is async-signal-safe.
     unsafe {
         let (mut new, mut old): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
-        (new.sa_sigaction, new.sa_flags) = (handler.unwrap_or(SIG_DFL), libc::SA_RESTART);
-        let new = handler.map_or(std::ptr::null(), |_| &raw const new);
-        libc::sigaction(signal, new, &raw mut old);
+        (new.sa_sigaction, new.sa_flags) = (handler, libc::SA_RESTART);
+        libc::sigaction(signal, &raw const new, &raw mut old);
         old.sa_sigaction
     }
-}
-
-/// The ordinary signals that this process was started to ignore, as by `nohup`.
-pub fn ignored_signals() -> Vec<i32> {
-    (1..32).filter(|&signal| dispose(signal, None) == SIG_IGN).collect()
-}
-
-/// Every program that is started from here on ignores it too.
-pub fn ignore(signal: i32) {
-    dispose(signal, Some(SIG_IGN));
 }
 
 /// Turns readable when one of the signals has come.
@@ -50,7 +39,7 @@ impl Caught {
         fifo::set_nonblocking(&writer)?;
         CAUGHT.store(writer.into_raw_fd(), Ordering::Relaxed);
         for signal in signals {
-            dispose(signal, Some(on_signal as extern "C" fn(i32) as sighandler_t));
+            dispose(signal, on_signal as extern "C" fn(i32) as sighandler_t);
         }
         Ok(Self(reader))
     }
@@ -71,7 +60,7 @@ impl AsFd for Caught {
 
 /// Has the signal's default effect on this process. After a stop, it returns on being continued.
 pub fn suffer(signal: i32) {
-    let usual = dispose(signal, Some(SIG_DFL));
+    let usual = dispose(signal, SIG_DFL);
     // SAFETY: all zeroes is a valid `sigset_t`, and the other arguments are plain values.
     unsafe {
         let mut set = std::mem::zeroed();
@@ -79,7 +68,7 @@ pub fn suffer(signal: i32) {
         libc::sigprocmask(libc::SIG_UNBLOCK, &raw const set, std::ptr::null_mut());
         libc::raise(signal);
     }
-    dispose(signal, Some(usual));
+    dispose(signal, usual);
 }
 
 /// Ends this process by a signal. It leaves no core file, which would replace the program's own.
@@ -98,10 +87,10 @@ pub fn give_up_terminal() -> bool {
         return false;
     }
     // The kernel tells the terminal's foreground group, which is our own, of the hang-up.
-    let usual = dispose(libc::SIGHUP, Some(SIG_IGN));
+    let usual = dispose(libc::SIGHUP, SIG_IGN);
     // SAFETY: the request takes no argument.
     let result = check(unsafe { libc::ioctl(0, libc::TIOCNOTTY as _) });
-    dispose(libc::SIGHUP, Some(usual));
+    dispose(libc::SIGHUP, usual);
     result.is_ok()
 }
 

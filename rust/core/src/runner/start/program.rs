@@ -61,6 +61,7 @@ pub fn execute(
         max_file_bytes: spec.max_file_bytes(),
         max_stack_bytes: spec.max_stack_bytes(),
         limits: &args.caller_limits,
+        signals: runner.program_signals,
     };
 
     memory::forget_growth();
