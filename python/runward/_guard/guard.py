@@ -14,11 +14,12 @@ from typing import Any, Generic, NamedTuple
 from runward._base.errors import DeniedError, Error, LimitExceededError, NotFoundError, StorageError
 from runward._base.ops import Op, ready
 from runward._client.routing import Client, Wrapper
-from runward._guard.actions import Action, Examiner
 from runward._guard.always import is_grant
 from runward._guard.approvals import Approvals, AwaitingApprovalError
 from runward._guard.audit import AuditLog
 from runward._guard.capacity import DEFAULT_MAX_UNFINISHED, Capacity, size_of
+from runward._guard.examining.action import Action
+from runward._guard.examining.examiner import Examiner
 from runward._guard.files import Records, digest
 from runward._guard.hosts import HostQuestions
 from runward._guard.marks import Marks

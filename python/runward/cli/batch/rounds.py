@@ -16,7 +16,7 @@ from runward._client.routing import Client, Ref
 from runward._model.results import BatchStatus, State, Status
 from runward.cli import common, flags
 from runward.cli.batch.late_output import show_kept
-from runward.cli.batch.task_output import finished_tasks, print_outputs, with_output
+from runward.cli.batch.task_output import finished_tasks, json_with_output, print_in_turn
 from runward.cli.foreground import exit_codes
 from runward.cli.foreground.interrupts import ForegroundSignals
 from runward.cli.render import gaps, wording
@@ -181,12 +181,12 @@ def _show_tasks(
         tasks = list(filter(round.has, page.tasks))
         if showing.as_json:
             for task in tasks:
-                flat = with_output(client, task, spool=True, known=page.outputs.get(task.id))
+                flat = json_with_output(client, task, spool=True, known=page.outputs.get(task.id))
                 bar.erase()
                 common.write(1, f"{json.dumps(flat)}\n".encode())
         elif printing := [task for task in tasks if task.stdout_bytes or task.stderr_bytes]:
             bar.erase()
-            bar.is_mid_line = print_outputs(client, printing, page.outputs, showing.tag_of)
+            bar.is_mid_line = print_in_turn(client, printing, page.outputs, showing.tag_of)
         yield page.status
 
 

@@ -89,7 +89,7 @@ def _up_to_first_unfinished(page: TaskPage) -> TaskPage:
     return page._replace(tasks=ready, next=page.tasks[len(ready)].index or 0, more=False)
 
 
-def print_outputs(
+def print_in_turn(
     client: Client,
     tasks: Sequence[Status],
     known: Mapping[str, Sequence[bytes]],
@@ -155,7 +155,7 @@ def print_output(client: Client, task: Status, tag: str | None) -> bool:
     return is_mid_line
 
 
-def with_output(
+def json_with_output(
     client: Client, task: Status, *, spool: bool, known: Sequence[bytes] | None = None
 ) -> Json:
     flat = task.to_json()

@@ -15,7 +15,7 @@ from runward._model import fields
 from runward._model.results import State, Status
 from runward.cli import common, flags
 from runward.cli.batch import changes
-from runward.cli.batch.task_output import all_tasks, with_output
+from runward.cli.batch.task_output import all_tasks, json_with_output
 from runward.cli.completion import batch_ids
 from runward.cli.render import gaps, wording
 from runward.cli.render.work_table import elapsed
@@ -64,7 +64,7 @@ def results(
             return all_tasks(client, batch, [filter] if filter else ())
 
         def flat(task: Status) -> Json:
-            return task.to_json() if no_output else with_output(client, task, spool=False)
+            return task.to_json() if no_output else json_with_output(client, task, spool=False)
 
         if as_json:
             for task in tasks():

@@ -25,7 +25,7 @@ from runward.cli.batch.rounds import (
     settle_detached,
     showing_options,
 )
-from runward.cli.batch.task_output import all_tasks, with_output
+from runward.cli.batch.task_output import all_tasks, json_with_output
 from runward.cli.completion import work_ids
 from runward.cli.foreground import exit_codes, streams
 from runward.cli.foreground.interrupts import ForegroundSignals
@@ -108,6 +108,6 @@ def _retry_run(client: Client, run: Status, given: dict[str, Any], showing: Show
         sinks = {} if showing.as_json else {name: streams.own(name) for name in streams.DESCRIPTORS}
         status = run_blocking(streams.follow(client, status, sinks, {}, spool=True))
     if showing.as_json:
-        common.print_json(with_output(client, status, spool=True))
+        common.print_json(json_with_output(client, status, spool=True))
     exit_codes.explain(status)
     return gaps.amend(exit_codes.exit_code(status))
