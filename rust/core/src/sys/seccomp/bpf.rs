@@ -1,7 +1,8 @@
 //! From rules about system calls to a program for seccomp.
 //!
-//! Each time a program is installed, the kernel runs it once for every call that exists, to learn
-//! which are always allowed. So the program finds a call by bisection, and not by going down a list.
+//! Each time a program is installed, the kernel compiles it, at a cost for each step. So each verdict
+//! is written once. The kernel also runs it for every call that exists, to learn which are always
+//! allowed. So the program finds a call by bisection, and not by going down a list.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +27,8 @@ const IF_AT_LEAST: u32 = BPF_JMP | BPF_JGE;
 const CALL: u32 = 0;
 const PROCESSOR: u32 = 4;
 const ARGUMENTS: u32 = 16;
+/// The bisection ends at a list of this many calls.
+const MAX_LISTED: usize = 6;
 
 /// Of the low 32 bits of the argument at a position.
 #[derive(Clone, Copy, Debug)]
@@ -57,42 +60,51 @@ pub struct Step {
     operand: u32,
 }
 
-fn step(code: u32, operand: u32) -> Step {
-    branch(code, operand, 0, 0)
+/// A test, in the terms of the steps that make it.
+struct Check {
+    /// The argument's position, and the bits of it that count.
+    subject: (u32, c_int),
+    comparison: u32,
+    /// The comparison has to hold for one of these, or with `is_negated` for none.
+    values: Vec<c_int>,
+    is_negated: bool,
 }
 
-fn branch(code: u32, operand: u32, if_true: usize, if_false: usize) -> Step {
-    let near = |count| u8::try_from(count).expect("a rule is short");
-    Step { code: code as u16, if_true: near(if_true), if_false: near(if_false), operand }
+impl From<Test<'_>> for Check {
+    fn from(test: Test) -> Self {
+        let (subject, comparison, values) = match test {
+            Test::Is(at, value) | Test::IsNot(at, value) => ((at, !0), IF_EQUAL, vec![value]),
+            Test::Below(at, value) | Test::NotBelow(at, value) => {
+                ((at, !0), IF_AT_LEAST, vec![value])
+            }
+            Test::Masked { position, mask, value } => ((position, mask), IF_EQUAL, vec![value]),
+            Test::OneOf { position, mask, values } => ((position, mask), IF_EQUAL, values.to_vec()),
+        };
+        let is_negated = matches!(test, Test::IsNot(..) | Test::Below(..));
+        Self { subject, comparison, values, is_negated }
+    }
+}
+
+struct Rule {
+    checks: Vec<Check>,
+    verdict: u32,
 }
 
 /// The first rule that matches a call decides it. A call that matches none is allowed.
 #[derive(Default)]
 pub struct Rules {
-    /// For each call, the steps of its rules.
-    steps: BTreeMap<u32, Vec<Step>>,
-    /// The calls whose last rule always matches.
-    decided: Vec<u32>,
+    by_call: BTreeMap<u32, Vec<Rule>>,
     first_absent: Option<u32>,
 }
 
 impl Rules {
     /// A rule matches if all its tests hold.
     pub fn add(&mut self, call: c_long, tests: &[Test], verdict: u32) {
-        let call = call as u32;
-        if self.decided.contains(&call) {
-            return;
+        let rules = self.by_call.entry(call as u32).or_default();
+        // No call gets past a rule that has no tests.
+        if rules.last().is_none_or(|last| !last.checks.is_empty()) {
+            rules.push(Rule { checks: tests.iter().map(|&test| test.into()).collect(), verdict });
         }
-        if tests.is_empty() {
-            self.decided.push(call);
-        }
-
-        // Laid down from its end, since a test that fails must know how much follows it.
-        let mut rule = vec![step(BPF_RET, verdict)];
-        for test in tests.iter().rev() {
-            rule = [test.steps(rule.len()), rule].concat();
-        }
-        self.steps.entry(call).or_default().extend(rule);
     }
 
     /// This call and all later ones fail, whatever rules they have.
@@ -101,71 +113,133 @@ impl Rules {
     }
 
     /// The calls of another processor, or of x32, fail too.
-    pub fn compile(mut self) -> Vec<Step> {
-        let (end, allow) = (self.first_absent.unwrap_or(X32_CALLS), step(BPF_RET, ALLOW));
-        self.steps.retain(|&call, _| call < end);
+    pub fn compile(self) -> Vec<Step> {
+        let mut program = Program::default();
+        let (allow, absent) = (program.verdict(ALLOW), program.verdict(ABSENT));
+        let end = self.first_absent.unwrap_or(X32_CALLS);
 
         // Each entry holds for the calls from its own up to the next.
-        let mut ranges = BTreeMap::from([(0, vec![allow])]);
-        for (call, mut steps) in self.steps {
-            steps.extend((!self.decided.contains(&call)).then_some(allow));
-            ranges.extend([(call, steps), (call + 1, vec![allow])]);
+        let mut starts = BTreeMap::from([(0, allow)]);
+        for (&call, rules) in self.by_call.range(..end) {
+            starts.extend([(call, program.rules(rules)), (call + 1, allow)]);
         }
-        ranges.insert(end, vec![step(BPF_RET, ABSENT)]);
-        let mut ranges = Vec::from_iter(ranges);
-        ranges.dedup_by(|later, earlier| later.1 == earlier.1);
+        starts.insert(end, absent);
+        let mut starts = Vec::from_iter(starts);
+        starts.dedup_by_key(|(_, label)| *label);
+        let lasts = starts.iter().skip(1).map(|(next, _)| next - 1).chain([u32::MAX]);
+        let spans = starts.iter().zip(lasts).map(|(&(first, to), last)| Span { first, last, to });
 
-        let start = [
-            step(LOAD, PROCESSOR),
-            branch(IF_EQUAL, AUDIT_ARCH, 1, 0),
-            step(BPF_RET, ABSENT),
-            step(LOAD, CALL),
-        ];
-        [start.to_vec(), bisect(&ranges)].concat()
+        let selection = program.select(&Vec::from_iter(spans));
+        let by_call = program.before(selection, LOAD, CALL);
+        let by_processor = program.branch(IF_EQUAL, AUDIT_ARCH, by_call, absent);
+        program.before(by_processor, LOAD, PROCESSOR);
+        program.reversed.into_iter().rev().collect()
     }
 }
 
-fn bisect(ranges: &[(u32, Vec<Step>)]) -> Vec<Step> {
-    if let [(_, steps)] = ranges {
-        return steps.clone();
-    }
-    let (lower, upper) = ranges.split_at(ranges.len() / 2);
-    let (middle, lower, upper) = (upper[0].0, bisect(lower), bisect(upper));
-    let choice = match lower.len() {
-        len @ ..=255 => vec![branch(IF_AT_LEAST, middle, len, 0)],
-        len => vec![branch(IF_AT_LEAST, middle, 0, 1), step(SKIP, len as u32)],
-    };
-    [choice, lower, upper].concat()
+/// Calls with consecutive numbers, which are decided in the same place.
+struct Span {
+    first: u32,
+    last: u32,
+    to: Label,
 }
 
-impl Test<'_> {
-    /// If the test fails, they skip the `rest` of the rule.
-    fn steps(self, rest: usize) -> Vec<Step> {
-        let load = |position| step(LOAD, ARGUMENTS + 8 * position);
-        match self {
-            Self::Is(position, value) => Self::Masked { position, mask: !0, value }.steps(rest),
-            Self::IsNot(position, value) => {
-                vec![load(position), branch(IF_EQUAL, value as u32, rest, 0)]
-            }
-            Self::Below(position, value) => {
-                vec![load(position), branch(IF_AT_LEAST, value as u32, rest, 0)]
-            }
-            Self::NotBelow(position, value) => {
-                vec![load(position), branch(IF_AT_LEAST, value as u32, 0, rest)]
-            }
-            Self::Masked { position, mask, value } => {
-                Test::OneOf { position, mask, values: &[value] }.steps(rest)
-            }
-            Self::OneOf { position, mask, values } => {
-                let mut steps = vec![load(position)];
-                steps.extend((mask != !0).then(|| step(MASK, mask as u32)));
-                for (later, &value) in values.iter().rev().enumerate().rev() {
-                    let otherwise = if later == 0 { rest } else { 0 };
-                    steps.push(branch(IF_EQUAL, value as u32, later, otherwise));
-                }
-                steps
-            }
+/// A step's place, counted from the end of the program.
+#[derive(Clone, Copy, PartialEq)]
+struct Label(usize);
+
+/// It is laid down from its end, since jumps go forwards and have to know how far.
+/// Each method returns the label at which its steps begin.
+#[derive(Default)]
+struct Program {
+    reversed: Vec<Step>,
+    verdicts: BTreeMap<u32, Label>,
+}
+
+impl Program {
+    fn push(&mut self, code: u32, operand: u32, [if_true, if_false]: [u8; 2]) -> Label {
+        self.reversed.push(Step { code: code as u16, if_true, if_false, operand });
+        Label(self.reversed.len() - 1)
+    }
+
+    /// How many steps the next one has to skip to get there.
+    fn distance(&self, Label(place): Label) -> usize {
+        self.reversed.len() - 1 - place
+    }
+
+    /// A label for the same steps that is at most `most` away.
+    fn within(&mut self, most: usize, label: Label) -> Label {
+        match self.distance(label) {
+            far if far > most => self.push(SKIP, far as u32, [0, 0]),
+            _ => label,
         }
+    }
+
+    fn verdict(&mut self, verdict: u32) -> Label {
+        let known = self.verdicts.get(&verdict).copied();
+        let label = known.unwrap_or_else(|| self.push(BPF_RET, verdict, [0, 0]));
+        *self.verdicts.entry(verdict).or_insert(label)
+    }
+
+    fn before(&mut self, next: Label, code: u32, operand: u32) -> Label {
+        self.within(0, next);
+        self.push(code, operand, [0, 0])
+    }
+
+    fn branch(&mut self, code: u32, operand: u32, if_true: Label, if_false: Label) -> Label {
+        // A branch skips at most 255 steps, and the second label may add one to the first's way.
+        let near = [if_true, if_false].map(|label| self.within(254, label));
+        self.push(code, operand, near.map(|label| self.distance(label) as u8))
+    }
+
+    fn rules(&mut self, rules: &[Rule]) -> Label {
+        let mut next_rule = self.verdict(ALLOW);
+        for (number, rule) in rules.iter().enumerate().rev() {
+            let mut next = self.verdict(rule.verdict);
+            for (at, check) in rule.checks.iter().enumerate().rev() {
+                // A rule is reached from any check of the one before it.
+                let earlier = match at {
+                    0 => rules[..number].last().map_or(&[][..], |rule| &rule.checks),
+                    _ => &rule.checks[at - 1..at],
+                };
+                let is_loaded =
+                    !earlier.is_empty() && earlier.iter().all(|it| it.subject == check.subject);
+                next = self.check(check, is_loaded, next, next_rule);
+            }
+            next_rule = next;
+        }
+        next_rule
+    }
+
+    fn check(&mut self, check: &Check, is_loaded: bool, holds: Label, fails: Label) -> Label {
+        let (found, mut start) = if check.is_negated { (fails, holds) } else { (holds, fails) };
+        for &value in check.values.iter().rev() {
+            start = self.branch(check.comparison, value as u32, found, start);
+        }
+        if is_loaded {
+            return start;
+        }
+
+        let (position, mask) = check.subject;
+        if mask != !0 {
+            start = self.before(start, MASK, mask as u32);
+        }
+        self.before(start, LOAD, ARGUMENTS + 8 * position)
+    }
+
+    /// Leads a call, which is in one of the `spans`, to that span's label.
+    fn select(&mut self, spans: &[Span]) -> Label {
+        // To name a single call takes one step, and to bisect around it takes two.
+        let usual = spans.iter().find(|span| span.first < span.last).unwrap_or(&spans[0]).to;
+        let others = Vec::from_iter(spans.iter().filter(|span| span.to != usual));
+        if others.len() <= MAX_LISTED && others.iter().all(|span| span.first == span.last) {
+            let name = |rest, span: &Span| self.branch(IF_EQUAL, span.first, span.to, rest);
+            return others.into_iter().fold(usual, name);
+        }
+
+        let (lower, upper) = spans.split_at(spans.len() / 2);
+        let (above, below) = (self.select(upper), self.select(lower));
+        self.branch(IF_AT_LEAST, upper[0].first, above, below)
     }
 }
 
@@ -233,6 +307,8 @@ mod tests {
             }
             end.into_iter().for_each(|call| rules.end_at(call));
             let program = rules.compile();
+            // The kernel insists on this.
+            prop_assert_eq!(u32::from(program[program.len() - 1].code), BPF_RET);
 
             for call in (0..75).chain([X32_CALLS - 1, X32_CALLS, u32::MAX]) {
                 let first = list.iter().find(|(of, tests, _)| {
