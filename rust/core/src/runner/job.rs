@@ -76,6 +76,7 @@ pub fn run(
 }
 
 /// Like [`run`], for a run that has been accepted already. Its row is still in this seat.
+#[inline(never)]
 pub fn resume(
     runner: &mut RunnerContext,
     job: &Job,
@@ -145,6 +146,7 @@ fn with_port(spec: &RunSpec, port: Option<u16>) -> Cow<'_, RunSpec> {
 }
 
 /// `reply` is the client's answer, if it has had none yet.
+#[inline(never)]
 fn finish(
     runner: &mut RunnerContext,
     mut work: Work,

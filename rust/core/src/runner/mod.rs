@@ -7,6 +7,9 @@
 //! attempt then passes through [`start`] and [`ending`], while [`io`] moves its input and output.
 //! [`service`] adds restarts and checks, and [`session`] carries a shell's state between runs.
 //! [`warm`] forks a Python task from a process that has done its imports.
+//!
+//! Each page of stack that a runner has ever touched stays in its memory. So large values that few
+//! runs need are boxed, and `#[inline(never)]` keeps a large frame out of a caller that lasts.
 
 mod context;
 mod ending;

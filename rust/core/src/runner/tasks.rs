@@ -46,6 +46,7 @@ pub struct Batch {
 }
 
 impl Batch {
+    #[inline(never)]
     pub fn join(
         runner: &mut RunnerContext,
         mut context: BatchContext,
@@ -77,6 +78,7 @@ impl Batch {
 
     /// Runs this task and any that it can claim next. Returns whether it can take another.
     /// `env_file` is empty, or the JSON of the variables in this task's own file.
+    #[inline(never)]
     pub fn run_tasks(
         &mut self,
         runner: &mut RunnerContext,

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::Read;
-use std::mem::MaybeUninit;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -53,8 +52,9 @@ impl StatusFile {
     }
 
     pub fn read(&self) -> Traits {
-        let mut buffer = [MaybeUninit::uninit(); 8192];
-        let read = self.file.as_ref().and_then(|it| rustix::io::pread(it, &mut buffer, 0).ok());
+        // On the stack, each of its pages would be touched.
+        let mut buffer = Box::new_uninit_slice(8192);
+        let read = self.file.as_ref().and_then(|it| rustix::io::pread(it, &mut *buffer, 0).ok());
         let status = read.map_or(&[][..], |(filled, _)| filled);
 
         let mut traits = Traits::default();

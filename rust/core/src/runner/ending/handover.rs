@@ -30,7 +30,7 @@ const MAX_TRIES_FOR_A_PLACE: usize = 4;
 pub struct Successor {
     pub run_id: String,
     pub log: File,
-    pub spec: RunSpec,
+    pub spec: Box<RunSpec>,
     pub deadline_us: Option<u64>,
 }
 
@@ -41,6 +41,7 @@ pub struct Handover {
 }
 
 /// After an error the leftovers are still the work's own.
+#[inline(never)]
 pub fn publish(
     runner: &mut RunnerContext,
     work: &mut Work,
@@ -147,7 +148,7 @@ fn store(
         record::append(&log, &lines).at("write", &path)
     };
     write().inspect_err(|_| _ = std::fs::remove_file(&path))?;
-    Ok(Successor { run_id, log, spec, deadline_us })
+    Ok(Successor { run_id, log, spec: Box::new(spec), deadline_us })
 }
 
 /// Whose the work is, and its id as users know it.

@@ -14,6 +14,7 @@ use crate::store::record::Event;
 use crate::store::roster::{Activity, Row};
 
 /// Sees the leftovers of `before` to their end. The runner takes no other work afterwards.
+#[inline(never)]
 pub fn see_through(runner: &mut RunnerContext, handover: Handover, before: Work) {
     let Handover { successor, mut tree, mut streams } = handover;
     let Successor { run_id, mut log, spec, deadline_us } = successor;

@@ -49,7 +49,7 @@ struct Supervision<'a, 'w> {
     /// The watched files for whose change it is being ended.
     changed: Option<String>,
     /// Present for a service until its program exits or its ending begins.
-    checks: Option<Checks>,
+    checks: Option<Box<Checks>>,
     ready_at: Option<Instant>,
     ill_for: Duration,
     stop_command: StopCommand,
@@ -220,7 +220,7 @@ impl Supervision<'_, '_> {
         let sample_at = self.sampler.as_ref().map(|sampler| sampler.due);
         let store_at = self.streams.terminal.as_ref().and_then(|terminal| terminal.store_at);
         let deadlines = [self.deadline, self.idle_deadline];
-        let check_at = self.checks.as_ref().and_then(Checks::next_timer);
+        let check_at = self.checks.as_deref().and_then(Checks::next_timer);
         let files = self.runner.file_watch.as_ref().filter(|_| !self.lifecycle.phase.is_ending());
         let change_at = files.and_then(|files| files.due());
         let timers = [phase_at, sample_at, store_at, check_at, change_at, self.tree.sweep_at];

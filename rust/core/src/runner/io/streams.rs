@@ -50,7 +50,7 @@ pub struct Streams {
     /// Held only until the program has its own copy.
     far_input: Option<File>,
     senders: Option<Mailbox>,
-    pub terminal: Option<Terminal>,
+    pub terminal: Option<Box<Terminal>>,
     /// The program's standard input, if that is a pipe.
     pub input_pipe: Option<PipeId>,
     buffer: Vec<u8>,
@@ -80,7 +80,8 @@ impl Streams {
                 terminal.position = work.outputs[0].extent.produced;
             }
             let (input, far_input) = (ours.try_clone()?, theirs.try_clone()?);
-            (vec![Outlet::new((ours, theirs), out)?], Some(input), Some(far_input), Some(terminal))
+            let outlets = vec![Outlet::new((ours, theirs), out)?];
+            (outlets, Some(input), Some(far_input), Some(Box::new(terminal)))
         } else {
             let mut pipe = || runner.spare_pipes.pop().map_or_else(fifo::pipe, Ok);
             let mut outlet =
@@ -294,7 +295,7 @@ impl Streams {
                 drained += len;
             }
         }
-        self.terminal.iter_mut().for_each(Terminal::store);
+        self.terminal.iter_mut().for_each(|terminal| terminal.store());
     }
 
     /// Sends all further output to `work`, the run that has taken over the leftovers.
@@ -306,7 +307,7 @@ impl Streams {
         self.outlets.iter_mut().for_each(Outlet::hand_to_leftovers);
         if let Some(terminal) = &mut self.terminal {
             let path = output::attempt_path(&runner.home, address, "screen");
-            *terminal = Terminal::new(work.spec.size(), path);
+            **terminal = Terminal::new(work.spec.size(), path);
         }
     }
 

@@ -62,7 +62,8 @@ pub struct Checks {
 
 impl Checks {
     /// To be called before the attempt has printed anything.
-    pub fn for_work(work: &Work) -> Option<Self> {
+    #[inline(never)]
+    pub fn for_work(work: &Work) -> Option<Box<Self>> {
         let spec = Some(work.spec).filter(|spec| spec.is_service())?;
         let port = match spec.port {
             Some(Port::Number(port)) => Some(port),
@@ -80,7 +81,7 @@ impl Checks {
             scanner.as_ref().map(|_| Check::Output),
         ];
         let began = Instant::now();
-        Some(Self {
+        Some(Box::new(Self {
             began,
             ready_by: Some(began + ready_timeout(spec)),
             remaining: remaining.into_iter().flatten().collect(),
@@ -94,7 +95,7 @@ impl Checks {
             failures: 0,
             well_at: began,
             last_failure: String::new(),
-        })
+        }))
     }
 
     pub fn watch<Label: Copy>(&self, poll: &mut Poll<Label>, label: Label) {

@@ -26,6 +26,7 @@ enum Standing {
 }
 
 /// Returns None when the work may start, or else how it ended without starting.
+#[inline(never)]
 pub fn wait(runner: &mut RunnerContext, work: &Work) -> Option<Ended> {
     let began = Instant::now();
     loop {

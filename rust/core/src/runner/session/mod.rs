@@ -66,12 +66,13 @@ pub fn environment<'a>(home: &Home, spec: &RunSpec, inherited: &'a [u8]) -> Cow<
 
 impl Session {
     /// None for a run that has no session.
+    #[inline(never)]
     pub fn open(
         home: &Home,
         spec: &RunSpec,
         attempt: u32,
         inherited: &[u8],
-    ) -> io::Result<Option<Self>> {
+    ) -> io::Result<Option<Box<Self>>> {
         let Some(file) = file_of(home, spec) else { return Ok(None) };
         let in_use = file.mark_in_use().ok();
         let state = State::read(&file)?;
@@ -102,7 +103,7 @@ impl Session {
             session.announce();
             session.found = Some(state);
         }
-        Ok(Some(session))
+        Ok(Some(Box::new(session)))
     }
 
     /// Sets `PWD` to the name by which the session reached the directory.

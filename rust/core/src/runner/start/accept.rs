@@ -34,6 +34,7 @@ pub fn open_record(home: &Home, run_id: &str) -> Result<File> {
     open_creating(file::private().append(true).create(true), &home.run_record(run_id))
 }
 
+#[inline(never)]
 pub fn accept(runner: &mut RunnerContext, job: &Job, environment: &[u8]) -> Result<Acceptance> {
     let Job { run_id, place, key, spec, .. } = job;
     inherited::require_same(spec, environment)?;

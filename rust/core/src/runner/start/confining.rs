@@ -30,6 +30,7 @@ const UNSIGNED: [&str; 4] = [
 ];
 
 /// Sets `runner.confinement` for this work. The error says why the work cannot be started.
+#[inline(never)]
 pub fn prepare(runner: &mut RunnerContext, work: &Work) -> Result<(), String> {
     let spec = work.spec;
     if runner.confinement.as_ref().is_some_and(|kept| kept.fits(spec)) {

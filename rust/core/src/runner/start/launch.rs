@@ -68,7 +68,7 @@ fn run(
 
     let (plan, mut conclusion) = match forking::plan(runner, work, &inherited) {
         Ok(mut plan) => {
-            let (session, planned) = (session.as_mut(), plan.as_mut());
+            let (session, planned) = (session.as_deref_mut(), plan.as_mut());
             let conclusion = start_and_follow(runner, work, &inherited, session, planned, reached);
             (plan, conclusion)
         }
