@@ -17,6 +17,9 @@ import pytest
 from support import eventually, processes
 from support.shell import SHELL, as_claude_code
 
+# With one command in the line, bash executes it and changes no signal of its own.
+SHOW_SIGNALS = "grep -E '^Sig(Blk|Ign)' /proc/self/status"
+
 
 @pytest.fixture
 def alike(sup):
@@ -54,7 +57,7 @@ def start(shell, line, **options):
         "echo $0 $# $- $SHLVL $PWD; umask; ulimit -a; nice",
         "env -u _ | sort",
         "ls /proc/self/fd",
-        "grep -E '^Sig(Blk|Ign)' /proc/self/status",
+        SHOW_SIGNALS,
         "cat; printf '\\0\\377'",
         "head -c 5000000 /dev/zero; head -c 300000 /dev/zero >&2",
         "echo a >/dev/stdout; echo b >/dev/stderr",
@@ -226,10 +229,6 @@ def test_ignored_signals_limits_and_the_umask_are_inherited(alike):
 
     line = "grep SigIgn /proc/self/status; ulimit -Sn; umask"
     alike(lambda shell: outcome(shell, "-c", line, preexec_fn=prepare))
-
-
-# With one command in the line, bash executes it and changes no signal of its own.
-SHOW_SIGNALS = "grep -E '^Sig(Blk|Ign)' /proc/self/status"
 
 
 @pytest.mark.parametrize("is_supervised", [True, False])

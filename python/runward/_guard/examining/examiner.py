@@ -27,10 +27,8 @@ class Examiner:
     def __init__(self, policy: Policy, marks: Marks, variables: Sequence[str]) -> None:
         judge = Judge(policy, variables)
         self._policy = policy
-        self._new, self._existing = (
-            NewWork(policy, marks, judge),
-            ExistingWork(policy, marks, judge),
-        )
+        self._new = NewWork(policy, marks, judge)
+        self._existing = ExistingWork(policy, marks, judge)
 
     def examine(
         self,

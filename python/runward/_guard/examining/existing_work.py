@@ -12,9 +12,7 @@ from runward._guard.audit import summary_of
 from runward._guard.bounds import Reach
 from runward._guard.examining.action import Action, program_of, without
 from runward._guard.examining.judge import ALLOWED, Judge, naming_task
-from runward._guard.launch import (
-    doubt_about_variables,
-)
+from runward._guard.launch import doubt_about_variables
 from runward._guard.marks import Marks
 from runward._guard.policy import Policy, Verdict, strictest
 from runward._model import operations

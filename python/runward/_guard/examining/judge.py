@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 from runward._base.ops import Op, blocking
 from runward._guard.examining.action import without
-from runward._guard.launch import (
-    Launch,
-    launches_of,
-)
+from runward._guard.launch import Launch, launches_of
 from runward._guard.policy import Policy, Verdict
 from runward._targets.base import Target
 

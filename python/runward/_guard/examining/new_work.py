@@ -13,12 +13,7 @@ from runward._guard.audit import summary_of
 from runward._guard.bounds import Reach
 from runward._guard.examining.action import Action, without
 from runward._guard.examining.judge import ALLOWED, QUICK_TASKS, Judge, naming_task
-from runward._guard.launch import (
-    defaults_of,
-    doubt_about_variables,
-    imports_of,
-    variables_of,
-)
+from runward._guard.launch import defaults_of, doubt_about_variables, imports_of, variables_of
 from runward._guard.marks import Marks
 from runward._guard.policy import Policy, Verdict, strictest
 from runward._guard.spelling import as_argv, with_direct_program

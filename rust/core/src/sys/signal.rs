@@ -274,12 +274,9 @@ impl Inbox {
 /// them the one that other programs know as `SIGRTMIN`.
 #[cfg(target_os = "linux")]
 fn catch_like(signal: i32, caught: i32) {
-    let mut action = [0_u64; 4];
-    // SAFETY: 32 bytes cover the kernel's `sigaction`, and it gets back what it gave.
-    unsafe {
-        libc::syscall(libc::SYS_rt_sigaction, caught, 0_usize, action.as_mut_ptr(), 8_usize);
-        libc::syscall(libc::SYS_rt_sigaction, signal, action.as_ptr(), 0_usize, 8_usize);
-    }
+    use super::signal_settings::kernel;
+    // SAFETY: the kernel gets back what it gave.
+    unsafe { kernel::set_action(signal, kernel::action_of(caught)) };
 }
 
 impl AsFd for Inbox {

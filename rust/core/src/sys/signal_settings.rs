@@ -42,27 +42,37 @@ impl SignalSettings {
 }
 
 #[cfg(target_os = "linux")]
-mod kernel {
+pub(super) mod kernel {
     pub const SIGNALS: std::ops::RangeInclusive<i32> = 1..=64;
     const SET_BYTES: usize = 8;
     /// The kernel's `sigaction`, which begins with the handler.
     type Action = [usize; 4];
 
-    pub fn is_ignored(signal: i32) -> bool {
+    pub fn action_of(signal: i32) -> Action {
         let mut action = Action::default();
         // SAFETY: the kernel writes one `Action`.
         unsafe {
             libc::syscall(libc::SYS_rt_sigaction, signal, 0_usize, &raw mut action, SET_BYTES)
         };
-        action[0] == libc::SIG_IGN
+        action
     }
 
-    pub fn ignore(signal: i32) {
-        let action: Action = [libc::SIG_IGN, 0, 0, 0];
+    /// # Safety
+    /// The handler must be a disposition, or else come from [`action_of`] with the rest.
+    pub unsafe fn set_action(signal: i32, action: Action) {
         // SAFETY: the kernel reads one `Action`.
         unsafe {
             libc::syscall(libc::SYS_rt_sigaction, signal, &raw const action, 0_usize, SET_BYTES)
         };
+    }
+
+    pub fn is_ignored(signal: i32) -> bool {
+        action_of(signal)[0] == libc::SIG_IGN
+    }
+
+    pub fn ignore(signal: i32) {
+        // SAFETY: no handler is installed.
+        unsafe { set_action(signal, [libc::SIG_IGN, 0, 0, 0]) };
     }
 
     /// Returns the mask as it was.
